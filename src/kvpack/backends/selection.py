@@ -1,0 +1,89 @@
+"""Which backend can run a layer. Selection and every pre-check go through `why_not`."""
+
+from __future__ import annotations
+
+import os
+from collections.abc import Callable
+from dataclasses import dataclass
+from importlib import import_module
+from importlib.util import find_spec
+from typing import TYPE_CHECKING
+
+from kvpack.methods import LayerFormat
+
+if TYPE_CHECKING:
+    from kvpack.backends.call import Kernels, PagedKV
+
+MODEL_DTYPES = ("float32", "float16", "bfloat16")
+
+
+@dataclass(frozen=True)
+class Request:
+    format: LayerFormat
+    key_dim: int
+    value_dim: int
+    device_type: str  # as torch spells it; ROCm devices are "cuda"
+    compute_capability: tuple[int, int] | None = None  # of NVIDIA cards only
+
+
+@dataclass(frozen=True)
+class Backend:
+    name: str
+    module: str  # holds `bind(kv) -> Kernels`, and is imported on first use
+    limits: Callable[[Request], list[str]]
+    needs: tuple[str, ...] = ()
+
+    def why_not(self, request: Request) -> list[str]:
+        """The reasons why this backend cannot serve the request on any machine; none if it can."""
+        return request.format.why_not(request.key_dim, request.value_dim) + self.limits(request)
+
+    def missing(self) -> list[str]:
+        """What this installation lacks to run it."""
+        return [f"{name} is not installed" for name in (self.module, *self.needs) if find_spec(name) is None]
+
+    def bind(self, kv: PagedKV) -> Kernels:
+        return import_module(self.module).bind(kv)
+
+
+def _without_kernels(request: Request) -> list[str]:
+    methods = (request.format.keys, request.format.values)
+    return sorted({f"{method.name} has only a torch codec" for method in methods if method.kernel_format is None})
+
+
+def _cpu_limits(request: Request) -> list[str]:
+    wrong_device = [] if request.device_type == "cpu" else [f"it runs on a CPU, not on {request.device_type}"]
+    return wrong_device + _without_kernels(request)
+
+
+def _triton_limits(request: Request) -> list[str]:
+    reasons = _without_kernels(request)
+    interpreted = request.device_type == "cpu" and os.environ.get("TRITON_INTERPRET") == "1"
+    if request.device_type != "cuda" and not interpreted:
+        reasons.append(f"it runs on NVIDIA and AMD GPUs, not on {request.device_type}")
+    if request.compute_capability is not None and request.compute_capability < (7, 0):
+        reasons.append("it needs sm_70 or newer, not sm_{}{}".format(*request.compute_capability))
+    return reasons
+
+
+#: Fastest first.
+BACKENDS = {
+    "cpu": Backend("cpu", "kvpack.backends.cpu", _cpu_limits, needs=("kvpack._native",)),
+    "triton": Backend("triton", "kvpack.backends.triton", _triton_limits, needs=("triton",)),
+    "torch": Backend("torch", "kvpack.backends.reference", lambda request: []),
+}
+
+
+def select_backend(request: Request, name: str = "auto") -> tuple[Backend, list[str]]:
+    """The backend to run here and, if that is the torch fallback, why the device's own kernels lost."""
+    if name != "auto" and name not in BACKENDS:
+        raise ValueError(f"Unknown backend '{name}'. Available: {['auto', *BACKENDS]}")
+    if reasons := request.format.why_not(request.key_dim, request.value_dim):
+        raise ValueError("; ".join(reasons) + ".")
+    backend = BACKENDS[name] if name != "auto" else BACKENDS["cpu" if request.device_type == "cpu" else "triton"]
+    reasons = backend.why_not(request) or backend.missing()
+    if not reasons:
+        return backend, []
+    explanation = f"the {backend.name} backend cannot run {request.format.name} here: {'; '.join(reasons)}"
+    if name != "auto":
+        raise ValueError(f"{explanation[0].upper()}{explanation[1:]}. Use backend='auto' or 'torch'.")
+    return BACKENDS["torch"], [explanation]

@@ -1,0 +1,145 @@
+"""The built-in formats. Their bytes are defined by the codecs in `kvpack.codecs`."""
+
+from __future__ import annotations
+
+from typing import TYPE_CHECKING
+
+from kvpack.methods.base import KVCacheQuantMethodBase
+from kvpack.methods.registry import register_kv_cache_quant_method
+from kvpack.pages import PAGE_TOKENS, Side
+
+if TYPE_CHECKING:
+    from torch import Tensor
+
+    from kvpack.codecs.base import Codec, PageContext
+
+
+class BuiltinMethod(KVCacheQuantMethodBase):
+    exact_rows = False
+
+    def codec(self) -> Codec:
+        from kvpack.codecs import CODECS
+
+        name = next(name for base in type(self).__mro__ if (name := vars(base).get("kernel_format")))
+        return CODECS[name]
+
+    def encode(self, rows: Tensor, context: PageContext) -> Tensor:
+        return self.codec().encode(rows, context)
+
+    def decode(self, pages: Tensor, context: PageContext) -> Tensor:
+        return self.codec().decode(pages, context)
+
+    def extend(self, pages: Tensor, kept: int, rows: Tensor, context: PageContext) -> Tensor:
+        if self.kernel_format is None:
+            return super().extend(pages, kept, rows, context)
+        return self.codec().extend(pages, kept, rows, context)
+
+
+@register_kv_cache_quant_method("float32")
+class Float32(BuiltinMethod):
+    description = "Unquantized"
+    kernel_format = "float32"
+    bits = 32
+
+
+@register_kv_cache_quant_method("float16")
+class Float16(BuiltinMethod):
+    description = "Unquantized"
+    kernel_format = "float16"
+    bits = 16
+
+
+@register_kv_cache_quant_method("bfloat16")
+class BFloat16(BuiltinMethod):
+    description = "Unquantized"
+    kernel_format = "bfloat16"
+    bits = 16
+
+
+@register_kv_cache_quant_method("fp8_e4m3")
+class Fp8E4M3(BuiltinMethod):
+    description = "8-bit floats up to 448, with the checkpoint's static scales"
+    kernel_format = "fp8_e4m3"
+    bits = 8
+    static_scale = True
+
+
+@register_kv_cache_quant_method("fp8_e5m2")
+class Fp8E5M2(BuiltinMethod):
+    description = "8-bit floats up to 57344, with the checkpoint's static scales"
+    kernel_format = "fp8_e5m2"
+    bits = 8
+    static_scale = True
+
+
+@register_kv_cache_quant_method("int8")
+class Int8(BuiltinMethod):
+    description = "Symmetric integers, with a scale per token and head"
+    kernel_format = "int8"
+    bits = 8
+
+    def page_bytes(self, width: int, side: Side) -> int:
+        return PAGE_TOKENS * (width + 4)
+
+
+class Fp4Method(BuiltinMethod):
+    """E2M1 codes, with one scale byte per block of `head_dim_multiple` channels."""
+
+    bits = 4
+
+    def page_bytes(self, width: int, side: Side) -> int:
+        return PAGE_TOKENS * (width // 2 + width // self.head_dim_multiple)
+
+
+@register_kv_cache_quant_method("nvfp4")
+class Nvfp4(Fp4Method):
+    description = "4-bit floats in blocks of 16, with FP8 block scales under a static scale"
+    kernel_format = "nvfp4"
+    static_scale = True
+
+
+@register_kv_cache_quant_method("fp4_mx_block16")
+class Fp4MxBlock16(Fp4Method):
+    description = "4-bit floats in blocks of 16, with power-of-two scales"
+    kernel_format = "fp4_mx_block16"
+
+
+@register_kv_cache_quant_method("mxfp4")
+class Mxfp4(Fp4Method):
+    description = "4-bit floats in blocks of 32, with power-of-two scales"
+    kernel_format = "mxfp4"
+    head_dim_multiple = 32
+
+
+class PackMethod(BuiltinMethod):
+    description = "Centred, balanced and rotated integers, with the first and the newest tokens exact"
+    exact_rows = True
+    statistics = True
+
+    def page_bytes(self, width: int, side: Side) -> int:
+        scales, mean = 2 * PAGE_TOKENS, 2 * width if side == "keys" else 0
+        return super().page_bytes(width, side) + scales + mean
+
+
+@register_kv_cache_quant_method("pack8")
+class Pack8(PackMethod):
+    kernel_format = "pack8"
+    bits = 8
+
+
+@register_kv_cache_quant_method("pack4")
+class Pack4(PackMethod):
+    kernel_format = "pack4"
+    bits = 4
+
+
+@register_kv_cache_quant_method("pack3")
+class Pack3(PackMethod):
+    kernel_format = "pack3"
+    bits = 3
+
+
+@register_kv_cache_quant_method("pack2")
+class Pack2(PackMethod):
+    kernel_format = "pack2"
+    bits = 2

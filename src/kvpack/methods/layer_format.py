@@ -1,0 +1,27 @@
+"""The pair of methods that one layer stores its keys and its values with."""
+
+from __future__ import annotations
+
+from dataclasses import dataclass
+
+from kvpack.methods.base import KVCacheQuantMethodBase
+from kvpack.methods.registry import get_kv_cache_quant_method
+
+
+@dataclass(frozen=True)
+class LayerFormat:
+    keys: KVCacheQuantMethodBase
+    values: KVCacheQuantMethodBase
+
+    @classmethod
+    def parse(cls, text: str) -> LayerFormat:
+        """Read `NAME` or `KEYS/VALUES`."""
+        keys, slash, values = text.partition("/")
+        return cls(get_kv_cache_quant_method(keys), get_kv_cache_quant_method(values if slash else keys))
+
+    @property
+    def name(self) -> str:
+        return self.keys.name if self.keys.name == self.values.name else f"{self.keys.name}/{self.values.name}"
+
+    def why_not(self, key_dim: int, value_dim: int) -> list[str]:
+        return list(dict.fromkeys(self.keys.why_not(key_dim) + self.values.why_not(value_dim)))
