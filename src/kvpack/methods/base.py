@@ -41,6 +41,17 @@ class KVCacheQuantMethodBase:
     def __repr__(self) -> str:
         return f"<KV cache method {self.name}>"
 
+    def __eq__(self, other: object) -> bool:
+        """Instances of one class with the same options store the same bytes."""
+        if type(self) is not type(other) or vars(self).keys() != vars(other).keys():
+            return False
+        return all(
+            value is vars(other)[key] or (value == vars(other)[key]) is True for key, value in vars(self).items()
+        )
+
+    def __hash__(self) -> int:
+        return hash(type(self))
+
     def page_bytes(self, width: int, side: Side) -> int:
         """The size of 64 tokens of one head, with their scales."""
         return math.ceil(PAGE_TOKENS * width * self.bits / 8)

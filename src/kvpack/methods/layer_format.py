@@ -4,6 +4,7 @@ from __future__ import annotations
 
 from dataclasses import dataclass
 
+from kvpack.json_files import quoted
 from kvpack.methods.base import KVCacheQuantMethodBase
 from kvpack.methods.registry import get_kv_cache_quant_method
 
@@ -17,7 +18,12 @@ class LayerFormat:
     def parse(cls, text: str) -> LayerFormat:
         """Read `NAME` or `KEYS/VALUES`."""
         keys, slash, values = text.partition("/")
-        return cls(get_kv_cache_quant_method(keys), get_kv_cache_quant_method(values if slash else keys))
+        if "/" in values:
+            raise ValueError(
+                f"Cannot read the format {quoted(text)}: expected NAME or KEYS/VALUES, as in 'pack4/pack2'."
+            )
+        key_method = get_kv_cache_quant_method(keys)
+        return cls(key_method, get_kv_cache_quant_method(values) if slash else key_method)
 
     @property
     def name(self) -> str:
@@ -25,3 +31,7 @@ class LayerFormat:
 
     def why_not(self, key_dim: int, value_dim: int) -> list[str]:
         return list(dict.fromkeys(self.keys.why_not(key_dim) + self.values.why_not(value_dim)))
+
+    @property
+    def quantized(self) -> bool:
+        return not {self.keys.name, self.values.name} <= {"float32", "float16", "bfloat16"}

@@ -1,32 +1,136 @@
 """Cache formats by name."""
 
+import logging
+import re
+import sys
+import threading
 from collections.abc import Callable
-from typing import Any, TypeVar
+from typing import TYPE_CHECKING, Any, TypeVar
 
+from kvpack.json_files import one_line, quoted
 from kvpack.methods.base import KVCacheQuantMethodBase
+from kvpack.methods.spellings import ALIASES, DEPRECATED, advice, normalized
+from kvpack.notices import logger
+
+if TYPE_CHECKING:
+    from importlib.metadata import EntryPoint
 
 MethodClass = TypeVar("MethodClass", bound=type[KVCacheQuantMethodBase])
 
+ENTRY_POINT_GROUP = "kvpack.methods"
+
 KV_CACHE_QUANT_REGISTRY: dict[str, type[KVCacheQuantMethodBase]] = {}
 
-ALIASES = {"fp32": "float32", "fp16": "float16", "half": "float16", "bf16": "bfloat16", "fp8": "fp8_e4m3"}
+_plugin_lock = threading.RLock()
+_plugins_loaded = False
 
 
 def register_kv_cache_quant_method(name: str) -> Callable[[MethodClass], MethodClass]:
+    """A class decorator that makes a method available under `name` wherever a kv_cache_dtype is accepted."""
+    if not isinstance(name, str) or not re.fullmatch(r"[A-Za-z0-9][A-Za-z0-9_-]{0,63}", name):
+        raise ValueError(
+            f"{quoted(name)} cannot name a KV cache quantization method. Use up to 64 letters, digits and "
+            "underscores, as in @register_kv_cache_quant_method('my_int4')."
+        )
+    key = normalized(name)
+
     def register(method: MethodClass) -> MethodClass:
-        if name in KV_CACHE_QUANT_REGISTRY:
-            raise ValueError(f"The KV cache quantization method '{name}' is already registered.")
-        method.name = name
-        KV_CACHE_QUANT_REGISTRY[name] = method
+        if key in KV_CACHE_QUANT_REGISTRY or key in ALIASES or key in DEPRECATED or key == "auto":
+            state = "already registered" if key in KV_CACHE_QUANT_REGISTRY else "already registered as a reserved name"
+            raise ValueError(f"The KV cache quantization method '{name}' is {state}. Choose another name.")
+        if problem := _problem_with(method):
+            raise ValueError(f"Cannot register the KV cache quantization method '{name}': {problem}.")
+        method.name = key
+        KV_CACHE_QUANT_REGISTRY[key] = method
         return method
 
     return register
 
 
+def _problem_with(method: Any) -> str | None:
+    if not (isinstance(method, type) and issubclass(method, KVCacheQuantMethodBase)):
+        return f"{quoted(method)} is not a subclass of KVCacheQuantMethodBase"
+    if KV_CACHE_QUANT_REGISTRY.get(method.name) is method:
+        return f"its class is already registered as '{method.name}'; register a subclass"
+    if not isinstance(method.bits, property) and not (isinstance(method.bits, int | float) and 0 < method.bits <= 64):
+        return f"bits must be a number above 0 and at most 64, not {quoted(method.bits)}"
+    for limit in ("head_dim_multiple", "max_head_dim"):
+        if not (isinstance(getattr(method, limit), int) and getattr(method, limit) > 0):
+            return f"{limit} must be a positive whole number, not {quoted(getattr(method, limit))}"
+    if method.statistics and not method.exact_rows:
+        return "statistics = True needs exact_rows = True"
+    return None
+
+
 def get_kv_cache_quant_method(name: str, **kwargs: Any) -> KVCacheQuantMethodBase:
-    spelling = "".join(name.split()).lower()
+    """An instance of the named method, made with `kwargs`. Letter case and spaces do not matter."""
+    spelling = normalized(str(name))
+    if spelling in DEPRECATED:
+        raise ValueError(
+            f"The KV cache quantization method '{spelling}' is deprecated. Use '{DEPRECATED[spelling]}', "
+            "which is the same format."
+        )
     canonical = ALIASES.get(spelling, spelling)
     if canonical not in KV_CACHE_QUANT_REGISTRY:
+        load_plugins()
+    if canonical not in KV_CACHE_QUANT_REGISTRY:
         available = sorted(KV_CACHE_QUANT_REGISTRY)
-        raise ValueError(f"Unknown KV cache quantization method: '{name}'. Available: {available}")
-    return KV_CACHE_QUANT_REGISTRY[canonical](**kwargs)
+        raise ValueError(
+            f"Unknown KV cache quantization method: {quoted(name)}. Available: {available}. "
+            + advice(spelling, available)
+        )
+    try:
+        return KV_CACHE_QUANT_REGISTRY[canonical](**kwargs)
+    except TypeError as error:
+        options = f"with the options {sorted(kwargs)}" if kwargs else "without options"
+        raise ValueError(f"The KV cache quantization method '{canonical}' cannot be made {options}: {error}") from error
+
+
+def available_methods() -> list[KVCacheQuantMethodBase]:
+    """Every method that a bare name can select, plugins included."""
+    load_plugins()
+    methods = []
+    for name in list(KV_CACHE_QUANT_REGISTRY):
+        try:
+            methods.append(get_kv_cache_quant_method(name))
+        except Exception as error:  # a user's constructor must not hide the other methods
+            logger.warning("Skipping the method '%s': %s", name, one_line(error))
+    return methods
+
+
+def log_registry() -> None:
+    if logger.isEnabledFor(logging.DEBUG):
+        load_plugins()
+        logger.debug("Registered KV cache quantization methods: %s", list(KV_CACHE_QUANT_REGISTRY))
+
+
+def load_plugins() -> None:
+    """Import the installed plugins, once. Built-in names never wait for this, because plugins may import torch."""
+    global _plugins_loaded
+    with _plugin_lock:
+        if _plugins_loaded:
+            return
+        _plugins_loaded = True
+        from importlib.metadata import entry_points
+
+        for entry_point in entry_points(group=ENTRY_POINT_GROUP):
+            before = set(KV_CACHE_QUANT_REGISTRY)
+            try:
+                _load_plugin(entry_point)
+            except (Exception, SystemExit) as error:
+                for name in set(KV_CACHE_QUANT_REGISTRY) - before:
+                    del KV_CACHE_QUANT_REGISTRY[name]
+                cause = one_line(f"{type(error).__name__}: {error}")
+                logger.warning("Skipping the broken plugin '%s' (%s): %s", entry_point.name, entry_point.value, cause)
+
+
+def _load_plugin(entry_point: "EntryPoint") -> None:
+    """The target is a method class, a function that registers some, or a module that does so when imported."""
+    if getattr(getattr(sys.modules.get(entry_point.module), "__spec__", None), "_initializing", False):
+        return  # the plugin's own import led here, and its decorators are about to run
+    target = entry_point.load()
+    if isinstance(target, type):
+        if target not in KV_CACHE_QUANT_REGISTRY.values():
+            register_kv_cache_quant_method(entry_point.name)(target)  # type: ignore[type-var]
+    elif callable(target):
+        target()

@@ -1,0 +1,71 @@
+"""The frozen outcome of planning. Everything downstream obeys it, and looks at neither checkpoint nor devices."""
+
+from __future__ import annotations
+
+from dataclasses import dataclass, field
+from typing import Any
+
+from kvpack.methods import CacheSpec, LayerFormat
+from kvpack.methods.plan_file import CacheShape, plan_file_fields
+from kvpack.planning.layers import LayerGeometry
+
+
+@dataclass(frozen=True)
+class LayerPlan:
+    index: int
+    geometry: LayerGeometry
+    #: None if the layer stores no keys and values, or if it stays on the framework's own cache.
+    format: LayerFormat | None
+    backend: str | None
+
+
+@dataclass(frozen=True)
+class CheckpointFacts:
+    name: str
+    #: The local folder of config.json. For a hub model, the weights need not have been downloaded into it.
+    folder: str | None
+    hub_name: str | None
+    revision: str | None
+    model_type: str
+    #: "modelopt", "compressed-tensors", "quark" or "autofp8", whether or not it asks for a cache format.
+    producer: str | None
+    #: The checkpoint says that it was calibrated for static cache scales. It may still lack the tensors.
+    declares_scales: bool
+    per_head_scales: bool
+
+
+@dataclass(frozen=True)
+class Plan:
+    """Which format and backend a model's cache uses on some devices, and why."""
+
+    kv_cache_dtype: str
+    checkpoint_directive: str | None
+    cache_dtype_from_checkpoint: bool
+    backend: str
+    bytes_per_token: int | float
+    bytes_per_token_16bit: int
+    reasons: list[str]
+    rejected: dict[str, str]
+    engine_args: list[str]
+    warnings: list[str]
+    engine: str
+    engine_version: str
+    #: The dtype that the model runs in on these devices.
+    model_dtype: str
+    #: The devices that take part.
+    devices: list[str]
+    tensor_parallel_size: int
+    pipeline_parallel_size: int
+    data_parallel_size: int
+    spec: CacheSpec = field(repr=False)
+    layers: tuple[LayerPlan, ...] = field(repr=False)
+    checkpoint: CheckpointFacts = field(repr=False)
+
+    @property
+    def cache_shapes(self) -> tuple[CacheShape, ...]:
+        return tuple(layer.geometry.shape for layer in self.layers)
+
+    def to_dict(self) -> dict[str, Any]:
+        """What `kvpack plan --json` prints. Saved as JSON, it is a plan file."""
+        plain = {key: value for key, value in vars(self).items() if key not in ("spec", "layers", "checkpoint")}
+        return plain | {"model": self.checkpoint.name} | plan_file_fields(self.kv_cache_dtype, self.cache_shapes)
