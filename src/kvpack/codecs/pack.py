@@ -73,5 +73,8 @@ class PackCodec(Codec):
     def from_bytes(self, pages: Tensor, context: PageContext) -> list[Tensor]:
         scales_at = PAGE_TOKENS * context.width * self.bits // 8
         codes, scales, mean = pages.tensor_split([scales_at, scales_at + 2 * PAGE_TOKENS], -1)
-        fields = [unpack_codes(codes, self.bits, context.side, context.width), reinterpret(scales, torch.int16)[..., None]]
+        fields = [
+            unpack_codes(codes, self.bits, context.side, context.width),
+            reinterpret(scales, torch.int16)[..., None],
+        ]
         return [*fields, reinterpret(mean, torch.float16)[:, :, None]] if context.side == "keys" else fields

@@ -1,0 +1,117 @@
+"""Reads and writes one sequence's rows through the torch codecs."""
+
+from dataclasses import replace
+
+import torch
+from torch import Tensor
+
+from kvpack.backends.call import PagedKV, Pool, Span
+from kvpack.codecs.base import PageContext
+from kvpack.codecs.statistics import channel_balance, fold_moment, observed_queries, unfold_moment
+from kvpack.pages import PAGE_TOKENS, RING_TOKENS, SINK_TOKENS, Side, pages_for
+
+# Bounds the scratch memory of a call, whatever the context.
+PAGES_AT_ONCE = 32
+
+
+def exact_row_indices(first: int, last: int, device: torch.device) -> Tensor:
+    positions = torch.arange(first, last, device=device)
+    return torch.where(positions < SINK_TOKENS, positions, SINK_TOKENS + positions % RING_TOKENS)
+
+
+class SequenceRows:
+    """The keys or the values of one sequence. Rows are [kv_heads, tokens, width]."""
+
+    def __init__(self, kv: PagedKV, index: int, span: Span, side: Side) -> None:
+        self.kv, self.span, self.side = kv, span, side
+        self.pool: Pool = kv.keys if side == "keys" else kv.values
+        self.blocks = kv.block_table[index].long()
+        self.device = self.pool.pages.device
+        self.exact = None if self.pool.exact is None else self.pool.exact[span.slot]
+        self.coded = span.length if self.exact is None else span.sealed
+
+    def read(self, first: int, last: int) -> Tensor:
+        """The stored tokens in [first, last) as attention sees them, in float32."""
+        shape = (self.pool.pages.shape[1], last - first, self.pool.width)
+        rows = torch.empty(shape, dtype=torch.float32, device=self.device)
+        coded_end = max(min(last, self.coded), first)
+        if first < coded_end:
+            pages = range(first // PAGE_TOKENS, pages_for(coded_end))
+            decoded = self.pool.method.decode(self._load(pages), self._context(pages)).flatten(1, 2)
+            rows[:, : coded_end - first] = decoded[:, first % PAGE_TOKENS :][:, : coded_end - first]
+        if self.exact is not None:
+            for begin, end in ((first, min(last, SINK_TOKENS)), (coded_end, last)):
+                if begin < end:
+                    rows[:, begin - first : end - first] = self.exact[:, exact_row_indices(begin, end, self.device)]
+        return rows
+
+    def observe(self, queries: Tensor) -> None:
+        """Add a chunk's queries [heads, tokens, width] to the moment."""
+        if self.kv.moment is not None:
+            moment = self.kv.moment[self.span.slot]
+            seen = observed_queries(queries, self.span.length).float().unflatten(0, (len(moment), -1)).flatten(1, 2)
+            moment += fold_moment(seen.mT @ seen)
+
+    def write(self, chunk: Tensor) -> None:
+        span = self.span
+        end = span.length + span.tokens
+        code_to = end if self.exact is None else span.seal_to
+        if self.side == "keys" and code_to > self.coded:
+            self._set_balance(chunk)
+
+        position = self.coded
+        while position < code_to:
+            # A page that already holds tokens is extended on its own.
+            page_count = 1 if position % PAGE_TOKENS else PAGES_AT_ONCE
+            stop = min((position // PAGE_TOKENS + page_count) * PAGE_TOKENS, code_to)
+            self._encode(position, self._unencoded(position, stop, chunk))
+            position = stop
+
+        if self.exact is not None:
+            for first, last in ((span.length, min(end, SINK_TOKENS)), (max(span.length, end - RING_TOKENS), end)):
+                if first < last:
+                    rows = chunk[:, first - span.length : last - span.length]
+                    self.exact[:, exact_row_indices(first, last, self.device)] = rows
+
+    def _unencoded(self, first: int, last: int, chunk: Tensor) -> Tensor:
+        """Tokens that are still in the exact rows or in the new chunk."""
+        length = self.span.length
+        new = chunk[:, max(first - length, 0) : max(last - length, 0)].float()
+        return torch.cat([self.read(first, min(last, length)), new], 1) if first < length else new
+
+    def _set_balance(self, chunk: Tensor) -> None:
+        if self.kv.balance is None or self.kv.moment is None or self.kv.balance[self.span.slot].all():
+            return
+        moment = unfold_moment(self.kv.moment[self.span.slot], self.pool.width)
+        self.kv.balance[self.span.slot] = channel_balance(self._unencoded(0, RING_TOKENS, chunk), moment)
+
+    def _encode(self, first: int, rows: Tensor) -> None:
+        last, kept = first + rows.shape[1], first % PAGE_TOKENS
+        pages = range(first // PAGE_TOKENS, pages_for(last))
+        rows = torch.nn.functional.pad(rows, (0, 0, kept, -last % PAGE_TOKENS)).unflatten(1, (-1, PAGE_TOKENS))
+        method, context = self.pool.method, self._context(pages)
+        if self.side == "keys" and self.kv.moment is not None:
+            context = replace(context, query_moment=unfold_moment(self.kv.moment[self.span.slot], self.pool.width))
+        encoded = method.extend(self._load(pages), kept, rows, context) if kept else method.encode(rows, context)
+        expected = (*rows.shape[:2], self.pool.pages.shape[2])
+        if encoded.dtype != torch.uint8 or encoded.shape != expected:
+            raise ValueError(
+                f"The KV cache method '{method.name}' encoded pages as {encoded.dtype} {tuple(encoded.shape)}, "
+                f"but its page_bytes() calls for torch.uint8 {expected}."
+            )
+        self.pool.pages[self.blocks[pages.start : pages.stop]] = encoded.transpose(0, 1)
+
+    def _load(self, pages: range) -> Tensor:
+        return self.pool.pages[self.blocks[pages.start : pages.stop]].transpose(0, 1).contiguous()
+
+    def _context(self, pages: range) -> PageContext:
+        positions = torch.arange(pages.start * PAGE_TOKENS, pages.stop * PAGE_TOKENS, device=self.device)
+        balance = self.kv.balance if self.side == "keys" else None
+        return PageContext(
+            layer=self.kv.layer,
+            side=self.side,
+            width=self.pool.width,
+            positions=positions.view(-1, PAGE_TOKENS),
+            scale=self.pool.scale.view(-1, 1, 1, 1),
+            balance=None if balance is None else balance[self.span.slot, :, None, None],
+        )

@@ -1,0 +1,106 @@
+"""All the memory of one batch of sequences, and its form as a kernel call."""
+
+from __future__ import annotations
+
+import copy
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from kvpack.backends.call import Kernels, PagedKV, Pool, Span
+from kvpack.backends.page_io import PAGES_AT_ONCE, SequenceRows
+from kvpack.backends.selection import Backend
+from kvpack.cache.blocks import BlockPool
+from kvpack.cache.config import LayerConfig
+from kvpack.cache.slots import Slots
+from kvpack.cache.table import PageTable
+from kvpack.pages import PAGE_TOKENS, Side, pages_for
+
+
+class Storage:
+    """Hold `pool.lock` around every use."""
+
+    def __init__(self, config: LayerConfig, backend: Backend, batch: int, device: torch.device) -> None:
+        self.config, self.backend, self.device = config, backend, device
+        pages = pages_for(config.max_tokens or 0)
+        page_bytes = (
+            config.format.keys.page_bytes(config.key_dim, "keys"),
+            config.format.values.page_bytes(config.value_dim, "values"),
+        )
+        self.pool = BlockPool(config.kv_heads, page_bytes, device, preallocate=batch * pages)
+        self.table = PageTable(self.pool, config.format, batch, max(pages, 16))
+        self.slots = Slots(config, batch, device)
+        self._scales = [scale.to(device) for scale in config.static_scales()]
+        self._bind()
+
+    @property
+    def nbytes(self) -> int:
+        blocks = self.table.held_blocks() + self.pool.spare_blocks()
+        return blocks * self.pool.block_bytes + self.slots.nbytes + self.table.blocks.nbytes
+
+    def kernels_for(self, spans: list[Span]) -> Kernels:
+        """Bring `kv` up to date. Binding is rare, and a decode step only rewrites the spans."""
+        kv = self.kv
+        if kv.keys.pages is not self.pool.keys.blocks or kv.values.pages is not self.pool.values.blocks:
+            self._bind()
+        elif self._revision != self.table.revision:
+            if kv.block_table.shape == self.table.blocks.shape:
+                kv.block_table.copy_(torch.from_numpy(self.table.blocks))
+                self._revision = self.table.revision
+            else:
+                self._bind()
+        self._spans[:] = spans
+        if not self.kv.sequences.is_cpu:
+            self.kv.sequences.copy_(torch.from_numpy(self._spans), non_blocking=True)
+        return self._kernels
+
+    def read(self, side: Side, dtype: torch.dtype) -> Tensor:
+        """Every kept token, with shorter sequences padded by zeros on the left."""
+        spans = self.table.read_spans(0)
+        self.kernels_for(spans)
+        longest = max(span.length - span.start for span in spans)
+        width = self.config.key_dim if side == "keys" else self.config.value_dim
+        rows = torch.zeros(len(spans), self.config.kv_heads, longest, width, dtype=dtype, device=self.device)
+        largest = torch.finfo(dtype).max
+        for index, span in enumerate(spans):
+            stored, shift = SequenceRows(self.kv, index, span, side), longest - span.length
+            for first in range(span.start, span.length, PAGES_AT_ONCE * PAGE_TOKENS):
+                last = min(first + PAGES_AT_ONCE * PAGE_TOKENS, span.length)
+                # Rounding can carry a large value past float16's range.
+                rows[index, :, first + shift : last + shift] = stored.read(first, last).clamp(-largest, largest)
+        return rows
+
+    def select(self, rows: list[int]) -> None:
+        sequences = self.table.sequences
+        self.table.select(rows, self.slots.select([sequences[row].slot for row in rows], len(sequences)))
+        if len(rows) != len(sequences):
+            self._bind()
+
+    def copy(self) -> Storage:
+        twin = copy.copy(self)
+        twin.slots = copy.copy(self.slots)
+        with torch.inference_mode(False):
+            twin.slots.tensors = {name: tensor.clone() for name, tensor in self.slots.tensors.items()}
+        twin.table = self.table.copy()
+        twin._bind()
+        return twin
+
+    def _bind(self) -> None:
+        config, held = self.config, self.slots.tensors
+        key_scale, value_scale = self._scales
+        self._spans = np.zeros((len(self.table.sequences), len(Span._fields)), np.int32)
+        with torch.inference_mode(False):
+            self.kv = PagedKV(
+                keys=Pool(config.format.keys, config.key_dim, self.pool.keys.blocks, key_scale, held.get("keys")),
+                values=Pool(
+                    config.format.values, config.value_dim, self.pool.values.blocks, value_scale, held.get("values")
+                ),
+                block_table=torch.tensor(self.table.blocks, device=self.device),
+                sequences=torch.from_numpy(self._spans).to(self.device),  # on a CPU, the very same memory
+                balance=held.get("balance"),
+                moment=held.get("moment"),
+                layer=config.layer,
+            )
+        self._kernels = self.backend.bind(self.kv)
+        self._revision = self.table.revision
