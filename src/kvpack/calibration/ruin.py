@@ -1,0 +1,180 @@
+"""Warns when a format cannot hold a model's keys or values, from the attention error on a real prompt."""
+
+from collections.abc import Iterable, Sequence
+from dataclasses import dataclass, replace
+
+import torch
+from torch import Tensor
+
+from kvpack.backends.call import AttentionOptions
+from kvpack.cache.config import LayerConfig
+from kvpack.cache.layer import LayerCache
+from kvpack.calibration.exact import exact_attention, relative_error
+from kvpack.calibration.scales import name_layers
+from kvpack.methods import LayerFormat
+from kvpack.notices import logger
+from kvpack.pages import SINK_TOKENS
+
+RUINOUS_ERROR = 0.5
+HELD_ERROR = 0.2
+#: Smallest first. The advice is the first that holds every failing layer.
+REMEDIES = ("pack4", "pack8", "bfloat16", "float32")
+
+SHORTEST_PROMPT = 8
+#: A prompt of this length settles the matter. After a shorter one, a prompt twice as long is checked again.
+CONCLUSIVE_PROMPT = 256
+SAMPLED_QUERIES = 16
+TRIAL_TOKENS = 1024
+
+_LARGEST_CODE = {"fp8_e4m3": 448.0, "fp8_e5m2": 57344.0, "nvfp4": 6 * 448.0, "float16": 65504.0}
+
+
+@dataclass(frozen=True)
+class Failure:
+    format: str
+    error: float
+    cause: str | None
+    remedies: dict[str, float]  # the formats that hold this layer, and their errors
+
+
+class RuinCheck:
+    """Watches the first chunks of one model's `layers`, and warns at most once."""
+
+    def __init__(self, layers: Iterable[int]) -> None:
+        self._last_layer = max(layers, default=-1)
+        self._due_at: float = SHORTEST_PROMPT
+        self._failures: dict[int, Failure] = {}
+        self._measured_tokens = 0
+
+    @torch.no_grad()
+    def observe(
+        self,
+        cache: LayerCache,
+        q: Tensor,
+        k: Tensor,
+        v: Tensor,
+        options: AttentionOptions,
+        padding: Sequence[int] | None = None,
+    ) -> None:
+        """Call this right after `cache.step(q, k, v, options, padding=padding)`. It changes nothing in the cache."""
+        if q.shape[2] < self._due_at:
+            return
+        row = min(range(len(padding)), key=padding.__getitem__) if padding else 0
+        tokens = q.shape[2] - (padding[row] if padding else 0)
+        if tokens < self._due_at or cache.lengths[row] != tokens:
+            return
+        chunk = [x[row : row + 1, :, -tokens:] for x in (q, k, v)]
+        if _can_lose(cache.config) and _is_real(chunk[2]):
+            self._measured_tokens = tokens
+            if tokens < CONCLUSIVE_PROMPT and (
+                cache.config.format.keys.exact_rows or cache.config.format.values.exact_rows
+            ):
+                error = _trial_error(cache.config, chunk, options)
+            else:
+                out = cache.attend(q[:, :, -_query_count(tokens) :], options)[row : row + 1]
+                error = _error(out, chunk, options)
+            if error > RUINOUS_ERROR:
+                self._failures[cache.config.layer] = _examine(cache.config, chunk, options, error)
+        if cache.config.layer == self._last_layer:
+            self._conclude()
+
+    def _conclude(self) -> None:
+        failures, self._failures = self._failures, {}
+        tokens, self._measured_tokens = self._measured_tokens, 0
+        if failures or tokens >= CONCLUSIVE_PROMPT:
+            self._due_at = float("inf")
+        elif tokens:
+            self._due_at = min(2 * tokens, CONCLUSIVE_PROMPT)
+        if failures:
+            logger.warning("%s", _warning(failures))
+
+
+def _can_lose(config: LayerConfig) -> bool:
+    exact = {"float32", str(config.dtype).removeprefix("torch.")}
+    return not {config.format.keys.name, config.format.values.name} <= exact
+
+
+def _is_real(v: Tensor) -> bool:
+    """A warm-up that repeats one token gives values that are all alike, and says nothing about text."""
+    rows = v[:, :, SINK_TOKENS:][:, :, -SAMPLED_QUERIES:].float()
+    return bool(rows.diff(dim=2).norm() > 0.05 * rows.norm())
+
+
+def _query_count(tokens: int) -> int:
+    return min(SAMPLED_QUERIES, tokens // 2)
+
+
+def _error(out: Tensor, chunk: Sequence[Tensor], options: AttentionOptions) -> float:
+    q, k, v = chunk
+    exact = exact_attention(q[:, :, -out.shape[2] :], k, v, options)
+    if not exact.isfinite().all():
+        return 0.0  # the model's own fault
+    return relative_error(out, exact) if out.isfinite().all() else float("inf")
+
+
+def _trial_error(config: LayerConfig, chunk: Sequence[Tensor], options: AttentionOptions) -> float:
+    """The error in a scratch cache. A short chunk is repeated, until most of it has left the exact rows."""
+    tokens = chunk[0].shape[2]
+    positions = torch.arange(max(min(tokens, TRIAL_TOKENS), CONCLUSIVE_PROMPT), device=chunk[0].device)
+    q, k, v = (
+        x[:, :, torch.where(positions < tokens, positions, (positions - len(positions)) % tokens)] for x in chunk
+    )
+    cache = LayerCache(
+        config.format,
+        config.kv_heads,
+        config.key_dim,
+        config.dtype,
+        device=q.device,
+        value_dim=config.value_dim,
+        layer=config.layer,
+        calibration=config.calibration,
+    )
+    cache.step(q, k, v, options)
+    return _error(cache.attend(q[:, :, -_query_count(tokens) :], options), (q, k, v), options)
+
+
+def _examine(config: LayerConfig, chunk: Sequence[Tensor], options: AttentionOptions, error: float) -> Failure:
+    formats = [LayerFormat.parse(name) for name in REMEDIES]
+    errors = {
+        entry.name: _trial_error(replace(config, format=entry), chunk, options)
+        for entry in formats
+        if entry != config.format and not entry.why_not(config.key_dim, config.value_dim)
+    }
+    remedies = {name: error for name, error in errors.items() if error <= HELD_ERROR}
+    return Failure(config.format.name, error, _cause(config, chunk[1][0].float(), chunk[2][0].float()), remedies)
+
+
+def _cause(config: LayerConfig, k: Tensor, v: Tensor) -> str | None:
+    """`k` and `v` are [kv_heads, tokens, width]."""
+    for method, rows, scale in zip(
+        (config.format.keys, config.format.values), (k, v), config.static_scales(), strict=True
+    ):
+        peak = rows.abs().amax((1, 2)).cpu() / (scale if method.static_scale else 1)
+        if (peak > _LARGEST_CODE.get(method.name, torch.inf)).any():
+            return "saturation"
+        if method.static_scale and (peak < 2**-4).any():
+            return "a static scale that is far too large"
+    k = k[:, SINK_TOKENS:]
+    spread = k.std(1)
+    if (k.mean(1).abs().amax(1) > 10 * spread.mean(1)).any():
+        return "large offsets in the keys"
+    if (spread.amax(1) > 8 * spread.median(1).values).any():
+        return "outlier channels in the keys"
+    return None
+
+
+def _warning(failures: dict[int, Failure]) -> str:
+    found = failures.values()
+    formats = " and ".join(dict.fromkeys(failure.format for failure in found))
+    causes = ", ".join(dict.fromkeys(failure.cause for failure in found if failure.cause))
+    text = (
+        f"{formats} cannot hold this model's keys and values in {name_layers(failures)}: on this prompt, attention is "
+        f"off by up to {max(failure.error for failure in found):.0%}{f' ({causes})' if causes else ''}."
+    )
+    remedy = next((name for name in REMEDIES if all(name in failure.remedies for failure in found)), None)
+    if remedy is None:
+        return f"{text} Use an unquantized cache."
+    error = max(failure.remedies[remedy] for failure in found)
+    return (
+        f"{text} {remedy} holds them, within {error:.1%}: use --kv-cache-dtype {remedy}, or kv_cache_dtype='{remedy}'."
+    )
