@@ -70,6 +70,11 @@ class LayerCache:
         return [s.length for s in self._storage.table.sequences] if self._storage else []
 
     @property
+    def starts(self) -> list[int]:
+        """How many of each sequence's first tokens `keep_last` has freed."""
+        return [s.start for s in self._storage.table.sequences] if self._storage else []
+
+    @property
     def nbytes(self) -> int:
         """All memory held: codes, scales, exact rows, statistics and unused room. Shared pages count once."""
         if self._storage is None:
