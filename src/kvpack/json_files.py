@@ -27,11 +27,11 @@ def one_line(text: object) -> str:
     return "".join(char if char.isprintable() else repr(char)[1:-1] for char in str(text))
 
 
-def read_json_object(path: str | os.PathLike[str]) -> dict[str, Any]:
+def read_json_object(path: str | os.PathLike[str], max_bytes: int = MAX_JSON_BYTES) -> dict[str, Any]:
     source = f"'{one_line(path)}'"
     if not os.path.isfile(path):  # opening a pipe would wait for ever
         raise ValueError(f"Cannot read {source}: {'not a regular' if os.path.exists(path) else 'no such'} file.")
-    text = read_text(path, MAX_JSON_BYTES).lstrip("\ufeff").strip()
+    text = read_text(path, max_bytes).lstrip("\ufeff").strip()
     if text.startswith("version https://git-lfs"):
         raise ValueError(f"{source} is a Git LFS pointer, not the file itself. Run `git lfs pull` in its folder.")
     if not text:

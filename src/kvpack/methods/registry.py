@@ -23,6 +23,7 @@ KV_CACHE_QUANT_REGISTRY: dict[str, type[KVCacheQuantMethodBase]] = {}
 
 _plugin_lock = threading.RLock()
 _plugins_loaded = False
+_last_logged: list[str] = []
 
 
 def register_kv_cache_quant_method(name: str) -> Callable[[MethodClass], MethodClass]:
@@ -73,6 +74,7 @@ def get_kv_cache_quant_method(name: str, **kwargs: Any) -> KVCacheQuantMethodBas
     canonical = ALIASES.get(spelling, spelling)
     if canonical not in KV_CACHE_QUANT_REGISTRY:
         load_plugins()
+    log_registry()
     if canonical not in KV_CACHE_QUANT_REGISTRY:
         available = sorted(KV_CACHE_QUANT_REGISTRY)
         raise ValueError(
@@ -99,9 +101,11 @@ def available_methods() -> list[KVCacheQuantMethodBase]:
 
 
 def log_registry() -> None:
-    if logger.isEnabledFor(logging.DEBUG):
-        load_plugins()
-        logger.debug("Registered KV cache quantization methods: %s", list(KV_CACHE_QUANT_REGISTRY))
+    """At debug level: at start-up, or as soon as that level is on, and again when methods were added."""
+    global _last_logged
+    if logger.isEnabledFor(logging.DEBUG) and _last_logged != list(KV_CACHE_QUANT_REGISTRY):
+        _last_logged = list(KV_CACHE_QUANT_REGISTRY)
+        logger.debug("Registered KV cache quantization methods: %s", _last_logged)
 
 
 def load_plugins() -> None:

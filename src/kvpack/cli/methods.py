@@ -1,0 +1,61 @@
+"""`kvpack methods`: the cache formats, their sizes, and where they run."""
+
+import argparse
+from typing import Any
+
+from kvpack.backends.selection import BACKENDS, Request
+from kvpack.cli.output import print_json, print_table
+from kvpack.json_files import one_line
+from kvpack.methods import KVCacheQuantMethodBase, LayerFormat, available_methods
+from kvpack.methods.spellings import ALIASES
+from kvpack.pages import EXACT_ROWS, PAGE_TOKENS
+from kvpack.planning.engines import sglang, vllm
+
+EXAMPLE = "kvpack methods --json"
+
+HEAD_DIM = 128
+
+
+def add_arguments(parser: argparse.ArgumentParser) -> None:
+    parser.add_argument("--json", action="store_true", help="print JSON, with each format's other spellings")
+
+
+def run(args: argparse.Namespace) -> None:
+    entries = [_describe(method) for method in available_methods()]
+    if args.json:
+        print_json(entries)
+        return
+    rows = [
+        [
+            entry["name"],
+            f"{entry['bits']:g}",
+            "-" if entry["bits_per_value"] is None else f"{entry['bits_per_value']:.2f}",
+            ", ".join(entry["backends"]),
+            ", ".join(entry["engines"]) or "-",
+            one_line(entry["description"]),
+        ]
+        for entry in entries
+    ]
+    print_table(["name", "bits", "with scales", "backends", "also in", "stored as"], rows, left=(0, 3, 4, 5))
+    print(
+        f"\nBits are for each value, at head size {HEAD_DIM}. Formats with exact tokens hold up to {EXACT_ROWS} more rows."
+    )
+    print("Mix them as KEYS/VALUES (pack4/pack2), or by layer (pack3,0-1:int8).")
+
+
+def _describe(method: KVCacheQuantMethodBase) -> dict[str, Any]:
+    fits = not method.why_not(HEAD_DIM)
+    width, stored = HEAD_DIM if fits else method.head_dim_multiple, LayerFormat(method, method)
+    requests = [Request(stored, width, width, device_type) for device_type in ("cpu", "cuda")]
+    page = method.page_bytes(width, "keys") + method.page_bytes(width, "values")
+    spellings = {"vllm": vllm.SPELLINGS, "sglang": sglang.SPELLINGS}
+    return {
+        "name": method.name,
+        "bits": method.bits,
+        "bits_per_value": 8 * page / (2 * PAGE_TOKENS * width) if fits else None,
+        "backends": [name for name, backend in BACKENDS.items() if not all(map(backend.why_not, requests))],
+        "engines": {engine: names[method.name] for engine, names in spellings.items() if method.name in names},
+        "aliases": [alias for alias, name in ALIASES.items() if name == method.name],
+        "exact_rows": EXACT_ROWS if method.exact_rows else 0,
+        "description": method.description,
+    }

@@ -1,0 +1,110 @@
+"""Finds a model's config.json and its ModelOpt sidecar. No weights are read, and none of its code is run."""
+
+import os
+import re
+from collections.abc import Mapping
+from dataclasses import dataclass
+from typing import Any
+
+from kvpack.json_files import check_nesting, one_line, quoted, read_json_object
+from kvpack.planning import hub
+from kvpack.planning.section import Section
+
+CONFIG = "config.json"
+SIDECAR = "hf_quant_config.json"
+_WEIGHT_SUFFIXES = (".safetensors", ".gguf", ".bin", ".pt", ".pth", ".onnx")
+_HUB_NAME = re.compile(r"\w[\w.-]{0,95}(/\w[\w.-]{0,95})?")
+
+
+@dataclass(frozen=True)
+class Checkpoint:
+    name: str
+    config: Section
+    sidecar: Section | None = None
+    folder: str | None = None
+    hub_name: str | None = None
+    revision: str | None = None
+    notes: tuple[str, ...] = ()
+
+
+def is_loaded(model: Any) -> bool:
+    return hasattr(model, "config") and callable(getattr(model, "parameters", None))
+
+
+def read_checkpoint(model: Any, revision: str | None = None) -> Checkpoint:
+    """`model` is a folder, a config file, a hub name, a dict, a transformers config or a loaded model."""
+    if isinstance(model, str | bytes | os.PathLike):
+        return _from_name(os.fsdecode(model), isinstance(model, str), revision)
+    if isinstance(model, Mapping):
+        return Checkpoint("", _checked(model))
+    config = getattr(model, "config", model)
+    if isinstance(config, type) or not (hasattr(config, "to_dict") or hasattr(config, "__dict__")):
+        raise ValueError(f"The model must be a folder, a hub name, a config or a loaded model, not {quoted(model)}.")
+    section = _checked(config.to_dict() if hasattr(config, "to_dict") else vars(config))
+    name = str(getattr(config, "name_or_path", None) or getattr(config, "_name_or_path", None) or "")
+    if name and os.path.exists(name):
+        folder = name if os.path.isdir(name) else os.path.dirname(name) or "."
+        return Checkpoint(name, section, _sidecar_in(folder), os.path.abspath(folder))
+    revision = revision or getattr(config, "_commit_hash", None)
+    if _HUB_NAME.fullmatch(name) and (path := hub.cached(name, CONFIG, revision)):
+        folder = os.path.dirname(path)
+        return Checkpoint(name, section, _sidecar_in(folder), folder, name, hub.commit_of(path))
+    return Checkpoint(name, section)
+
+
+def _checked(values: Mapping[str, Any]) -> Section:
+    check_nesting(values, "The config")
+    return Section(values, "the config")
+
+
+def _from_name(name: str, may_be_remote: bool, revision: str | None) -> Checkpoint:
+    if not name.strip() or "\0" in name:
+        raise ValueError(f"The model name {quoted(name)} is not valid. Give a folder, a config.json or a hub name.")
+    path = next(filter(os.path.exists, (name, os.path.expanduser(name.strip()))), None)
+    if path is not None:
+        return _from_path(path)
+    repository = name.strip().removeprefix("https://huggingface.co/").removesuffix("/")
+    if not may_be_remote or not _HUB_NAME.fullmatch(repository) or repository.lower().endswith(".json"):
+        raise ValueError(f"The model '{one_line(name[:1000])}' was not found: no such file or folder.")
+    config = hub.download(repository, CONFIG, revision)
+    if config is None:
+        raise ValueError(f"The model {quoted(repository)} was not found on the hub, or it has no {CONFIG}.")
+    commit, notes = hub.commit_of(config), []
+    try:
+        sidecar = hub.download(repository, SIDECAR, commit)
+    except FileNotFoundError:
+        sidecar = None
+        notes.append(f"The hub could not be asked for {SIDECAR}, so a directive in that file would be missed.")
+    sections = _read(config), _read(sidecar) if sidecar else None
+    return Checkpoint(repository, *sections, os.path.dirname(config), repository, commit, tuple(notes))
+
+
+def _from_path(path: str) -> Checkpoint:
+    if os.path.isdir(path):
+        folder, config = path, _file_in(path, CONFIG)
+    else:
+        folder = os.path.dirname(path) or "."
+        names_a_neighbour = path.lower().endswith((*_WEIGHT_SUFFIXES, SIDECAR))
+        config = _file_in(folder, CONFIG) if names_a_neighbour else path
+    if config is None:
+        adapter = " It holds an adapter: plan its base model." if _file_in(folder, "adapter_config.json") else ""
+        raise ValueError(f"The folder '{one_line(folder)}' has no {CONFIG}, which planning needs.{adapter}")
+    return Checkpoint(folder, _read(config), _sidecar_in(folder), os.path.abspath(folder))
+
+
+def _file_in(folder: str, filename: str) -> str | None:
+    if os.path.lexists(path := os.path.join(folder, filename)):
+        return path
+    try:
+        return next((os.path.join(folder, name) for name in os.listdir(folder) if name.lower() == filename), None)
+    except OSError as error:
+        raise ValueError(f"Cannot read the folder '{one_line(folder)}': {error.strerror}.") from error
+
+
+def _sidecar_in(folder: str) -> Section | None:
+    path = _file_in(folder, SIDECAR)
+    return _read(path) if path else None
+
+
+def _read(path: str) -> Section:
+    return Section(read_json_object(path), f"'{one_line(path)}'")

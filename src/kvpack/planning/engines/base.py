@@ -1,0 +1,161 @@
+"""What the planner asks of an engine: can it run this cache here, on which backend, and with which flags."""
+
+from abc import ABC, abstractmethod
+from collections.abc import Callable, Container, Iterable
+from dataclasses import dataclass, field
+from functools import cached_property
+
+from kvpack.methods import CacheSpec, LayerFormat
+from kvpack.planning.devices import Device
+from kvpack.planning.directive import Directive
+from kvpack.planning.geometry import ModelGeometry
+from kvpack.planning.layers import LayerGeometry
+from kvpack.planning.rig import Rig
+
+
+@dataclass(frozen=True)
+class Situation:
+    """All the facts. Deciding reads nothing else."""
+
+    model: ModelGeometry
+    directive: Directive
+    rig: Rig
+    saved_dtype: str | None
+    model_dtype: str
+    #: Libraries that the engine lacks.
+    without: frozenset[str]
+    #: The vector kernels of this machine's CPU, if it takes part.
+    instruction_set: str | None
+    has_amx: bool
+
+    @cached_property
+    def cached_layers(self) -> list[tuple[int, LayerGeometry]]:
+        return [(index, layer) for index, layer in enumerate(self.model.layers) if layer.cached]
+
+    def stored(self, spec: CacheSpec) -> list[tuple[LayerGeometry, LayerFormat]]:
+        """Each different pair of a layer and its format."""
+        return list(dict.fromkeys((layer, spec.for_layer(index)) for index, layer in self.cached_layers))
+
+
+@dataclass
+class Route:
+    backend: str
+    args: list[str]
+    rejected: dict[str, str] = field(default_factory=dict)
+    notes: list[str] = field(default_factory=list)
+    warnings: list[str] = field(default_factory=list)
+    #: Where it differs from `backend`. None leaves the layer on the framework's own cache.
+    layer_backends: dict[tuple[LayerGeometry, LayerFormat], str | None] = field(default_factory=dict)
+
+
+class Unsupported(ValueError):
+    """The engine cannot run a format here. The message is a clause that says why."""
+
+
+class Engine(ABC):
+    name: str
+    title: str
+    version: str
+    #: It is a server that shards heads over devices and runs float32 checkpoints in 16 bits.
+    serves = True
+
+    @abstractmethod
+    def route(self, situation: Situation, spec: CacheSpec) -> Route:
+        """Raises `Unsupported`."""
+
+    @abstractmethod
+    def command(self, model: str, args: list[str]) -> list[str]: ...
+
+    def missing_libraries(self) -> set[str]:
+        return set()
+
+    def why_not_directive(self, situation: Situation) -> str | None:
+        """Why the engine would not do what the checkpoint means, even though it has the format."""
+        return None
+
+
+@dataclass(frozen=True)
+class Case:
+    """One kind of layer on one kind of device. A backend's rule returns why it cannot serve that, or None."""
+
+    device: Device
+    layer: LayerGeometry
+    #: The stored format, or None for an unquantized cache.
+    format: str | None
+    situation: Situation
+
+    @property
+    def sm(self) -> int:
+        """86 for sm_86, and 0 for devices of other makers."""
+        return int(self.device.architecture[3:]) if self.device.capability else 0
+
+
+Rule = Callable[[Case], str | None]
+
+
+def first_failure(*checks: tuple[object, str]) -> str | None:
+    return next((reason for failed, reason in checks if failed), None)
+
+
+def basics(case: Case, formats: tuple[str, ...], library: str = "", float32: bool = False) -> str | None:
+    return first_failure(
+        (library in case.situation.without, f"{library} is not installed"),
+        (case.format not in (None, *formats), f"it cannot read {case.format}"),
+        (case.situation.model_dtype == "float32" and not float32, "it cannot run a float32 model"),
+    )
+
+
+def head_size(case: Case, sizes: tuple[int, ...]) -> tuple[object, str]:
+    return case.layer.key_dim not in sizes, f"it needs a head size in {list(sizes)}, not {case.layer.key_dim}"
+
+
+def cases_of(situation: Situation, spec: CacheSpec) -> list[Case]:
+    return [
+        Case(device, layer, stored.name if stored.quantized else None, situation)
+        for device in situation.rig.kinds
+        for layer, stored in situation.stored(spec)
+    ]
+
+
+def first_backend(candidates: Iterable[tuple[str, Rule]], cases: list[Case]) -> tuple[str, dict[str, str]]:
+    """The first backend that serves every layer on every device, and why each other one lost."""
+    verdicts = {name: next(filter(None, map(rule, cases)), None) for name, rule in candidates}
+    winner = next((name for name, reason in verdicts.items() if reason is None), None)
+    if winner is None:
+        reasons = "; ".join(f"{name}: {reason}" for name, reason in verdicts.items())
+        raise Unsupported(f"no attention backend can start with it ({reasons})")
+    return winner, {name: reason or f"it ranks below {winner}" for name, reason in verdicts.items() if name != winner}
+
+
+def single_vendor(engine: Engine, rig: Rig) -> str:
+    vendors = sorted({device.vendor for device in rig.devices})
+    if len(vendors) > 1:
+        raise Unsupported(f"{engine.title} runs on one kind of device at a time, not on {' and '.join(vendors)}")
+    if vendors[0] not in ("nvidia", "amd", "cpu"):
+        raise Unsupported(f"kvpack has no facts about {engine.title} on {vendors[0]}")
+    return vendors[0]
+
+
+def check_formats(engine: Engine, situation: Situation, stored: list[LayerFormat], known: Container[str]) -> None:
+    """The servers keep keys and values alike, and do not convert between unquantized types."""
+    old = next((device for device in situation.rig.devices if device.before_ampere), None)
+    for entry in stored:
+        if foreign := next((method.name for method in (entry.keys, entry.values) if method.name not in known), None):
+            raise Unsupported(f"{engine.title} has no format with the numerics of {foreign}")
+        if entry.keys.name != entry.values.name:
+            raise Unsupported(f"{engine.title} stores keys and values in one format")
+        if old and "bfloat16" in (entry.name, situation.model_dtype):
+            raise Unsupported(f"bfloat16 needs sm_80 or newer, and {old} is older")
+        if not entry.quantized and entry.name != situation.model_dtype:
+            raise Unsupported(
+                f"an unquantized cache must have the dtype that the model runs in, which is {situation.model_dtype} "
+                f"unless you pass --dtype {entry.name}"
+            )
+
+
+def common_args(situation: Situation, parallel_flags: tuple[str, str, str]) -> list[str]:
+    rig = situation.rig
+    args = ["--dtype", situation.model_dtype] if situation.model_dtype != situation.saved_dtype else []
+    for flag, size in zip(parallel_flags, (rig.tensor, rig.pipeline, rig.data), strict=True):
+        args += [flag, str(size)] if size > 1 else []
+    return args

@@ -1,0 +1,214 @@
+"""Gathers the facts once, has the policy decide, and freezes the outcome."""
+
+import re
+from collections.abc import Iterable
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
+
+from kvpack.json_files import quoted
+from kvpack.methods import CacheSpec, is_auto
+from kvpack.methods.spellings import normalized
+from kvpack.notices import logger
+from kvpack.planning.capacity import bytes_per_token
+from kvpack.planning.checkpoint import Checkpoint, is_loaded, read_checkpoint
+from kvpack.planning.directive import read_directive
+from kvpack.planning.dtypes import checkpoint_dtype, running_dtype
+from kvpack.planning.engines import ENGINES
+from kvpack.planning.engines.base import Engine, Situation
+from kvpack.planning.geometry import read_geometry
+from kvpack.planning.policy import Decision, decide
+from kvpack.planning.result import CheckpointFacts, LayerPlan, Plan
+from kvpack.planning.rig import assemble_rig
+
+#: What `without` may name, by normalized spelling.
+LIBRARIES = {
+    **dict.fromkeys(("flashinfer", "flash_infer", "flashinfer_python"), "flashinfer"),
+    **dict.fromkeys(("flash_attn", "flash_attention", "flashattention"), "flash-attn"),
+    **dict.fromkeys(("tokenspeed_mla", "tokenspeed"), "tokenspeed-mla"),
+    "triton": "triton",
+    "aiter": "aiter",
+}
+#: Formats that round keys as they come. They lose the detail of keys that sit on a large constant offset.
+_UNCENTRED = ("fp8_e4m3", "fp8_e5m2", "nvfp4", "fp4_mx_block16", "mxfp4")
+
+
+@dataclass(frozen=True)
+class Facts:
+    engine: Engine
+    checkpoint: Checkpoint
+    situation: Situation
+    notes: list[str]
+
+
+def plan(
+    model: Any,
+    devices: Any = None,
+    kv_cache_dtype: Any = "auto",
+    engine: str = "kvpack",
+    *,
+    tensor_parallel_size: int | None = None,
+    pipeline_parallel_size: int | None = None,
+    data_parallel_size: int | None = None,
+    without: str | Iterable[str] | None = (),
+    dtype: Any = None,
+    revision: str | None = None,
+    log: bool = True,
+) -> Plan:
+    """Choose the cache format and the attention backend, or raise ValueError with the reasons.
+
+    `model` is a folder, a config file, a hub name, a dict, a transformers config or a loaded model. `devices` lists the
+    visible ones, as in "2xV100,T4"; left out, they are a loaded model's own, or this machine's. `without` names
+    libraries that the engine lacks. `dtype` is what the model runs in. With `log`, an ignored directive is logged as
+    one info line, and each of the plan's warnings as a warning.
+    """
+    request = None if is_auto(kv_cache_dtype) else CacheSpec.parse(kv_cache_dtype)
+    sizes = (tensor_parallel_size, pipeline_parallel_size, data_parallel_size)
+    return conclude(gather(model, devices, engine, sizes, without, dtype, revision), request, log)
+
+
+def is_kv_cache_dtype_supported(
+    name: Any, model: Any = None, devices: Any = None, engine: str = "kvpack", **options: Any
+) -> bool:
+    """True exactly when `plan` succeeds with these arguments. Without a model, a plain Llama stands in."""
+    try:
+        plan(_PLAIN_LLAMA if model is None else model, devices, name, engine, **{**options, "log": False})
+    except ValueError:
+        return False
+    return True
+
+
+_PLAIN_LLAMA = {"num_hidden_layers": 32, "num_attention_heads": 32, "num_key_value_heads": 8, "head_dim": 128}
+
+
+def gather(
+    model: Any,
+    devices: Any,
+    engine_name: str,
+    sizes: tuple[Any, Any, Any],
+    without: Any,
+    dtype: Any,
+    revision: str | None,
+) -> Facts:
+    engine = ENGINES.get(normalized(str(engine_name)))
+    if engine is None:
+        raise ValueError(f"Unknown engine {quoted(engine_name)}. Available: {list(ENGINES)}")
+    absent = _libraries(without)
+    checkpoint = read_checkpoint(model, revision)
+    geometry = read_geometry(checkpoint.config)
+    rig = assemble_rig(model, devices, sizes, geometry.layers, splits_heads=engine.serves)
+    saved = checkpoint_dtype(checkpoint)
+    if is_auto(dtype) and is_loaded(model) and not engine.serves:
+        dtype = getattr(model, "dtype", None)
+    model_dtype, notes = running_dtype(dtype, saved, rig, keeps_float32=not engine.serves)
+    directive = read_directive(checkpoint, geometry.layers, model_dtype)
+    for library in engine.missing_libraries() - absent:
+        absent.add(library)
+        notes.append(f"{engine.title} is installed here without {library}.")
+
+    instruction_set = None
+    if any(device.vendor == "cpu" for device in rig.devices):
+        from kvpack.backends.isa import instruction_set as find_instruction_set
+
+        instruction_set = find_instruction_set()
+    has_amx = instruction_set is not None and engine.name == "sglang" and _has_amx()
+    situation = Situation(geometry, directive, rig, saved, model_dtype, frozenset(absent), instruction_set, has_amx)
+    return Facts(
+        engine, checkpoint, situation, [*directive.notes, *checkpoint.notes, *rig.notes, *notes, *geometry.notes]
+    )
+
+
+def _libraries(without: Any) -> set[str]:
+    entries = without if isinstance(without, Iterable) and not isinstance(without, str) else [without or ""]
+    names = [name for entry in entries for name in re.split(r"[,\s]+", str(entry)) if name]
+    if unknown := next((name for name in names if normalized(name) not in LIBRARIES), None):
+        raise ValueError(f"Unknown library {quoted(unknown)} for --without. Available: {sorted({*LIBRARIES.values()})}")
+    return {LIBRARIES[normalized(name)] for name in names}
+
+
+def _has_amx() -> bool:
+    try:
+        return "amx_tile" in Path("/proc/cpuinfo").read_text()
+    except OSError:
+        return False
+
+
+def conclude(facts: Facts, request: CacheSpec | None, log: bool) -> Plan:
+    engine, checkpoint, situation = facts.engine, facts.checkpoint, facts.situation
+    decision = decide(engine, situation, request)
+    spec, route, directive, rig = decision.spec, decision.route, situation.directive, situation.rig
+    warnings = list(dict.fromkeys([*rig.warnings, *route.warnings, *_quality_warnings(situation, spec)]))
+    if log:
+        if decision.ignored:
+            logger.info("%s", decision.reason)
+        for warning in warnings:
+            logger.warning("%s", warning)
+    reasons = [
+        decision.reason,
+        _backend_reason(facts, decision),
+        *facts.notes,
+        *route.notes,
+        *_scale_notes(situation, spec),
+    ]
+
+    layers = []
+    for index, layer in enumerate(situation.model.layers):
+        backend = route.layer_backends.get((layer, spec.for_layer(index)), route.backend) if layer.cached else None
+        layers.append(LayerPlan(index, layer, spec.for_layer(index) if backend else None, backend))
+    return Plan(
+        kv_cache_dtype=spec.name,
+        checkpoint_directive=None if directive.unknown else directive.name,
+        cache_dtype_from_checkpoint=decision.from_checkpoint,
+        backend=route.backend,
+        bytes_per_token=bytes_per_token(situation.model.layers, spec),
+        bytes_per_token_16bit=int(bytes_per_token(situation.model.layers, CacheSpec.parse("float16"))),
+        reasons=list(dict.fromkeys(reasons + warnings)),
+        rejected=decision.rejected | route.rejected,
+        engine_args=route.args,
+        warnings=warnings,
+        engine=engine.name,
+        engine_version=engine.version,
+        model_dtype=situation.model_dtype,
+        devices=[str(device) for device in rig.devices],
+        tensor_parallel_size=rig.tensor,
+        pipeline_parallel_size=rig.pipeline,
+        data_parallel_size=rig.data,
+        spec=spec,
+        layers=tuple(layers),
+        checkpoint=CheckpointFacts(
+            checkpoint.name,
+            checkpoint.folder,
+            checkpoint.hub_name,
+            checkpoint.revision,
+            situation.model.model_type,
+            directive.producer,
+            directive.declares_scales,
+            directive.per_head_scales,
+        ),
+    )
+
+
+def _backend_reason(facts: Facts, decision: Decision) -> str:
+    engine, backend = f"{facts.engine.title} {facts.engine.version}", decision.route.backend
+    if not facts.situation.cached_layers:
+        return f"No layer of this model stores keys and values, so {engine} has no cache to quantize."
+    if backend in ("auto", "transformers"):
+        return f"The choice of attention kernel is left to {'transformers, not ' if backend != 'auto' else ''}{engine}."
+    return f"{backend} is the first backend of {engine} that runs {decision.spec.name} on every device that takes part."
+
+
+def _scale_notes(situation: Situation, spec: CacheSpec) -> list[str]:
+    scaled = any(entry.keys.static_scale or entry.values.static_scale for entry in spec.formats)
+    if scaled and not situation.directive.declares_scales:
+        return ["The config declares no cache scales, so they are 1.0 unless the weights or a calibration give some."]
+    return []
+
+
+def _quality_warnings(situation: Situation, spec: CacheSpec) -> list[str]:
+    risky = next((entry.keys.name for entry in spec.formats if entry.keys.name in _UNCENTRED), None)
+    if risky and situation.model.model_type.startswith("qwen2"):
+        return [
+            f"Qwen2's keys have large constant offsets, and {risky} keys can ruin its output without any error. "
+            "Check with `kvpack eval`; the pack formats subtract the offsets."
+        ]
+    return []
