@@ -1,0 +1,1 @@
+"""kvpack inside the frameworks that run models."""

@@ -1,0 +1,201 @@
+"""The transformers cache whose attention layers are packed."""
+
+from __future__ import annotations
+
+import copy
+import os
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager
+from typing import TYPE_CHECKING, Any
+
+import torch
+from torch import Tensor
+from transformers import DynamicCache, PreTrainedConfig
+from transformers.cache_utils import LinearAttentionCacheLayerMixin
+
+from kvpack.integrations.transformers.chunk import Pass
+from kvpack.integrations.transformers.layer import INTERRUPTED, PackedLayer
+from kvpack.integrations.transformers.masks import KeyCount
+from kvpack.integrations.transformers.recipe import Recipe
+from kvpack.integrations.transformers.stock_layers import batch_rows, stock_nbytes
+
+if TYPE_CHECKING:
+    from kvpack.planning import Plan
+
+FilePath = str | os.PathLike[str]
+
+
+class PackedCache(DynamicCache):
+    """Fused on a model that went through `kvpack.enable`, and correct on any other.
+
+    `kv_cache_dtype` is what `enable` accepts, or the plan that it returned. Layers that store no keys and values, or
+    that no format can hold, are kept as transformers keeps them.
+    """
+
+    def __init__(
+        self,
+        config: PreTrainedConfig,
+        kv_cache_dtype: FilePath | Plan | Recipe = "auto",
+        *,
+        quantization_param_path: FilePath | None = None,
+        calibration: FilePath | None = None,
+    ) -> None:
+        if not isinstance(config, PreTrainedConfig):
+            raise TypeError(f"PackedCache needs a model's config, such as model.config, not {type(config).__name__}.")
+        super().__init__(config=config)
+        if not isinstance(recipe := kv_cache_dtype, Recipe):
+            recipe = Recipe.for_config(config, recipe, quantization_param_path, calibration)
+        self.recipe = recipe
+        self.layers = recipe.pack(self.layers)
+        self.packed_layers: list[PackedLayer] = [layer for layer in self.layers if isinstance(layer, PackedLayer)]
+        self.has_recurrent_state = any(isinstance(layer, LinearAttentionCacheLayerMixin) for layer in self.layers)
+        #: Set while a change is under way that an interruption would leave half done.
+        self.changing = False
+        #: The length before the pass that is under way, since a recurrent state does not show how far it got.
+        self.running_from: int | None = None
+
+    @property
+    def plan(self) -> Plan:
+        return self.recipe.plan
+
+    @property
+    def nbytes(self) -> int:
+        """All memory held: codes, scales, exact rows, unused room, and the layers that are not packed."""
+        self._settle()
+        packed = sum(layer.store.nbytes for layer in self.packed_layers if layer.store)
+        return packed + sum(map(stock_nbytes, self.layers))
+
+    @property
+    def batch_size(self) -> int:
+        return next(filter(None, map(batch_rows, self.layers)), -1)
+
+    def save(self, path: FilePath) -> None:
+        """Write a safetensors file. An interrupted write leaves the old file whole."""
+        from kvpack.integrations.transformers.saving import save_cache
+
+        save_cache(self, path)
+
+    @classmethod
+    def load(cls, path: FilePath, config: PreTrainedConfig) -> PackedCache:
+        """Read what `save` wrote. Each layer moves to its device when the model first uses it."""
+        from kvpack.integrations.transformers.saving import load_cache
+
+        return load_cache(path, config)
+
+    def update(
+        self, key_states: Tensor, value_states: Tensor, layer_idx: int, *args: Any, **kwargs: Any
+    ) -> tuple[Tensor, Tensor]:
+        if self.changing:
+            raise RuntimeError(INTERRUPTED)
+        return super().update(key_states, value_states, layer_idx, *args, **kwargs)
+
+    def get_mask_sizes(self, query_length: int, layer_idx: int) -> tuple[int, int]:
+        """Every forward pass begins here."""
+        length, offset = super().get_mask_sizes(query_length, layer_idx)
+        if not self.packed_layers:
+            return length, offset
+        keys = KeyCount(length)
+        keys.layer = self.packed_layers[0]
+        keys.layer.settle()
+        keys.announced = Pass(keys.layer.length, stock_model=True)
+        for layer in self.packed_layers:
+            layer.announced = keys.announced
+        return keys, offset
+
+    def can_crop(self, tokens: int) -> bool:
+        """Whether the last `tokens` can still be removed. Windows and recurrences forget, unless they record."""
+        length = int(self.get_seq_length())
+        return not tokens or all(_can_crop(layer, tokens, length) for layer in self.layers)
+
+    def crop(self, tokens_to_remove: int) -> None:
+        """Remove the last `-tokens_to_remove` tokens. What is kept is not rounded again."""
+        count = -int(tokens_to_remove)
+        if count < 0:
+            raise ValueError(f"crop takes the number of tokens to remove as a negative number: {count}, not {-count}.")
+        if not self.can_crop(count):
+            raise ValueError(
+                f"Cannot remove {count} tokens: a sliding window or a recurrent layer has forgotten what came before "
+                "them. Call activate_past_recording() before the tokens that may have to go."
+            )
+        with self._change():
+            for layer in self.layers:
+                if count or getattr(layer, "record_past", False):
+                    layer.crop(-count)
+
+    def reorder_cache(self, beam_idx: Tensor) -> None:
+        self._select(beam_idx.tolist())
+
+    def batch_repeat_interleave(self, repeats: int) -> None:
+        if repeats < 1:
+            raise ValueError(f"repeats must be at least 1, not {repeats}.")
+        self._settle()
+        self._select([row for row in range(self.batch_size) for _ in range(repeats)])
+
+    def batch_select_indices(self, indices: Tensor | Sequence[int]) -> None:
+        self._settle()
+        if (batch := self.batch_size) > 0:
+            chosen = torch.as_tensor(indices).cpu()
+            try:
+                self._select(torch.arange(batch)[chosen].flatten().tolist())
+            except IndexError:
+                raise ValueError(f"Cannot select {chosen.tolist()} from a batch of {batch}.") from None
+
+    def reset(self) -> None:
+        super().reset()
+        self.changing, self.running_from = False, None
+
+    def check_whole(self) -> None:
+        """Refuse a cache whose layers were left holding different tokens."""
+        self._settle()
+        lengths = {layer.length for layer in self.packed_layers}
+        if len(lengths) > 1 or self.running_from not in (None, int(self.get_seq_length())):
+            raise RuntimeError(INTERRUPTED)
+
+    def __reduce_ex__(self, protocol: Any) -> Any:
+        raise TypeError("A PackedCache cannot be pickled. Use its save() and PackedCache.load().")
+
+    def __copy__(self) -> PackedCache:
+        twin = object.__new__(type(self))
+        vars(twin).update(vars(self))
+        return twin
+
+    def __deepcopy__(self, memo: dict[int, Any]) -> PackedCache:
+        """The copy shares the pages, until either side writes to one."""
+        self._settle()
+        twin = copy.copy(self)
+        twin.layers = [copy.deepcopy(layer, memo) for layer in self.layers]
+        twin.packed_layers = [layer for layer in twin.layers if isinstance(layer, PackedLayer)]
+        return twin
+
+    def _settle(self) -> None:
+        if self.changing:
+            raise RuntimeError(INTERRUPTED)
+        for layer in self.packed_layers:
+            layer.settle()
+
+    @contextmanager
+    def _change(self) -> Iterator[None]:
+        self._settle()
+        self.changing = True
+        yield
+        self.changing = False
+
+    def _select(self, rows: list[int]) -> None:
+        self._settle()
+        if (batch := self.batch_size) < 0:
+            return
+        if not rows or not all(0 <= row < batch for row in rows):
+            raise ValueError(f"The rows to select must be one or more of 0 to {batch - 1}, not {rows}.")
+        indices = torch.tensor(rows)
+        with self._change():
+            for layer in self.layers:
+                layer.reorder_cache(indices)  # type: ignore[arg-type]
+
+
+def _can_crop(layer: Any, tokens: int, length: int) -> bool:
+    recording = getattr(layer, "record_past", False)
+    if isinstance(layer, LinearAttentionCacheLayerMixin) and not recording:
+        return False
+    if isinstance(layer, PackedLayer):
+        return layer.can_cut_to(layer.get_seq_length() - tokens)
+    return recording or length < (getattr(layer, "sliding_window", None) or length + 1)

@@ -1,0 +1,157 @@
+"""Runs a few tokens through a model while it is being enabled, to learn what its config cannot tell.
+
+Whatever would go wrong in the first request then goes wrong here, and the plan can name each layer that is slow.
+"""
+
+from __future__ import annotations
+
+from collections.abc import Iterator
+from contextlib import contextmanager
+from dataclasses import dataclass, field, replace
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+from transformers import AttentionInterface, AttentionMaskInterface, DynamicCache, EncoderDecoderCache
+from transformers.modeling_outputs import BaseModelOutput
+
+from kvpack.cache.layer import LayerCache
+from kvpack.integrations.transformers import attention
+from kvpack.integrations.transformers.cache import PackedCache
+from kvpack.integrations.transformers.chunk import LazyKeys
+from kvpack.integrations.transformers.recipe import Recipe
+from kvpack.json_files import one_line
+from kvpack.methods.spec import layer_ranges
+from kvpack.planning import Plan
+
+PROBE_TOKENS = 4
+# Scores of about this size make soft-capping and the like stand out.
+PROBE_SCORE = 20.0
+
+
+@dataclass
+class Findings:
+    stored: set[int] = field(default_factory=set)
+    fused: set[int] = field(default_factory=set)
+
+
+def probe(model: Any, configs: list[Any], recipe: Recipe) -> Findings | None:
+    """None for a model that does not run on token ids alone. Raises if it only fails with kvpack's cache."""
+    cache, findings = PackedCache(model.config, recipe), Findings()
+    for layer in cache.packed_layers:
+        layer.findings = findings  # type: ignore[attr-defined]
+    try:
+        with _probing(configs):
+            _run(model, cache)
+    except Exception as error:
+        try:
+            _run(model, DynamicCache(config=model.config))
+        except Exception:
+            return None
+        raise ValueError(f"kvpack cannot run {type(model).__name__}: {one_line(error)}") from error
+    findings.stored = {layer.index for layer in cache.packed_layers if layer.get_seq_length()}
+    return findings
+
+
+def amended(plan: Plan, findings: Findings) -> tuple[Plan, list[str]]:
+    """The plan as it will really run, and the warnings that were added to it."""
+    planned = [layer for layer in plan.layers if layer.format is not None]
+    stock = [layer.index for layer in planned if layer.index not in findings.stored]
+    slow = sorted(findings.stored - findings.fused)
+    layers = list(plan.layers)
+    for index in stock:
+        layers[index] = replace(layers[index], format=None, backend=None)
+    unforeseen = [index for index in slow if layers[index].backend != "torch"]
+    for index in slow:
+        layers[index] = replace(layers[index], backend="torch")
+    warnings = []
+    if stock:
+        warnings.append(f"Left unquantized, because the model keeps its own kind of cache there: {_named(stock)}.")
+    if unforeseen:
+        warnings.append(
+            f"Packed but slow, because the model's own attention reads them dequantized: {_named(unforeseen)}."
+        )
+    backend = "torch" if slow and not findings.fused else plan.backend
+    return replace(plan, layers=tuple(layers), backend=backend, warnings=plan.warnings + warnings), warnings
+
+
+def _named(indices: list[int]) -> str:
+    return f"layer{'s' if len(indices) > 1 else ''} {', '.join(layer_ranges(indices))}"
+
+
+@torch.no_grad()
+def _run(model: Any, cache: DynamicCache) -> None:
+    ids = torch.zeros(1, PROBE_TOKENS, dtype=torch.long, device=model.device if model.device.type != "meta" else "cpu")
+    training = [module for module in model.modules() if module.training]
+    for module in training:
+        module.training = False
+    try:
+        if model.config.is_encoder_decoder:
+            both = EncoderDecoderCache(cache, DynamicCache(config=model.config))
+            model(decoder_input_ids=ids, cache=both, use_cache=True, **_encoder_inputs(model, ids))
+        else:
+            model(input_ids=ids, cache=cache, use_cache=True)
+    finally:
+        for module in training:
+            module.training = True
+
+
+def _encoder_inputs(model: Any, ids: Tensor) -> dict[str, Any]:
+    if model.main_input_name == "input_ids":
+        return {"input_ids": ids}
+    width = model.get_encoder().config.hidden_size
+    states = torch.zeros(1, PROBE_TOKENS, width, dtype=model.dtype, device=ids.device)
+    return {"encoder_outputs": BaseModelOutput(states)}  # type: ignore[arg-type]
+
+
+@contextmanager
+def _probing(configs: list[Any]) -> Iterator[None]:
+    names = [config._attn_implementation for config in configs]
+    for config, name in zip(configs, names, strict=True):
+        config._attn_implementation_internal = f"{name}_probe"
+    try:
+        yield
+    finally:
+        for config, name in zip(configs, names, strict=True):
+            config._attn_implementation_internal = name
+
+
+def _watcher(eager: bool) -> attention.Attention:
+    def watched(module: nn.Module, query: Tensor, key: Tensor, value: Tensor, *args: Any, **kwargs: Any) -> Any:
+        result = attention.attention(eager, module, query, key, value, *args, **kwargs)
+        if type(key) is LazyKeys and key.chunk.states is None and key.chunk is not key.chunk.layer.pending:
+            mask = args[0] if args else kwargs.pop("attention_mask")
+            if not eager or _matches_eager(module, (query, key, value), mask, kwargs):
+                key.chunk.layer.findings.fused.add(key.chunk.layer.index)  # type: ignore[attr-defined]
+            else:
+                setattr(module, attention.UNFUSED, True)
+        return result
+
+    return watched
+
+
+def _matches_eager(module: nn.Module, like: tuple[Tensor, ...], mask: Any, kwargs: dict[str, Any]) -> bool:
+    """A model's own eager function may do more, or less, than its arguments say."""
+    generator = torch.Generator().manual_seed(0)
+    q, k, v = (torch.randn(x.shape, generator=generator).to(x.device) for x in like)
+    options = attention.attention_options(mask.pattern, kwargs, eager=True)
+    if q.shape[2] != k.shape[2] or mask.pattern.within is not None:
+        return False
+    cache = LayerCache("float32", k.shape[1], k.shape[3], backend="torch", device=q.device, value_dim=v.shape[3])
+    for score in (1.0, PROBE_SCORE):
+        scaled = q * score / (options.scale_for(q.shape[3]) * q.shape[3] ** 0.5)
+        try:
+            with torch.autocast(q.device.type, enabled=False):
+                own, _ = attention.eager_function(type(module))(module, scaled, k, v, mask.float(), **kwargs)
+                ours = cache.step(scaled, k, v, options).transpose(1, 2)
+        except RuntimeError:  # it mixes in weights of another dtype
+            return False
+        cache.drop_last(k.shape[2])
+        if own.shape != ours.shape or not torch.allclose(own.float(), ours, atol=1e-2):
+            return False
+    return True
+
+
+for _stock, _name in attention.NAME_FOR.items():
+    AttentionInterface.register(f"{_name}_probe", _watcher(_stock == "eager"))
+    AttentionMaskInterface.register(f"{_name}_probe", AttentionMaskInterface()[_name])

@@ -1,0 +1,86 @@
+"""Turns a plan into cache layers."""
+
+from __future__ import annotations
+
+import os
+from collections.abc import Sequence
+from dataclasses import dataclass
+from typing import Any
+
+from transformers import DynamicLayer, PreTrainedConfig
+from transformers.cache_utils import (
+    DynamicSlidingWindowLayer,
+    LinearAttentionAndFullAttentionLayer,
+    LinearAttentionAndSlidingWindowAttentionLayer,
+)
+
+from kvpack import planning
+from kvpack.cache.config import LayerCalibration
+from kvpack.calibration import RuinCheck, load_calibration
+from kvpack.integrations.transformers.hybrid import PackedHybridLayer
+from kvpack.integrations.transformers.layer import PackedLayer
+from kvpack.methods import is_auto
+from kvpack.planning import Plan
+
+FilePath = str | os.PathLike[str]
+
+# Exactly these classes: a subclass keeps some state of its own, which a packed layer would lose.
+_PLAIN = (DynamicLayer, DynamicSlidingWindowLayer)
+_HYBRID = (LinearAttentionAndFullAttentionLayer, LinearAttentionAndSlidingWindowAttentionLayer)
+
+
+@dataclass(frozen=True, eq=False)
+class Recipe:
+    plan: Plan
+    calibration: tuple[LayerCalibration, ...]
+    #: `auto` chose no quantization, so the cache follows the model's dtype, even if that changes after planning.
+    follows_model: bool = False
+    #: The scales came with this very cache, so they win over those of an enabled model.
+    own_scales: bool = False
+    ruin_check: RuinCheck | None = None
+
+    @classmethod
+    def for_config(
+        cls,
+        config: PreTrainedConfig,
+        kv_cache_dtype: FilePath | Plan,
+        quantization_param_path: FilePath | None = None,
+        calibration: FilePath | None = None,
+    ) -> Recipe:
+        if isinstance(kv_cache_dtype, Plan):
+            plan = kv_cache_dtype
+        else:
+            # A config is on no device. A named format runs on any, and `auto` asks those of this machine.
+            devices = None if is_auto(kv_cache_dtype) else "cpu"
+            plan = planning.plan(config, devices=devices, kv_cache_dtype=kv_cache_dtype, log=False)
+        own_scales = quantization_param_path is not None or calibration is not None
+        layers = load_calibration(
+            plan, quantization_param_path=quantization_param_path, calibration=calibration, log=own_scales
+        )
+        return cls(plan, layers, follows_model(kv_cache_dtype, plan), own_scales)
+
+    def pack(self, stock_layers: Sequence[Any]) -> list[Any]:
+        """The layers of a new `DynamicCache`, with packed ones wherever the plan names a format."""
+        planned = self.plan.layers
+        shared = any(layer.geometry.kind == "shared" for layer in planned)
+        layers = list(stock_layers)
+        for index, (stock, layer_plan) in enumerate(zip(stock_layers, planned, strict=False)):
+            if layer_plan.format is None or not can_pack(stock):
+                continue
+            layer_format = None if self.follows_model else layer_plan.format
+            window = getattr(stock, "sliding_window", None)
+            if type(stock) in _HYBRID:
+                layer: PackedLayer = PackedHybridLayer(index, layer_format, window, shared, stock.number_of_states)
+            else:
+                layer = PackedLayer(index, layer_format, window, shared)
+            layer.calibration, layer.ruin_check = self.calibration[index], self.ruin_check
+            layers[index] = layer
+        return layers
+
+
+def can_pack(stock_layer: Any) -> bool:
+    return type(stock_layer) in _PLAIN + _HYBRID
+
+
+def follows_model(kv_cache_dtype: object, plan: Plan) -> bool:
+    return is_auto(kv_cache_dtype) and not plan.cache_dtype_from_checkpoint
