@@ -1,0 +1,37 @@
+"""The arguments of every command that loads a model."""
+
+import argparse
+import os
+from typing import Any
+
+from kvpack.cli.arguments import positive_int
+
+THREADS_PER_CPU = 16
+
+
+def add_model_arguments(parser: argparse.ArgumentParser) -> None:
+    parser.add_argument("model", metavar="MODEL", help="a hub name or a folder")
+    parser.add_argument(
+        "--dtype",
+        default="auto",
+        help="what the model runs in: float32, float16 or bfloat16 (default: the checkpoint's, if that is fast here)",
+    )
+    parser.add_argument("--device", default="auto", help="cpu, cuda, cuda:1, ... (default: a GPU if there is one)")
+    parser.add_argument("--threads", type=positive_int, metavar="N", help="CPU threads (default: torch's choice)")
+
+
+def set_threads(args: argparse.Namespace) -> None:
+    import torch
+
+    if args.threads is not None:
+        if args.threads > (limit := THREADS_PER_CPU * (os.cpu_count() or 1)):
+            raise ValueError(f"--threads can be at most {limit} on this machine, not {args.threads}.")
+        torch.set_num_threads(args.threads)
+
+
+def load_from(args: argparse.Namespace) -> tuple[Any, Any]:
+    """The model and its tokenizer."""
+    from kvpack.integrations.transformers.loading import load_model
+
+    set_threads(args)
+    return load_model(args.model, args.dtype, args.device)
