@@ -1,0 +1,85 @@
+// Splits attention over sequences, heads, query rows and context, and merges the parts.
+#include <algorithm>
+#include <vector>
+
+#include "operations.h"
+#include "parallel.h"
+
+namespace kvpack {
+namespace {
+
+// Up to 8 threads the split does not depend on their number, and so neither does the rounding of the result.
+constexpr int kLeastTasks = 16;
+constexpr int kTasksPerThread = 2;
+// Fewer pages would not pay for rotating the queries and the output.
+constexpr int kLeastPagesPerTask = 32;
+// In query rows times pages. Less is done before a second thread has woken up.
+constexpr int kLeastParallelWork = 12;
+
+struct Job {
+  Tile tile;
+  int first_page, pages;
+  int parts = 1;
+  size_t partials = 0;  // where its parts' results lie, if it has several
+};
+
+struct Task {
+  int job, part;
+};
+
+std::vector<Job> list_jobs(const Call& call) {
+  const int group = static_cast<int>(call.q.heads / call.kv.kv_heads);
+  std::vector<Job> jobs;
+  for (int sequence = 0; sequence < call.kv.sequences; sequence++) {
+    const Span& span = call.kv.spans[sequence];
+    for (int head = 0; head < call.kv.kv_heads; head++) {
+      for (int row = 0; row < span.tokens * group; row += kTileRows) {
+        const int rows = std::min(kTileRows, span.tokens * group - row);
+        const int first = visible_to(call, span, row / group).first;
+        const int last = visible_to(call, span, (row + rows - 1) / group).last;
+        const int pages = first < last ? (last - 1) / kPageTokens + 1 - first / kPageTokens : 0;
+        jobs.push_back({{sequence, head, row, rows}, first / kPageTokens, pages});
+      }
+    }
+  }
+  return jobs;
+}
+
+}  // namespace
+
+void attend(const Kernels& kernels, const Call& call, int threads) {
+  std::vector<Job> jobs = list_jobs(call);
+  int64_t pages = 0, work = 0;
+  for (const Job& job : jobs) pages += job.pages, work += int64_t{job.pages} * job.tile.rows;
+  const int64_t pages_per_task =
+      std::max<int64_t>(kLeastPagesPerTask, pages / std::max(kLeastTasks, kTasksPerThread * threads));
+
+  const size_t row_floats = partial_floats(call.kv.values.width);
+  size_t partial_count = 0;
+  std::vector<Task> tasks;
+  for (Job& job : jobs) {
+    job.parts = std::max(1, static_cast<int>((job.pages + pages_per_task / 2) / pages_per_task));
+    job.partials = partial_count;
+    if (job.parts > 1) partial_count += job.parts * job.tile.rows * row_floats;
+    for (int part = 0; part < job.parts; part++) tasks.push_back({static_cast<int>(&job - jobs.data()), part});
+  }
+  const std::unique_ptr<float[]> partials(new float[partial_count]);
+  std::vector<std::atomic<int>> parts_done(jobs.size());
+
+  const size_t scratch_bytes = kernels.scratch_bytes + kTileRows * partial_floats(kMaxWidth) * sizeof(float);
+  for_each_task(
+      tasks.size(), work < kLeastParallelWork ? 1 : threads, scratch_bytes, [&](size_t i, std::byte* scratch) {
+        const Task& task = tasks[i];
+        const Job& job = jobs[task.job];
+        const auto boundary = [&](int part) {
+          return job.first_page + static_cast<int>(int64_t{job.pages} * part / job.parts);
+        };
+        float* results =
+            job.parts > 1 ? &partials[job.partials] : reinterpret_cast<float*>(scratch + kernels.scratch_bytes);
+        kernels.attend(call, job.tile, boundary(task.part), boundary(task.part + 1),
+                       results + task.part * job.tile.rows * row_floats, scratch);
+        if (++parts_done[task.job] == job.parts) kernels.finish(call, job.tile, results, job.parts);
+      });
+}
+
+}  // namespace kvpack

@@ -1,0 +1,37 @@
+// The kernels that are compiled once per instruction set, and the choice between them.
+#pragma once
+
+#include <cstddef>
+
+#include "call.h"
+
+namespace kvpack {
+
+// A tile is some query rows of one KV head. Row r is token r / group and query head r % group of that KV head.
+constexpr int kTileRows = 32;
+
+struct Tile {
+  int sequence, head, first_row, rows;
+};
+
+// A partial result is, for each row, the weighted sum of values and then the largest score and the sum of weights.
+static constexpr int partial_floats(int value_width) { return value_width + 2; }
+
+struct Kernels {
+  const char* name;
+  size_t scratch_bytes;  // for each thread, aligned to 64
+  void (*attend)(const Call&, const Tile&, int first_page, int last_page, float* partial, void* scratch);
+  // Merges `count` consecutive partial results into the call's output.
+  void (*finish)(const Call&, const Tile&, const float* partials, int count);
+  void (*observe)(const Call&, int sequence, int head, void* scratch);
+  // Sets the balance if it is unset, and fills `shaping`, which is [width, width]. Its first number is 0 if unshaped.
+  void (*prepare_seal)(const Call&, int sequence, int head, float* shaping, void* scratch);
+  void (*encode)(const Call&, bool keys, int sequence, int head, int page, const float* shaping, void* scratch);
+  // For benchmarks: reads `streams` equal parts of a buffer in step, and returns the XOR of all their 32-bit words.
+  uint32_t (*read_memory)(const uint8_t* data, size_t part_bytes, int streams);
+};
+
+// Null unless this build has kernels of that name and this processor can run them.
+const Kernels* find_kernels(const char* name);
+
+}  // namespace kvpack

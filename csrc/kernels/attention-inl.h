@@ -1,0 +1,162 @@
+// Attention of a tile of query rows over a run of pages, with a running softmax between the two stages.
+#pragma once
+
+#include "isa.h"
+#include "kernels/rotation-inl.h"
+#include "kernels/stages-inl.h"
+
+namespace kvpack::KVPACK_ISA {
+
+// Bytes as weights are twice as fast as 16 bits, and their errors average out over many tokens. They do not where one
+// token holds much of the attention. A page is read finely if a token has over 2^-5 of the weight seen before it.
+constexpr float kHeavyShareBits = 5;
+constexpr float kLowestScore = -3e38f;
+
+inline void begin_query(const Call& call, const Tile& tile, int row, bool reads_codes, Query& query) {
+  const PagedKV& kv = call.kv;
+  const Span& span = kv.spans[tile.sequence];
+  const int group = int(call.q.heads / kv.kv_heads), width = kv.keys.width;
+  query.top = kLowestScore, query.total = 0;
+  query.visible = visible_to(call, span, row / group);
+  for (int c = 0; c < kv.values.width; c += kLanes)
+    store(query.sum + c, Floats{}), store(query.rotated_sum + c, Floats{});
+  load_row(call.q.type, row_of(call.q, span, tile.head * group + row % group, row / group), width, query.plain);
+  for (int c = 0; c < width; c++) query.plain[c] *= call.options.scale * kLog2E;
+  if (!reads_codes || !is_integer(kv.keys.format)) return;
+
+  alignas(64) float rotated[kMaxWidth];
+  const float* numbers = query.plain;
+  if (is_pack(kv.keys.format)) {
+    const float* balance = kv.balance + (int64_t{span.slot} * kv.kv_heads + tile.head) * width;
+    for (int c = 0; c < width; c += kLanes)
+      store(rotated + c, load<Floats>(query.plain + c) * load<Floats>(balance + c));
+    rotate(rotated, width);
+    numbers = rotated;
+  }
+  Uints peak = {};
+  for (int c = 0; c < width; c += kLanes) peak = max_magnitude(peak, load<Floats>(numbers + c));
+  round_weights<Weights::kSignedBytes>(numbers, width, peak, query.coarse);
+  round_weights<Weights::kWords>(numbers, width, peak, query.fine);
+}
+
+// Caps and masks a page's scores, and returns the largest.
+KVPACK_INLINE float finish_scores(Query& query, int base, float softcap) {
+  const Range visible{query.visible.first - base, query.visible.last - base};
+  if (softcap != 0 || visible.first > 0 || visible.last < kPageTokens) {
+    for (int i = 0; i < kPageVectors; i++) {
+      Floats scores = load<Floats>(query.scores + i * kLanes);
+      if (softcap != 0) scores = softcap * tanh(scores * (1 / softcap));
+      store(query.scores + i * kLanes, lanes_within(i, visible) ? scores : splat(-kInfinity));
+    }
+  }
+  Floats even = load<Floats>(query.scores), odd = load<Floats>(query.scores + kLanes);
+  KVPACK_UNROLL
+  for (int i = 2; i < kPageVectors; i += 2) {
+    even = max(even, load<Floats>(query.scores + i * kLanes));
+    odd = max(odd, load<Floats>(query.scores + (i + 1) * kLanes));
+  }
+  return max_lanes(max(even, odd))[0];
+}
+
+KVPACK_INLINE bool is_heavy(const Query& query, float peak) {
+  const float total_bits = load<int32_t>(&query.total) * 0x1p-23f - 127;  // log2, to within 0.09
+  return peak - query.top > total_bits - kHeavyShareBits;
+}
+
+// Turns the scores into weights relative to the largest score so far.
+KVPACK_INLINE void weigh(Query& query, float peak, int value_width) {
+  if (peak > query.top) {
+    const Floats decay = exp2(splat(query.top - peak));
+    for (int c = 0; c < value_width; c += kLanes) {
+      store(query.sum + c, load<Floats>(query.sum + c) * decay);
+      store(query.rotated_sum + c, load<Floats>(query.rotated_sum + c) * decay);
+    }
+    query.total *= decay[0], query.top = peak;
+  }
+  const float top = query.top;
+  Floats total = {};
+  KVPACK_UNROLL
+  for (int i = 0; i < kPageVectors; i++) {
+    const Floats weights = exp2(load<Floats>(query.scores + i * kLanes) - top);
+    store(query.scores + i * kLanes, weights);
+    total += weights;
+  }
+  query.total += sum_lanes(total)[0];
+}
+
+inline void attend_page(const Call& call, const Side& keys, const Side& values, int page, int next, Query* queries,
+                        int rows) {
+  const int base = page * kPageTokens;
+  const Range range{max(queries[0].visible.first - base, 0), min(queries[rows - 1].visible.last - base, kPageTokens)};
+  if (range.first >= range.last) return;
+
+  float peaks[kBlockRows];
+  bool fine = queries[0].total == 0;
+  for (bool again = true; again;) {
+    keys.read(page, next, range, fine, queries, rows);
+    bool heavy = false;
+    for (int r = 0; r < rows; r++) {
+      peaks[r] = finish_scores(queries[r], base, call.options.softcap * kLog2E);
+      heavy |= is_heavy(queries[r], peaks[r]);
+    }
+    again = heavy && !fine && keys.has_coarse_form(page);
+    fine |= heavy;
+  }
+  for (int r = 0; r < rows; r++) weigh(queries[r], peaks[r], call.kv.values.width);
+  values.read(page, next, range, fine, queries, rows);
+}
+
+inline void attend(const Call& call, const Tile& tile, int first_page, int last_page, float* partial, void* scratch) {
+  const PagedKV& kv = call.kv;
+  const auto has_codes = [&](const Pool& pool) {
+    return first_page * kPageTokens < coded_before(pool, kv.spans[tile.sequence]);
+  };
+  const Side keys(call, true, tile.sequence, tile.head), values(call, false, tile.sequence, tile.head);
+  Query* const queries = static_cast<Query*>(scratch);
+  for (int r = 0; r < tile.rows; r++) begin_query(call, tile, tile.first_row + r, has_codes(kv.keys), queries[r]);
+
+  for (int page = first_page; page < last_page; page++) {
+    for (int r = 0; r < tile.rows; r += kBlockRows) {
+      attend_page(call, keys, values, page, min(page + 1, last_page - 1), queries + r, min(kBlockRows, tile.rows - r));
+    }
+  }
+
+  const int width = kv.values.width;
+  for (Query* query = queries; query < queries + tile.rows; query++, partial += partial_floats(width)) {
+    if (is_pack(kv.values.format) && has_codes(kv.values)) unrotate(query->rotated_sum, width);
+    for (int c = 0; c < width; c += kLanes)
+      store(partial + c, load<Floats>(query->sum + c) + load<Floats>(query->rotated_sum + c));
+    partial[width] = query->top, partial[width + 1] = query->total;
+  }
+}
+
+inline void finish(const Call& call, const Tile& tile, const float* partials, int count) {
+  const Span& span = call.kv.spans[tile.sequence];
+  const int group = int(call.q.heads / call.kv.kv_heads), width = call.kv.values.width;
+  for (int r = 0; r < tile.rows; r++) {
+    const int head = tile.head * group + (tile.first_row + r) % group, token = (tile.first_row + r) / group;
+    const auto part = [&](int i) { return partials + (i * tile.rows + r) * partial_floats(width); };
+    const float sink = call.options.sinks ? call.options.sinks[head] * kLog2E : -kInfinity;
+    float top = sink;
+    for (int i = 0; i < count; i++) top = max(top, part(i)[width]);
+
+    alignas(64) float out[kMaxWidth];
+    float total = exp2(splat(sink - top))[0];
+    for (int c = 0; c < width; c += kLanes) store(out + c, Floats{});
+    for (int i = 0; i < count; i++) {
+      const Floats share = exp2(splat(part(i)[width] - top));
+      total += share[0] * part(i)[width + 1];
+      for (int c = 0; c < width; c += kLanes)
+        store(out + c, fma(load<Floats>(part(i) + c), share, load<Floats>(out + c)));
+    }
+    const float inverse = total == 0 ? 0 : 1 / total;
+    for (int c = 0; c < width; c += kLanes) store(out + c, load<Floats>(out + c) * inverse);
+    store_row(call.out.type, out, width, 1, row_of(call.out, span, head, token));
+    if (call.lse) {
+      const int64_t batch = span.offset / call.q.tokens, first = span.offset % call.q.tokens;
+      call.lse[(batch * call.q.heads + head) * call.q.tokens + first + token] = (top + __builtin_log2f(total)) / kLog2E;
+    }
+  }
+}
+
+}  // namespace kvpack::KVPACK_ISA

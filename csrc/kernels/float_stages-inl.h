@@ -1,0 +1,113 @@
+// Scoring keys and summing values that lie row by row: pages of the float formats, exact rows and the new chunk.
+#pragma once
+
+#include "kernels/floats-inl.h"
+#include "kernels/query-inl.h"
+
+namespace kvpack::KVPACK_ISA {
+
+// Evenly spaced rows that stand for the tokens in `range` of a page.
+struct FloatRows {
+  Format format;
+  int width;
+  Range range;
+  const uint8_t* first_row;
+  int64_t stride;
+  float scale;
+  uintptr_t ahead;              // what is read next
+  const uint8_t* block_scales;  // of FP4, for the whole page
+};
+
+template <Format kFormat>
+struct RowReader {
+  const uint8_t *row, *block_scales;
+
+  RowReader() = default;
+  KVPACK_INLINE RowReader(const FloatRows& rows, int token)
+      : row(rows.first_row + (token - rows.range.first) * rows.stride),
+        block_scales(is_fp4(kFormat) ? rows.block_scales + token * (rows.width / fp4_block(kFormat)) : nullptr) {}
+
+  KVPACK_INLINE void read(int channel, Floats* out) const {
+    load_strip<kFormat>(row, channel, out);
+    if constexpr (is_fp4(kFormat)) {
+      const float scale = kBlockScales.of(kFormat)[block_scales[unsigned(channel) / fp4_block(kFormat)]];
+      for (int v = 0; v < kStripVectors; v++) out[v] *= scale;
+    }
+  }
+};
+
+// Sets the scores in the rows' range, and leaves the others.
+template <Format kFormat, int kRows>
+void score_floats(const FloatRows& rows, Query* queries) {
+  constexpr int kTokens = kRows <= 2 ? 4 : kAccumulators / kBlockRows;
+  const Range range = rows.range;
+  const int width = rows.width;
+  uintptr_t ahead = rows.ahead;
+  for (int i = range.first / kLanes; i * kLanes < range.last; i++) {
+    Floats products[kRows][kLanes];
+    for (int lane = 0; lane < kLanes; lane += kTokens) {
+      RowReader<kFormat> readers[kTokens];
+      KVPACK_UNROLL
+      for (int t = 0; t < kTokens; t++)
+        readers[t] = {rows, max(range.first, min(i * kLanes + lane + t, range.last - 1))};
+      Floats sums[kRows][kTokens] = {};
+      for (int channel = 0; channel < width; channel += kStrip) {
+        read_ahead<kTokens * kStrip * code_bits(kFormat) / 8>(ahead);
+        Floats keys[kTokens][kStripVectors];
+        KVPACK_UNROLL
+        for (int t = 0; t < kTokens; t++) readers[t].read(channel, keys[t]);
+        KVPACK_UNROLL
+        for (int j = 0; j < kRows * kStripVectors; j++) {
+          const int r = j % kRows, v = j / kRows;
+          const Floats query = in_register(load<Floats>(queries[r].plain + channel + v * kLanes));
+          KVPACK_UNROLL
+          for (int t = 0; t < kTokens; t++) sums[r][t] = fma(keys[t][v], query, sums[r][t]);
+        }
+      }
+      KVPACK_UNROLL
+      for (int j = 0; j < kRows * kTokens; j++)
+        products[j / kTokens][lane + j % kTokens] = sums[j / kTokens][j % kTokens];
+    }
+    const Ints inside = lanes_within(i, range);
+    for (int r = 0; r < kRows; r++) {
+      float* scores = queries[r].scores + i * kLanes;
+      store(scores, inside ? sum_each(products[r]) * rows.scale : load<Floats>(scores));
+    }
+  }
+}
+
+template <Format kFormat, int kRows>
+void sum_floats(const FloatRows& rows, Query* queries) {
+  constexpr int kFitting = kAccumulators / (kStripVectors * (kRows == 3 ? 4 : kRows)),
+                kMost = kFitting < 4 ? kFitting : 4;
+  const Range range = rows.range;
+  uintptr_t ahead = rows.ahead;
+  int channel = 0;
+  const auto add_channels = [&](auto strips) __attribute__((always_inline)) {
+    constexpr int kStrips = strips, kVectors = kStrips * kStripVectors;
+    for (; channel + kStrips * kStrip <= rows.width; channel += kStrips * kStrip) {
+      Floats sums[kRows][kVectors] = {};
+      for (int token = range.first; token < range.last; token++) {
+        read_ahead<kStrips * kStrip * code_bits(kFormat) / 8>(ahead);
+        const RowReader<kFormat> reader(rows, token);
+        Floats values[kVectors];
+        KVPACK_UNROLL
+        for (int s = 0; s < kStrips; s++) reader.read(channel + s * kStrip, values + s * kStripVectors);
+        KVPACK_UNROLL
+        for (int j = 0; j < kRows * kVectors; j++) {
+          const int r = j / kVectors, v = j % kVectors;
+          sums[r][v] = fma(values[v], splat(queries[r].scores[token]), sums[r][v]);
+        }
+      }
+      KVPACK_UNROLL
+      for (int j = 0; j < kRows * kVectors; j++) {
+        float* sum = queries[j / kVectors].sum + channel + j % kVectors * kLanes;
+        store(sum, fma(sums[j / kVectors][j % kVectors], splat(rows.scale), load<Floats>(sum)));
+      }
+    }
+  };
+  add_channels(Constant<kMost>{});
+  if constexpr (kMost * kStrip > 16) add_channels(Constant<16 / kStrip>{});
+}
+
+}  // namespace kvpack::KVPACK_ISA

@@ -1,0 +1,112 @@
+// Conversions between float32 and the float formats of kvpack/codecs/floats.py and fp4.py, in registers.
+#pragma once
+
+#include "kernels/math-inl.h"
+
+namespace kvpack::KVPACK_ISA {
+
+// The narrow formats are widened by moving their bits into a float16, which leaves them too small by this factor.
+constexpr float widening_factor(Format format) {
+  return format == Format::kFp8E4M3 ? 0x1p8f : is_fp4(format) ? 0x1p14f : 1;
+}
+
+template <int... kIndex>
+constexpr Words nibble_shifts(std::integer_sequence<int, kIndex...>) {
+  return Words{uint16_t(1 << (12 - 4 * (kIndex % 4)))...};
+}
+
+// The kStrip channels of a row that start at `channel`, without any scale.
+template <Format kFormat>
+KVPACK_INLINE void load_strip(const uint8_t* row, int channel, Floats* out) {
+  const uint8_t* at = row + unsigned(channel) * code_bits(kFormat) / 8;
+  if constexpr (kFormat == Format::kFloat32) {
+    for (int i = 0; i < kStripVectors; i++) out[i] = load<Floats>(at + 4 * kLanes * i);
+  } else if constexpr (kFormat == Format::kBFloat16) {
+    for (int i = 0; i < kStripVectors; i++) out[i] = Floats(load_words(at + 2 * kLanes * i) << 16);
+  } else if constexpr (kFormat == Format::kFloat16) {
+    widen_halves(load<Words>(at), out);
+  } else if constexpr (kFormat == Format::kFp8E5M2) {
+    widen_halves(load_bytes(at) << 8, out);
+  } else if constexpr (kFormat == Format::kFp8E4M3) {
+    // Bit 14 is a second copy of the sign. It is cleared, unless a carry from the NaN code reaches it.
+    const Words bits = load_bytes(at) << 7;
+    widen_halves(bits ^ ((bits + 0x80) & 0x4000), out);
+  } else {
+    constexpr Words kToTop = nibble_shifts(std::make_integer_sequence<int, kStrip>{});
+    widen_halves(Words(SignedWords(load_nibbles(at) * kToTop) >> 3) & 0x8E00, out);
+  }
+}
+
+template <Format kFormat>
+inline void load_row_as(const uint8_t* row, int width, float* out) {
+  for (int c = 0; c < width; c += kStrip) {
+    Floats strip[kStripVectors];
+    load_strip<kFormat>(row, c, strip);
+    for (int i = 0; i < kStripVectors; i++) store(out + c + i * kLanes, strip[i]);
+  }
+}
+
+// `type` is that of a tensor.
+inline void load_row(Format type, const uint8_t* row, int width, float* out) {
+  if (type == Format::kFloat32) load_row_as<Format::kFloat32>(row, width, out);
+  if (type == Format::kFloat16) load_row_as<Format::kFloat16>(row, width, out);
+  if (type == Format::kBFloat16) load_row_as<Format::kBFloat16>(row, width, out);
+}
+
+// The code of the nearest number, ties to even, of a float type that saturates at `largest`.
+template <int kExponent, int kMantissa>
+KVPACK_INLINE Uints round_to_minifloat(Floats x, float largest, uint32_t nan_code) {
+  constexpr int kBias = (1 << (kExponent - 1)) - 1, kDropped = 23 - kMantissa;
+  const Floats magnitude = min(abs(x), splat(largest));
+  const Uints rebiased = Uints(magnitude) - ((127 - kBias) << 23);
+  const Uints normal = (rebiased + ((1 << (kDropped - 1)) - 1) + (rebiased >> kDropped & 1)) >> kDropped;
+  // The last bit of this number is worth one subnormal step, so the addition does the rounding.
+  const Uints rounder = splat_bits((128 - kBias + kDropped) << 23);
+  const Uints subnormal = Uints(magnitude + Floats(rounder)) - rounder;
+  const Uints code = Ints(magnitude) < ((128 - kBias) << 23) ? subnormal : normal;
+  return (x == x ? code : splat_bits(nan_code)) | Uints(x) >> 31 << (kExponent + kMantissa);
+}
+
+KVPACK_INLINE Uints round_to_e4m3(Floats x) { return round_to_minifloat<4, 3>(x, 448, 0x7F); }
+
+KVPACK_INLINE Uints round_to_bfloat16(Floats x) {
+  const Uints bits = Uints(x);
+  return x == x ? (bits + 0x7FFF + (bits >> 16 & 1)) >> 16 : splat_bits(0x7FC0);
+}
+
+template <class Code>
+KVPACK_INLINE void store_codes(uint8_t* row, int channel, Uints codes) {
+  for (int lane = 0; lane < kLanes; lane++) store(row + (channel + lane) * sizeof(Code), Code(codes[lane]));
+}
+
+// `format` is one of the five float formats. Only FP8 has a scale.
+inline void store_row(Format format, const float* numbers, int width, float scale, uint8_t* row) {
+  for (int c = 0; c < width; c += kLanes) {
+    const Floats x = load<Floats>(numbers + c);
+    if (format == Format::kFloat32) store(row + 4 * c, x);
+    if (format == Format::kFloat16) store_codes<uint16_t>(row, c, round_to_minifloat<5, 10>(x, 65504, 0x7E00));
+    if (format == Format::kBFloat16) store_codes<uint16_t>(row, c, round_to_bfloat16(x));
+    if (format == Format::kFp8E4M3) store_codes<uint8_t>(row, c, round_to_e4m3(x / scale));
+    if (format == Format::kFp8E5M2) store_codes<uint8_t>(row, c, round_to_minifloat<5, 2>(x / scale, 57344, 0x7F));
+  }
+}
+
+// What each FP4 scale byte stands for.
+struct BlockScales {
+  float e4m3[256], e8m0[256];
+
+  constexpr BlockScales() : e4m3(), e8m0() {
+    double power = 0x1p-127;
+    for (int byte = 0; byte < 255; byte++, power *= 2) e8m0[byte] = float(power);
+    for (int byte = 0; byte < 127; byte++) {
+      e4m3[byte] = byte < 8 ? byte * 0x1p-9f : (8 + byte % 8) * 0x1p-10f * (1 << byte / 8);
+      e4m3[byte + 128] = -e4m3[byte];
+    }
+    e8m0[255] = e4m3[127] = e4m3[255] = kNaN;
+  }
+
+  constexpr const float* of(Format format) const { return format == Format::kNvfp4 ? e4m3 : e8m0; }
+};
+constexpr BlockScales kBlockScales;
+
+}  // namespace kvpack::KVPACK_ISA

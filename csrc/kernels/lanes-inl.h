@@ -1,0 +1,141 @@
+// Integer codes in the order of kvpack/codecs/lanes.py: packing them, and dot products straight from the packed bytes.
+#pragma once
+
+#include "kernels/query-inl.h"
+
+namespace kvpack::KVPACK_ISA {
+
+constexpr uint32_t kEachByte = 0x01010101;
+
+constexpr int group_words(int bits) { return bits == 3 ? 3 : 1; }
+constexpr int group_quads(int bits) { return bits == 3 ? 8 : 8 / bits; }
+
+// One lane of one group. Quads are `quad_stride` numbers apart, and words `word_stride` bytes.
+inline void pack_group(int bits, const uint32_t* quads, int quad_stride, uint8_t* words, int word_stride) {
+  const auto quad = [&](int i) { return quads[i * quad_stride]; };
+  if (bits == 3) {
+    const uint32_t spare[] = {quad(6) & 3 * kEachByte, quad(7) & 3 * kEachByte,
+                              (quad(6) >> 2 & kEachByte) | (quad(7) >> 1 & 2 * kEachByte)};
+    for (int w = 0; w < 3; w++) store(words + w * word_stride, quad(2 * w) | quad(2 * w + 1) << 3 | spare[w] << 6);
+  } else {
+    uint32_t word = 0;
+    for (int i = 0; i < group_quads(bits); i++) word |= quad(i) << bits * i;
+    store(words, word);
+  }
+}
+
+// `quads` is [depth / 4][lanes], with a code in each byte.
+inline void pack_codes(int bits, const uint32_t* quads, int depth, int lanes, uint8_t* out) {
+  const int groups = depth / 4 / group_quads(bits);
+  for (int group = 0; group < groups;
+       group++, quads += group_quads(bits) * lanes, out += group_words(bits) * 4 * lanes) {
+    for (int lane = 0; lane < lanes; lane++) pack_group(bits, quads + lane, lanes, out + 4 * lane, 4 * lanes);
+  }
+  for (int lane = 0; groups * group_quads(bits) < depth / 4 && lane < lanes / 2; lane++) {
+    uint32_t folded[8];
+    for (int i = 0; i < 8; i++) folded[i] = quads[i % 4 * lanes + i / 4 * lanes / 2 + lane];
+    pack_group(bits, folded, 1, out + 4 * lane, 2 * lanes);
+  }
+}
+
+template <int kBits>
+KVPACK_INLINE Uints unpack_quad(const uint8_t* words, int64_t stride, int quad) {
+  const auto field = [&](int word, int shift, uint32_t mask) {
+    return load<Uints>(words + word * stride) >> shift & mask * kEachByte;
+  };
+  if (kBits == 8) return load<Uints>(words);
+  if (kBits != 3) return field(0, kBits * quad, (1 << kBits) - 1);
+  return quad < 6 ? field(quad / 2, 3 * (quad % 2), 7) : field(quad - 6, 6, 3) | field(2, quad - 2, 4);
+}
+
+// Dot products of kRows weight rows with kVectors vectors of lanes.
+template <int kBits, Weights kWeights, int kRows, int kVectors>
+struct LaneDots {
+  static constexpr bool kWidens = kNarrowSums && kWeights != Weights::kWords;
+  // How many quads a 16-bit sum can take: twice the largest code times 255, that often, is under 2^16.
+  static constexpr int kRunQuads = kWidens ? 128 >> kBits : kMaxWidth;
+  // Sums of unsigned weights use all 16 bits by starting at the most negative number.
+  static constexpr uint32_t kStart = kWidens && kWeights == Weights::kUnsignedBytes ? 0x80008000 : 0;
+  static constexpr int kHalves = kWeights == Weights::kWords ? 2 : 1;
+  // The weights of consecutive rows are one Query apart.
+  static constexpr size_t kRowStride = sizeof(Query);
+
+  Uints sums[kRows][kVectors] = {};
+
+  KVPACK_INLINE void add(const uint8_t* codes, int64_t stride, const uint32_t* slots, int quads, uintptr_t& ahead) {
+    for (int first = 0; first < quads; first += kRunQuads) {
+      Uints run[kRows][kVectors];
+      begin(run);
+      const uint32_t* const end = slots + 4 * min(kRunQuads, quads - first);
+      do {
+        read_ahead<group_words(kBits) * kVectors * kLanes * 4>(ahead);
+        add_quads<0, group_quads(kBits)>(run, codes, stride, slots);
+        codes += group_words(kBits) * stride;
+        slots += 4 * group_quads(kBits);
+      } while (slots < end);
+      finish(run);
+    }
+  }
+
+  // The last 16 channels of 3-bit keys, for the tokens from `token` on.
+  KVPACK_INLINE void add_folded(const uint8_t* codes, int token, const uint32_t* slots) {
+    constexpr int kHalf = kPageTokens / 2;
+    KVPACK_UNROLL
+    for (int v = 0; v < kVectors; v++, token += kLanes) {
+      LaneDots<kBits, kWeights, kRows, 1> one;
+      Uints run[kRows][1];
+      one.begin(run);
+      if (token < kHalf) one.template add_quads<0, 4>(run, codes + 4 * token, 4 * kHalf, slots);
+      if (token >= kHalf) one.template add_quads<4, 4>(run, codes + 4 * (token - kHalf), 4 * kHalf, slots);
+      one.finish(run);
+      KVPACK_UNROLL
+      for (int r = 0; r < kRows; r++) sums[r][v] += one.sums[r][0];
+    }
+  }
+
+  KVPACK_INLINE void begin(Uints (&run)[kRows][kVectors]) {
+    KVPACK_UNROLL
+    for (int i = 0; i < kRows * kVectors; i++) run[i / kVectors][i % kVectors] = splat_bits(kStart);
+  }
+
+  template <int kFirst, int kCount>
+  KVPACK_INLINE void add_quads(Uints (&run)[kRows][kVectors], const uint8_t* codes, int64_t stride,
+                               const uint32_t* slots) {
+    KVPACK_UNROLL
+    for (int quad = 0; quad < kCount; quad++) {
+      Uints code[kVectors];
+      KVPACK_UNROLL
+      for (int v = 0; v < kVectors; v++) code[v] = unpack_quad<kBits>(codes + 4 * kLanes * v, stride, kFirst + quad);
+      KVPACK_UNROLL
+      for (int half = 0; half < kHalves; half++) {
+        KVPACK_UNROLL
+        for (int r = 0; r < kRows; r++) {
+          const Uints weights =
+              splat_bits(load<uint32_t>(reinterpret_cast<const char*>(slots + 4 * quad + half) + r * kRowStride));
+          KVPACK_UNROLL
+          for (int v = 0; v < kVectors; v++) {
+            if constexpr (kWeights == Weights::kWords) {
+              run[r][v] = dot_words(run[r][v], Uints(half ? Ushorts(code[v]) >> 8 : Ushorts(code[v]) & 0xFF), weights);
+            } else {
+              run[r][v] = dot_bytes<kWeights == Weights::kSignedBytes>(run[r][v], code[v], weights);
+            }
+          }
+        }
+      }
+    }
+  }
+
+  KVPACK_INLINE void finish(const Uints (&run)[kRows][kVectors]) {
+    KVPACK_UNROLL
+    for (int i = 0; i < kRows * kVectors; i++) {
+      Uints& sum = sums[i / kVectors][i % kVectors];
+      const Uints part = run[i / kVectors][i % kVectors];
+      sum = kWidens ? dot_words(sum, part, splat_bits(0x00010001)) : sum + part;
+    }
+  }
+
+  // What `sums` lacks after `quads` quads, because each run's two halves started below zero.
+  static constexpr float missing(int quads) { return kStart ? 0x1p16f * ((quads + kRunQuads - 1) / kRunQuads) : 0; }
+};
+
+}  // namespace kvpack::KVPACK_ISA

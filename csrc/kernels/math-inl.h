@@ -1,0 +1,152 @@
+// Vector arithmetic that is the same on every instruction set.
+//
+// The kernels use no function of the standard library that is defined in a header: the linker would keep one copy of
+// it for all instruction sets, and that copy might not run here.
+#pragma once
+
+#include <type_traits>
+#include <utility>
+
+#include "call.h"
+#include KVPACK_VECTOR_HEADER
+
+// Arrays of accumulators only stay in registers if the loops over them are gone.
+#define KVPACK_UNROLL _Pragma("GCC unroll 16")
+
+namespace kvpack::KVPACK_ISA {
+
+constexpr int kPageVectors = kPageTokens / kLanes;
+constexpr float kInfinity = __builtin_inff(), kNaN = __builtin_nanf("");
+constexpr float kLog2E = 1.44269504f;
+// Adding this rounds a small number to the nearest integer, which is then in the low bits of the sum.
+constexpr float kRounder = 0x1.8p23f;
+constexpr uint32_t kRounderBits = 0x4B400000;
+
+template <int kValue>
+using Constant = std::integral_constant<int, kValue>;
+
+// Both return `b` if either is NaN.
+template <class T>
+KVPACK_INLINE T max(T a, T b) {
+  return a > b ? a : b;
+}
+template <class T>
+KVPACK_INLINE T min(T a, T b) {
+  return a < b ? a : b;
+}
+
+KVPACK_INLINE Floats splat(float x) { return x - Floats{}; }
+KVPACK_INLINE Uints splat_bits(uint32_t x) { return x + Uints{}; }
+KVPACK_INLINE Floats abs(Floats x) { return Floats(Uints(x) & 0x7FFFFFFF); }
+KVPACK_INLINE Floats to_floats(Uints x) { return __builtin_convertvector(Ints(x), Floats); }
+KVPACK_INLINE Floats nearest(Floats x) { return x + kRounder - kRounder; }
+KVPACK_INLINE Floats finite_or_zero(Floats x) { return abs(x) < kInfinity ? x : Floats{}; }
+KVPACK_INLINE void prefetch(uintptr_t address) { __builtin_prefetch(reinterpret_cast<const void*>(address), 0, 2); }
+
+// Called for each kBytes that are read of one page, this asks memory for the next page at the same pace.
+template <int kBytes>
+KVPACK_INLINE void read_ahead(uintptr_t& ahead) {
+  for (int at = 0; at < kBytes; at += 64) prefetch(ahead + at);
+  ahead += kBytes;
+}
+
+// Keeps GCC from folding a load into each of the instructions that use it, which would make loads the bottleneck.
+KVPACK_INLINE Floats in_register(Floats x) {
+#ifdef __AVX2__
+  if constexpr (kLanes == 8) asm("" : "+x"(x));
+#endif
+  return x;
+}
+
+template <class Pattern, class Vector, int... kIndex>
+KVPACK_INLINE Vector shuffle(Vector a, Vector b, std::integer_sequence<int, kIndex...>) {
+#if defined(__clang__) || __GNUC__ >= 12
+  return __builtin_shufflevector(a, b, Pattern::source(kIndex)...);
+#else
+  return __builtin_shuffle(a, b, decltype(a == b){Pattern::source(kIndex)...});
+#endif
+}
+
+// Element i of the result is element Pattern::source(i) of a and b laid end to end.
+template <class Pattern, class Vector>
+KVPACK_INLINE Vector shuffle(Vector a, Vector b) {
+  return shuffle<Pattern>(a, b, std::make_integer_sequence<int, sizeof a / sizeof a[0]>{});
+}
+
+template <int kDistance>
+struct Swap {
+  static constexpr int source(int i) { return i ^ kDistance; }
+};
+
+template <int... kIndex>
+constexpr Ints count_up(std::integer_sequence<int, kIndex...>) {
+  return Ints{kIndex...};
+}
+constexpr Ints kLaneIndex = count_up(std::make_integer_sequence<int, kLanes>{});
+
+// Which of the tokens in vector `i` of a page lie in `range`.
+KVPACK_INLINE Ints lanes_within(int i, Range range) {
+  const Ints token = kLaneIndex + i * kLanes;
+  return (token >= range.first) & (token < range.last);
+}
+
+// Both leave the result in every lane.
+template <int kDistance = kLanes / 2, class Vector>
+KVPACK_INLINE Vector sum_lanes(Vector x) {
+  if constexpr (kDistance == 0) {
+    return x;
+  } else {
+    return sum_lanes<kDistance / 2>(x + shuffle<Swap<kDistance>>(x, x));
+  }
+}
+
+template <int kDistance = kLanes / 2, class Vector>
+KVPACK_INLINE Vector max_lanes(Vector x) {
+  if constexpr (kDistance == 0) {
+    return x;
+  } else {
+    return max_lanes<kDistance / 2>(max(x, shuffle<Swap<kDistance>>(x, x)));
+  }
+}
+
+// The larger magnitude. Comparing bits makes NaN the largest of all, so it is never lost.
+KVPACK_INLINE Uints max_magnitude(Uints bits, Floats x) { return max(bits, Uints(abs(x))); }
+
+template <int kDistance, bool kCrossed>
+struct Interleave {
+  static constexpr int source(int i) { return (kCrossed ? i ^ kDistance : i) + (i & kDistance ? kLanes : 0); }
+};
+
+// Lane i is the sum of the lanes of vectors[i].
+template <int kCount = kLanes>
+KVPACK_INLINE Floats sum_each(const Floats* vectors) {
+  if constexpr (kCount == 1) {
+    return vectors[0];
+  } else {
+    constexpr int kHalf = kCount / 2;
+    const Floats a = sum_each<kHalf>(vectors), b = sum_each<kHalf>(vectors + kHalf);
+    return shuffle<Interleave<kHalf, false>>(a, b) + shuffle<Interleave<kHalf, true>>(a, b);
+  }
+}
+
+// 2^x for x <= 0, to 2e-7. Below 2^-63 it is exactly zero, so that slow subnormal numbers never arise.
+KVPACK_INLINE Floats exp2(Floats x) {
+  constexpr float kShift = 0x1p63f;
+  x = max(splat(-64), x);
+  const Floats rounded = x + (kRounder + 64), fraction = x - (rounded - (kRounder + 64));
+  Floats series = splat(1.54035304e-4f * kShift);
+  series = fma(series, fraction, splat(1.33335581e-3f * kShift));
+  series = fma(series, fraction, splat(9.61812911e-3f * kShift));
+  series = fma(series, fraction, splat(5.55041087e-2f * kShift));
+  series = fma(series, fraction, splat(2.40226507e-1f * kShift));
+  series = fma(series, fraction, splat(6.93147181e-1f * kShift));
+  series = fma(series, fraction, splat(kShift));
+  return series * Floats(Uints(rounded) << 23);
+}
+
+KVPACK_INLINE Floats tanh(Floats x) {
+  const Floats decay = exp2(abs(x) * (-2 * kLog2E));
+  return Floats(Uints((1 - decay) / (1 + decay)) | (Uints(x) & 0x80000000));
+}
+
+}  // namespace kvpack::KVPACK_ISA

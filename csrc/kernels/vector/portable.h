@@ -1,0 +1,54 @@
+// No intrinsics: the compiler maps these onto whatever a little-endian processor has.
+#pragma once
+
+namespace kvpack::KVPACK_ISA {
+constexpr int kLanes = 4, kStrip = 8, kAccumulators = 8;
+constexpr bool kNarrowSums = true;
+}  // namespace kvpack::KVPACK_ISA
+
+#include "kernels/vector/types.h"
+
+static_assert(__BYTE_ORDER__ == __ORDER_LITTLE_ENDIAN__, "The page layouts are little-endian.");
+
+namespace kvpack::KVPACK_ISA {
+
+KVPACK_INLINE Floats fma(Floats a, Floats b, Floats c) { return a * b + c; }
+
+KVPACK_INLINE Uints load_words(const void* from) {
+  using Four = uint16_t __attribute__((vector_size(8)));
+  return __builtin_convertvector(load<Four>(from), Uints);
+}
+
+KVPACK_INLINE Words load_bytes(const void* from) {
+  using Eight = int8_t __attribute__((vector_size(8)));
+  return Words(__builtin_convertvector(load<Eight>(from), SignedWords));
+}
+
+KVPACK_INLINE Words load_nibbles(const void* from) {
+  const uint16_t low = load<uint32_t>(from) & 0xFFFF, high = load<uint32_t>(from) >> 16;
+  return Words{low, low, low, low, high, high, high, high};
+}
+
+KVPACK_INLINE void widen_halves(Words halves, Floats* out) {
+  for (int i = 0; i < kStripVectors; i++) {
+    const Uints half = load_words(reinterpret_cast<const char*>(&halves) + 2 * kLanes * i);
+    const Ints magnitude = Ints(half & 0x7FFF);
+    const Ints normal = (magnitude << 13) + (112 << 23) + ((magnitude >= 0x7C00) & (112 << 23));
+    const Ints subnormal = Ints(__builtin_convertvector(magnitude, Floats) * 0x1p-24f);
+    out[i] = Floats(Uints(magnitude < 0x400 ? subnormal : normal) | (half & 0x8000) << 16);
+  }
+}
+
+template <bool kSigned>
+KVPACK_INLINE Uints dot_bytes(Uints sum, Uints codes, Uints weights) {
+  const Words code = Words(codes), weight = Words(weights);
+  const Words even = kSigned ? Words(SignedWords(weight << 8) >> 8) : weight & 0xFF;
+  const Words odd = kSigned ? Words(SignedWords(weight) >> 8) : weight >> 8;
+  return Uints(Words(sum) + (code & 0xFF) * even + (code >> 8) * odd);
+}
+
+KVPACK_INLINE Uints dot_words(Uints sum, Uints a, Uints b) {
+  return sum + Uints((Ints(a << 16) >> 16) * (Ints(b << 16) >> 16)) + Uints((Ints(a) >> 16) * (Ints(b) >> 16));
+}
+
+}  // namespace kvpack::KVPACK_ISA

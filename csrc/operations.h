@@ -1,0 +1,15 @@
+// The threaded operations on a paged cache.
+#pragma once
+
+#include "isa.h"
+
+namespace kvpack {
+
+// Attends if the call has an output, and then stores if it has keys. Throws std::invalid_argument, before it writes
+// anything, unless every address that the call implies lies within the extents that it states.
+void run(const Kernels& kernels, const Call& call, int threads);
+
+void attend(const Kernels& kernels, const Call& call, int threads);
+void store(const Kernels& kernels, const Call& call, int threads);
+
+}  // namespace kvpack

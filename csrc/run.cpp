@@ -1,0 +1,114 @@
+// The one place where a call is checked. The kernels trust what passes.
+#include <algorithm>
+#include <climits>
+#include <stdexcept>
+#include <string>
+
+#include "operations.h"
+
+namespace kvpack {
+namespace {
+
+constexpr int64_t kMaxPosition = INT_MAX - 2 * kRingTokens;
+
+void require(bool condition, const char* problem) {
+  if (!condition) throw std::invalid_argument(problem);
+}
+
+void require_within(const char* name, int64_t value, int64_t least, int64_t most) {
+  if (value >= least && value <= most) return;
+  throw std::invalid_argument(std::string(name) + " is " + std::to_string(value) + ", but must be from " +
+                              std::to_string(least) + " to " + std::to_string(most) + ".");
+}
+
+void check_tensor(const char* name, const Tensor& tensor, const Tensor& like, int64_t heads, int64_t width) {
+  require_within("A tensor's type", static_cast<int>(tensor.type), 0, static_cast<int>(Format::kBFloat16));
+  if (tensor.batch == like.batch && tensor.heads == heads && tensor.tokens == like.tokens && tensor.width == width) {
+    return;
+  }
+  throw std::invalid_argument(std::string(name) + " must have the shape [" + std::to_string(like.batch) + ", " +
+                              std::to_string(heads) + ", " + std::to_string(like.tokens) + ", " +
+                              std::to_string(width) + "].");
+}
+
+void check_pool(const PagedKV& kv, const Pool& pool, const Tensor& chunk) {
+  require_within("A pool's width", pool.width, 16, kMaxWidth);
+  require(pool.width % fp4_block(pool.format) == 0, "A pool's width must be a multiple of 16, or of 32 for mxfp4.");
+  if (!is_pack(pool.format)) return;
+  require(pool.exact.data && pool.exact.tokens == kExactRows, "A pack pool needs 132 exact rows.");
+  check_tensor("The exact rows", pool.exact, pool.exact, kv.kv_heads, pool.width);
+  require(!chunk.data || chunk.type == pool.exact.type, "New keys and values must have the dtype of the exact rows.");
+}
+
+void check_blocks(const PagedKV& kv, const Pool& pool, int sequence, int first, int last) {
+  if (first >= last) return;
+  require_within("A sequence's last page", (last - 1) / kPageTokens, 0, kv.table_width - 1);
+  const int32_t* blocks = kv.block_table + int64_t{sequence} * kv.table_width;
+  int32_t least = INT_MAX, most = 0;
+  for (int page = first / kPageTokens; page <= (last - 1) / kPageTokens; page++) {
+    least = std::min(least, blocks[page]), most = std::max(most, blocks[page]);
+  }
+  require_within("A block table entry", least < 0 ? least : most, 0, pool.blocks - 1);
+}
+
+void check_span(const Call& call, const Tensor& chunk, int sequence) {
+  const PagedKV& kv = call.kv;
+  const Span& span = kv.spans[sequence];
+  require_within("A span's offset", span.offset, 0, chunk.batch * chunk.tokens - 1);
+  require_within("A span's token count", span.tokens, 1, chunk.tokens - span.offset % chunk.tokens);
+  require_within("A span's query row count", span.tokens * chunk.heads, 1, kMaxPosition);
+  require_within("A span's length", span.length, call.ahead ? 0 : span.tokens, kMaxPosition - span.tokens);
+  require_within("A span's start", span.start, 0, span.length);
+  const int end = span.length + span.tokens;
+  for (const Pool* pool : {&kv.keys, &kv.values}) {
+    if (is_pack(pool->format)) {
+      require_within("A span's slot", span.slot, 0, pool->exact.batch - 1);
+      require_within("A span's sealed length", span.sealed, std::max(0, span.length - kRingTokens), span.length);
+    }
+    if (is_pack(pool->format) && call.k.data) {
+      require_within("A span's seal_to", span.seal_to, std::max(span.sealed, end - kRingTokens), end);
+      require(span.seal_to == span.sealed || span.seal_to % kPageTokens == 0, "Only whole pages can be sealed.");
+    }
+    if (call.out.data) check_blocks(kv, *pool, sequence, visible_to(call, span, 0).first, coded_before(*pool, span));
+    if (call.k.data) check_blocks(kv, *pool, sequence, coded_before(*pool, span), coded_after(*pool, span));
+  }
+  if (call.k.data && is_pack(kv.keys.format) && span.seal_to > span.sealed) {
+    for (int head = 0; head < kv.kv_heads; head++) {
+      const bool balanced = kv.balance[(int64_t{span.slot} * kv.kv_heads + head) * kv.keys.width] != 0;
+      require(balanced || (span.sealed == 0 && end >= kRingTokens), "Sealing needs a balance, or the first 128 keys.");
+    }
+  }
+}
+
+void check(const Call& call) {
+  const PagedKV& kv = call.kv;
+  const Tensor& chunk = call.q.data ? call.q : call.k;
+  require(chunk.data && !call.k.data == !call.v.data, "A call needs queries, or keys and values.");
+  require(call.out.data ? call.q.data : call.k.data, "A call needs queries and an output, or keys to store.");
+  require(call.ahead || !call.k.data, "New keys must follow the stored tokens.");
+  require(call.options.window >= 0 && call.options.chunk >= 0, "A window or chunk must not be negative.");
+  require(!is_pack(kv.keys.format) || (kv.balance && kv.moment), "Pack keys need a balance and a moment.");
+  check_pool(kv, kv.keys, call.k);
+  check_pool(kv, kv.values, call.v);
+  if (call.q.data) {
+    require(call.q.heads > 0 && call.q.heads % kv.kv_heads == 0, "Query heads must be a multiple of the KV heads.");
+    check_tensor("q", call.q, chunk, call.q.heads, kv.keys.width);
+  }
+  if (call.k.data) check_tensor("k", call.k, chunk, kv.kv_heads, kv.keys.width);
+  if (call.v.data) check_tensor("v", call.v, chunk, kv.kv_heads, kv.values.width);
+  if (call.out.data) check_tensor("out", call.out, chunk, call.q.heads, kv.values.width);
+  for (int sequence = 0; sequence < kv.sequences; sequence++) {
+    if (kv.spans[sequence].tokens) check_span(call, chunk, sequence);
+  }
+}
+
+}  // namespace
+
+void run(const Kernels& kernels, const Call& call, int threads) {
+  require_within("The thread count", threads, 1, 4096);
+  check(call);
+  if (call.out.data) attend(kernels, call, threads);
+  if (call.k.data) store(kernels, call, threads);
+}
+
+}  // namespace kvpack
