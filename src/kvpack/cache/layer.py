@@ -108,6 +108,8 @@ class LayerCache:
             raise ValueError(f"mask must be bool {[batch, tokens, tokens]}, not {mask.dtype} {list(mask.shape)}.")
 
         storage = self._storage_for(batch)
+        if not tokens:
+            return self._new_output(q, padded=False)
         with storage.pool.lock:
             spans, kernels = self._begin_write(storage, tokens, padding)
             if mask is not None or is_plain_prompt(q, v, spans, options):
@@ -123,14 +125,19 @@ class LayerCache:
         return out
 
     @torch.no_grad()
-    def append(self, k: Tensor, v: Tensor, *, padding: Sequence[int] | None = None) -> None:
-        """Store a chunk, seeing no queries."""
+    def append(
+        self, k: Tensor, v: Tensor, *, queries: Tensor | None = None, padding: Sequence[int] | None = None
+    ) -> None:
+        """Store a chunk without attending. With its `queries`, the stored bytes are those that `step` would leave."""
         k, v = self._checked_chunk(k, v)
+        q = None if queries is None else self._checked_queries(queries, k, PLAIN_ATTENTION)
         storage = self._storage_for(k.shape[0])
+        if not k.shape[2]:
+            return
         with storage.pool.lock:
             spans, kernels = self._begin_write(storage, k.shape[2], padding)
             self._torn = True
-            kernels.store(k, v, None)
+            kernels.store(k, v, q)
             storage.table.commit(spans)
             self._torn = False
 
@@ -142,8 +149,8 @@ class LayerCache:
             return RefuseGradients.apply(self.attend(q.detach(), options), q)
         lengths, tokens = self.lengths, q.shape[2]
         self._storage_for(q.shape[0])
-        if tokens > max(lengths):
-            raise ValueError(f"q has {tokens} tokens, but the cache holds only {max(lengths)}.")
+        if not 0 < tokens <= max(lengths):
+            raise ValueError(f"q has {tokens} tokens, but must have from 1 to the {max(lengths)} that the cache holds.")
         out = self._new_output(q, padded=tokens > min(lengths))
         with storage.pool.lock:
             storage.kernels_for(storage.table.read_spans(tokens)).attend(q, out, None, options, False)
