@@ -1,0 +1,77 @@
+"""A real model end to end, beside transformers' own cache.
+
+Each cache runs in a process of its own, so that its peak memory is its own. The processes take turns.
+"""
+
+from __future__ import annotations
+
+import statistics
+from collections.abc import Callable, Sequence
+from concurrent.futures import ProcessPoolExecutor
+from concurrent.futures.process import BrokenProcessPool
+from contextlib import ExitStack
+from dataclasses import dataclass
+from multiprocessing import get_context
+from typing import Any
+
+from kvpack.bench import runner
+from kvpack.bench.runner import STOCK, Setup
+
+STEPS_PER_TURN = 8
+
+
+@dataclass(frozen=True)
+class ModelTiming:
+    name: str
+    context: int
+    prompt_seconds: float
+    prompt_time_ratio: float  # to the stock cache's
+    tokens_per_second: float
+    speedup: float
+    peak_bytes: int  # of the whole process, once the prompt is read
+    cache_bytes: int  # after decoding
+    load_seconds: float | None  # of the saved prompt
+
+
+def measure_model(
+    setup: Setup, formats: Sequence[str], context: int, rounds: int, advance: Callable[[int], None]
+) -> list[ModelTiming]:
+    """`advance(1)` is called for each cache's prompt and for each of its turns at decoding."""
+    with ExitStack() as stack:
+        workers = {
+            name: stack.enter_context(ProcessPoolExecutor(1, mp_context=get_context("spawn")))
+            for name in (STOCK, *formats)
+        }
+
+        def call(name: str, function: Callable[..., Any], *arguments: Any) -> Any:
+            try:
+                return workers[name].submit(function, *arguments).result()
+            except BrokenProcessPool:
+                raise MemoryError(f"The process with the {name} cache died. Try a shorter context.") from None
+
+        for name in workers:
+            call(name, runner.load, setup, name)
+        prompts = {}
+        steps: dict[str, list[float]] = {name: [] for name in workers}
+        for name in workers:
+            prompts[name] = call(name, runner.read_prompt, context)
+            advance(1)
+        for _ in range(rounds):
+            for name in workers:
+                steps[name].append(call(name, runner.decode, STEPS_PER_TURN))
+                advance(1)
+        step_seconds = {name: statistics.median(seconds) for name, seconds in steps.items()}
+        return [
+            ModelTiming(
+                name=name,
+                context=context,
+                prompt_seconds=prompts[name].seconds,
+                prompt_time_ratio=prompts[name].seconds / prompts[STOCK].seconds,
+                tokens_per_second=1 / step_seconds[name],
+                speedup=step_seconds[STOCK] / step_seconds[name],
+                peak_bytes=prompts[name].peak_bytes,
+                cache_bytes=call(name, runner.cache_bytes),
+                load_seconds=prompts[name].load_seconds,
+            )
+            for name in workers
+        ]

@@ -1,0 +1,220 @@
+"""`kvpack bench`: decode attention beside torch's or, given a model, the whole model beside the stock cache."""
+
+from __future__ import annotations
+
+import argparse
+import itertools
+import re
+from dataclasses import asdict
+from typing import TYPE_CHECKING
+
+from kvpack.cli.arguments import positive_int
+from kvpack.cli.output import format_bytes, print_json, print_table, printable, progress_bar
+from kvpack.methods import LayerFormat, available_methods
+
+if TYPE_CHECKING:
+    from kvpack.bench.attention import CaseResult
+    from kvpack.bench.model import ModelTiming
+
+EXAMPLE = "kvpack bench --kv-cache-dtype pack4 --kv-cache-dtype fp8 --context 4096,32768 --plot speed.png"
+MAX_THREADS = 1024
+
+
+def add_arguments(parser: argparse.ArgumentParser) -> None:
+    def numbers(flag: str, meaning: str) -> None:
+        parser.add_argument(flag, type=_numbers, action="extend", metavar="N[,N]", help=meaning)
+
+    parser.add_argument(
+        "model", nargs="?", metavar="MODEL", help="a hub name or a folder; without one, attention alone"
+    )
+    parser.add_argument(
+        "--kv-cache-dtype",
+        action="append",
+        metavar="FORMAT",
+        help="repeat for several, or say 'all' (default: bfloat16, pack8 and pack4; with a model, pack4)",
+    )
+    numbers("--context", "tokens in the cache (default: 4096,32768; with a model, 64,8000 where they fit)")
+    numbers("--threads", "CPU threads (default: torch's choice)")
+    parser.add_argument("--dtype", default="auto", help="of the model, or of the queries (default: auto, or bfloat16)")
+    parser.add_argument("--device", default="cpu", help="a torch device (default: cpu)")
+    parser.add_argument("--rounds", type=positive_int, default=9, help="turns that each candidate takes (default: 9)")
+    parser.add_argument(
+        "--shape",
+        type=_shape,
+        action="append",
+        metavar="Q/KVxD",
+        help="without a model: query heads, KV heads and head size; repeat for several (default: 32/8x128)",
+    )
+    numbers("--batch", "without a model: sequences (default: 1)")
+    parser.add_argument("--beams", type=positive_int, help="with a model: decode this many beams, reordered each step")
+    parser.add_argument(
+        "--chunk", type=positive_int, help="with a model: read the prompt in chunks of this many tokens"
+    )
+    parser.add_argument("--json", action="store_true", help="print the report as JSON")
+    parser.add_argument("--plot", metavar="FILE", help="draw the results")
+
+
+def run(args: argparse.Namespace) -> None:
+    for flag in ("shape", "batch") if args.model else ("beams", "chunk"):
+        if getattr(args, flag):
+            raise ValueError(f"--{flag} applies only {'without' if args.model else 'with'} a MODEL.")
+    if max(args.threads or [1]) > MAX_THREADS:
+        raise ValueError(f"--threads must be at most {MAX_THREADS}, not {max(args.threads)}.")
+    if args.plot:
+        from kvpack.plotting import check_plot_path
+
+        check_plot_path(args.plot)
+    _bench_model(args) if args.model else _bench_attention(args)
+
+
+def _bench_attention(args: argparse.Namespace) -> None:
+    parsed = map(LayerFormat.parse, _format_names(args, ["bfloat16", "pack8", "pack4"]))
+    formats = list({layer_format.name: layer_format for layer_format in parsed}.values())
+
+    import torch
+
+    from kvpack.bench.attention import Case, check_case, measure_case
+    from kvpack.bench.machine import describe_machine
+    from kvpack.bench.plots import plot_attention
+    from kvpack.torch_names import choose_device, named_dtype
+
+    device, dtype = choose_device(args.device), named_dtype("bfloat16" if args.dtype == "auto" else args.dtype)
+    grid = itertools.product(
+        args.shape or [(32, 8, 128)],
+        args.batch or [1],
+        args.threads or [torch.get_num_threads()],
+        args.context or [4096, 32768],
+    )
+    cases = [Case(*shape, context=context, batch=batch, threads=threads) for shape, batch, threads, context in grid]
+    for case in cases:
+        check_case(case, formats, device)
+    machine, results = describe_machine(device), []
+    with progress_bar("Timing", len(cases)) as advance:
+        for case in cases:
+            results.append(measure_case(case, formats, dtype, device, args.rounds))
+            advance(1)
+    if args.json:
+        print_json({"machine": machine, "cases": [asdict(result) for result in results]})
+    else:
+        _print_machine(machine)
+        for result in results:
+            _print_case(result)
+    if args.plot:
+        plot_attention(args.plot, results, machine["device"])
+
+
+def _bench_model(args: argparse.Namespace) -> None:
+    if len(args.threads or []) > 1:
+        raise ValueError(f"With a MODEL, --threads takes one number, not {args.threads}.")
+
+    import torch
+
+    from kvpack.bench.machine import describe_machine
+    from kvpack.bench.model import STEPS_PER_TURN, measure_model
+    from kvpack.bench.plots import plot_model
+    from kvpack.bench.runner import Setup
+    from kvpack.integrations.transformers.loading import choose_dtype, load_config
+    from kvpack.planning import plan
+    from kvpack.torch_names import choose_device
+
+    config, device = load_config(args.model), choose_device(args.device)
+    dtype = choose_dtype(config, args.dtype, device)
+    dtype_name, devices = str(dtype).removeprefix("torch."), "cpu" if device.type == "cpu" else None
+    plans = [plan(args.model, devices, name, dtype=dtype_name) for name in _format_names(args, ["pack4"])]
+    formats = list(dict.fromkeys(each.kv_cache_dtype for each in plans))
+    positions = getattr(config.get_text_config(decoder=True), "max_position_embeddings", None) or 2**31
+    room = positions - args.rounds * STEPS_PER_TURN - 1
+    contexts = args.context or sorted({max(min(context, room), 1) for context in (64, 8000)})
+    if max(contexts) > room:
+        raise ValueError(
+            f"--context {max(contexts)} leaves no room to decode {args.rounds} rounds: the model has {positions} "
+            f"positions. Use at most {max(room, 1)}, or fewer rounds."
+        )
+    threads = args.threads[0] if args.threads else torch.get_num_threads()
+    setup, timings = Setup(args.model, dtype, device, threads, args.beams or 1, args.chunk), []
+    with progress_bar("Timing", len(contexts) * (len(formats) + 1) * (args.rounds + 1)) as advance:
+        for context in contexts:
+            timings += measure_model(setup, formats, context, args.rounds, advance)
+    machine = describe_machine(device)
+    if args.json:
+        run = {"model": args.model, "dtype": dtype_name, "threads": threads, "beams": setup.beams, "chunk": args.chunk}
+        print_json({"machine": machine, **run, "caches": [asdict(timing) for timing in timings]})
+    else:
+        _print_machine(machine)
+        print(
+            f"\n{printable(args.model)} in {dtype_name}, {threads} threads, {setup.beams} beam{'s' * (setup.beams > 1)}"
+        )
+        _print_model(timings)
+    if args.plot:
+        plot_model(args.plot, timings, args.model)
+
+
+def _print_machine(machine: dict[str, str]) -> None:
+    kernels = f", {machine['instruction_set']} kernels" if machine["instruction_set"] else ""
+    print(f"{printable(machine['device'])}{kernels}, torch {machine['torch']}")
+
+
+def _print_case(result: CaseResult) -> None:
+    case = result.case
+    print(
+        f"\n{case.shape}, {case.context:,} tokens, batch {case.batch}, {case.threads} threads; "
+        f"memory reads at {result.memory_gb_per_s:.1f} GB/s"
+    )
+    print_table(
+        ["cache", "backend", "bits/value", "ms/layer", "speed", "GB/s", "of memory", "kernel error"],
+        [
+            [
+                timing.name,
+                timing.backend,
+                f"{timing.bits_per_value:.2f}",
+                f"{timing.ms_per_layer:.3f}",
+                f"{timing.speedup:.2f}x",
+                f"{timing.payload_gb_per_s:.1f}",
+                f"{timing.share_of_memory_speed:.0%}",
+                f"{timing.error:.2%}",
+            ]
+            for timing in result.peers + result.formats
+        ],
+        left=(0, 1),
+    )
+
+
+def _print_model(timings: list[ModelTiming]) -> None:
+    print_table(
+        ["cache", "context", "tokens/s", "speed", "prompt s", "of stock", "peak memory", "cache size", "reload s"],
+        [
+            [
+                timing.name,
+                f"{timing.context:,}",
+                f"{timing.tokens_per_second:.1f}",
+                f"{timing.speedup:.2f}x",
+                f"{timing.prompt_seconds:.2f}",
+                f"{timing.prompt_time_ratio:.2f}x",
+                format_bytes(timing.peak_bytes),
+                format_bytes(timing.cache_bytes),
+                "" if timing.load_seconds is None else f"{timing.load_seconds:.3f}",
+            ]
+            for timing in timings
+        ],
+    )
+
+
+def _format_names(args: argparse.Namespace, default: list[str]) -> list[str]:
+    names = args.kv_cache_dtype or default
+    if "all" in (name.strip().lower() for name in names):
+        return [method.name for method in available_methods()]
+    return names
+
+
+def _numbers(text: str) -> list[int]:
+    return [positive_int(word) for word in text.split(",")]
+
+
+def _shape(text: str) -> tuple[int, ...]:
+    match = re.fullmatch(r"(\d{1,5})/(\d{1,5})x(\d{1,5})", "".join(text.lower().split()))
+    shape = tuple(map(int, match.groups())) if match else (0, 0, 0)
+    if not all(shape) or shape[0] % shape[1]:
+        raise argparse.ArgumentTypeError(
+            f"expected query heads / KV heads x head size, with whole groups, such as 32/8x128, not {text!r}"
+        )
+    return shape
