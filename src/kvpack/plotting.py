@@ -12,7 +12,7 @@ PICTURE_TYPES = ("png", "svg", "pdf", "jpg", "jpeg", "webp")
 #: Okabe and Ito's colours, which stay apart for colour-blind readers.
 COLORS = ("#0072B2", "#D55E00", "#009E73", "#CC79A7", "#E69F00", "#56B4E9", "#000000")
 
-_STYLE: dict[Any, Any] = {
+_STYLE: Any = {
     "axes.grid": True,
     "axes.axisbelow": True,
     "axes.spines.top": False,
@@ -43,8 +43,9 @@ def figure(path: str | os.PathLike[str], columns: int = 1) -> Iterator[list[Any]
     check_plot_path(path)
     import matplotlib
     from matplotlib.figure import Figure
+    from matplotlib.rcsetup import cycler
 
-    with matplotlib.rc_context(_STYLE | {"axes.prop_cycle": matplotlib.rcsetup.cycler(color=COLORS)}):
+    with matplotlib.rc_context(_STYLE | {"axes.prop_cycle": cycler(color=COLORS)}):
         picture = Figure(figsize=(5.4 * columns, 4.0), layout="constrained")
         yield list(picture.subplots(1, columns, squeeze=False)[0])
         with atomic_path(path) as temporary:

@@ -56,7 +56,8 @@ def open_safetensors(path: Path) -> Iterator[Any]:
             yield file
     except (SafetensorError, OSError) as error:
         raise ValueError(
-            f"Cannot read '{one_line(path)}' as safetensors: {one_line(error)}. It may be cut short or a Git LFS pointer."
+            f"Cannot read '{one_line(path)}' as safetensors: {one_line(error)}. "
+            "It may be cut short, or a Git LFS pointer."
         ) from None
 
 

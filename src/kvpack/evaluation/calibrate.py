@@ -1,0 +1,81 @@
+"""Measures the ranges of a model's keys and values, and the statistics of its heads, on real text."""
+
+from __future__ import annotations
+
+from collections import defaultdict
+from collections.abc import Callable, Sequence
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from kvpack.cache.config import LayerCalibration
+from kvpack.codecs.statistics import channel_balance, observed_queries
+from kvpack.evaluation.replay import Replay, unquantized
+from kvpack.evaluation.stores import Rows
+from kvpack.pages import RING_TOKENS
+
+#: The stored moment weighs as much as the queries of this many tokens, so that a sequence's own soon take over.
+PRIOR_TOKENS = 256
+
+
+@torch.no_grad()
+def calibrate(
+    model: Any,
+    passages: Sequence[Sequence[int]],
+    largest_code: float,
+    advance: Callable[[int], None] = lambda _: None,
+) -> list[LayerCalibration | None]:
+    """An entry for each layer, or None where it stores nothing. A scale is the peak magnitude over `largest_code`."""
+    peaks: dict[int, Tensor] = defaultdict(lambda: torch.zeros(2))
+    balances: dict[int, Any] = defaultdict(lambda: 1)
+    moments: dict[int, Any] = defaultdict(int)
+    with unquantized(model) as plan:
+        for passage in passages:
+            for index, rows in Replay(model, passage).rows.items():
+                peak = torch.stack([rows.keys.abs().max(), rows.values.abs().max()]).float().cpu()
+                if not peak.isfinite().all():
+                    raise ValueError(f"The keys or values of layer {index} are not finite. Try --dtype float32.")
+                peaks[index] = peaks[index].maximum(peak)
+                if rows.queries is not None and len(passage) >= RING_TOKENS:
+                    moment = _query_moment(rows)
+                    moments[index] += moment * PRIOR_TOKENS / len(passages)
+                    balances[index] *= _balance(rows.keys, moment) ** (1 / len(passages))
+            advance(1)
+
+    layers: list[LayerCalibration | None] = []
+    for layer in plan.layers:
+        index = layer.index
+        key_scale, value_scale = torch.where(peaks[index] > 0, peaks[index] / largest_code, 1).tolist()
+        known = LayerCalibration(key_scale, value_scale, balances.get(index), moments.get(index))
+        layers.append(known if layer.geometry.cached else None)
+    return layers
+
+
+def _balance(keys: Tensor, moment: Tensor) -> Tensor:
+    """The geometric mean of what a cache would choose, had it begun at each pair of pages."""
+    pairs = keys[0].float().cpu().unfold(1, RING_TOKENS, RING_TOKENS).mT.unbind(1)
+    return torch.stack([channel_balance(pair, moment) for pair in pairs]).log().mean(0).exp()
+
+
+def _query_moment(rows: Rows) -> Tensor:
+    """[kv_heads, width, width]: q q^T, summed over each group's heads and averaged over the tokens."""
+    assert rows.queries is not None
+    queries = observed_queries(rows.queries[0], 0).float()
+    grouped = queries.unflatten(0, (rows.keys.shape[1], -1)).flatten(1, 2)
+    return (grouped.mT @ grouped).cpu() / queries.shape[1]
+
+
+def checkpoint_tensors(model: Any, layers: Sequence[LayerCalibration | None]) -> dict[str, Tensor]:
+    """The scales as a checkpoint names them: `k_scale` and `v_scale` on each attention module."""
+    names: dict[int, str] = {}
+    for name, module in model.named_modules():
+        kind = type(module).__name__
+        if "Attention" in kind and "Cross" not in kind and isinstance(getattr(module, "layer_idx", None), int):
+            names.setdefault(module.layer_idx, name)
+    return {
+        f"{names.get(index, f'model.layers.{index}.self_attn')}.{side}_scale": torch.tensor([float(scale)])
+        for index, layer in enumerate(layers)
+        if layer is not None
+        for side, scale in (("k", layer.key_scale), ("v", layer.value_scale))
+    }
