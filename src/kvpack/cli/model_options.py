@@ -9,12 +9,14 @@ from kvpack.cli.arguments import positive_int
 THREADS_PER_CPU = 16
 
 
-def add_model_arguments(parser: argparse.ArgumentParser) -> None:
+def add_model_arguments(
+    parser: argparse.ArgumentParser, default_dtype: str = "the checkpoint's, if that is fast here"
+) -> None:
     parser.add_argument("model", metavar="MODEL", help="a hub name or a folder")
     parser.add_argument(
         "--dtype",
         default="auto",
-        help="what the model runs in: float32, float16 or bfloat16 (default: the checkpoint's, if that is fast here)",
+        help=f"what the model runs in: float32, float16 or bfloat16 (default: {default_dtype})",
     )
     parser.add_argument("--device", default="auto", help="cpu, cuda, cuda:1, ... (default: a GPU if there is one)")
     parser.add_argument("--threads", type=positive_int, metavar="N", help="CPU threads (default: torch's choice)")

@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import copy
-import os
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
 from typing import TYPE_CHECKING, Any
@@ -13,6 +12,7 @@ from torch import Tensor
 from transformers import DynamicCache, PreTrainedConfig
 from transformers.cache_utils import LinearAttentionCacheLayerMixin
 
+from kvpack.cache.file import FilePath, read_cache_file, write_cache_file
 from kvpack.integrations.transformers.chunk import Pass
 from kvpack.integrations.transformers.layer import INTERRUPTED, PackedLayer
 from kvpack.integrations.transformers.masks import KeyCount
@@ -21,8 +21,6 @@ from kvpack.integrations.transformers.stock_layers import batch_rows, stock_nbyt
 
 if TYPE_CHECKING:
     from kvpack.planning import Plan
-
-FilePath = str | os.PathLike[str]
 
 
 class PackedCache(DynamicCache):
@@ -45,7 +43,7 @@ class PackedCache(DynamicCache):
         super().__init__(config=config)
         if not isinstance(recipe := kv_cache_dtype, Recipe):
             recipe = Recipe.for_config(config, recipe, quantization_param_path, calibration)
-        self.recipe = recipe
+        self.config, self.recipe = config, recipe
         self.layers = recipe.pack(self.layers)
         self.packed_layers: list[PackedLayer] = [layer for layer in self.layers if isinstance(layer, PackedLayer)]
         self.has_recurrent_state = any(isinstance(layer, LinearAttentionCacheLayerMixin) for layer in self.layers)
@@ -71,16 +69,16 @@ class PackedCache(DynamicCache):
 
     def save(self, path: FilePath) -> None:
         """Write a safetensors file. An interrupted write leaves the old file whole."""
-        from kvpack.integrations.transformers.saving import save_cache
+        from kvpack.integrations.transformers.saving import cache_to_file
 
-        save_cache(self, path)
+        write_cache_file(path, cache_to_file(self))
 
     @classmethod
-    def load(cls, path: FilePath, config: PreTrainedConfig) -> PackedCache:
-        """Read what `save` wrote. Each layer moves to its device when the model first uses it."""
-        from kvpack.integrations.transformers.saving import load_cache
+    def load(cls, path: FilePath, config: PreTrainedConfig, device: torch.device | str = "cpu") -> PackedCache:
+        """Read what `save` wrote. Packed layers move to their own devices when the model first uses them."""
+        from kvpack.integrations.transformers.saving import cache_from_file
 
-        return load_cache(path, config)
+        return cache_from_file(read_cache_file(path), path, config, device)
 
     def update(
         self, key_states: Tensor, value_states: Tensor, layer_idx: int, *args: Any, **kwargs: Any

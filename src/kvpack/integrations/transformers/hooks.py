@@ -8,10 +8,11 @@ from typing import Any, NoReturn
 import torch
 from transformers import DynamicCache, EncoderDecoderCache
 
+from kvpack.cache.file import FilePath
 from kvpack.calibration import RuinCheck, load_calibration
 from kvpack.integrations.transformers.cache import PackedCache
 from kvpack.integrations.transformers.layer import INTERRUPTED
-from kvpack.integrations.transformers.recipe import FilePath, Recipe
+from kvpack.integrations.transformers.recipe import Recipe
 from kvpack.notices import warn_once
 
 #: The attribute of an enabled model that holds its `Enabled`.
@@ -53,6 +54,10 @@ class Enabled:
                 layer.calibration = recipe.calibration[layer.index]
 
 
+def enabled_recipe(model: Any) -> Recipe:
+    return getattr(model, STATE).recipe
+
+
 def prepare_cache(model: Any, generation_config: Any, model_kwargs: dict[str, Any], *args: Any, **kwargs: Any) -> Any:
     """Stands in for the method with which `generate` makes its cache, since transformers has no public hook."""
     given = _decoder_cache(model_kwargs.get("cache"))
@@ -69,7 +74,7 @@ def prepare_cache(model: Any, generation_config: Any, model_kwargs: dict[str, An
         warn_once(f"This call does not use kvpack's cache, because {cause}.")
         return result
 
-    cache = PackedCache(model.config, getattr(model, STATE).recipe)
+    cache = PackedCache(model.config, enabled_recipe(model))
     if generation_config.is_assistant:
         cache.activate_past_recording(recurrent_states_to_keep=stock.get_recurrent_states_to_keep())
     if made is stock:

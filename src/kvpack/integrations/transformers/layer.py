@@ -112,7 +112,7 @@ class PackedLayer(CacheLayerMixin):
             raise RuntimeError(INTERRUPTED)
         if self._latest is not None:
             self.store_pending()
-            if (chunk := self._latest()) is not None and self._holds(chunk.first):
+            if (chunk := self._latest()) is not None and self.holds(chunk.first):
                 chunk.materialize()
             self._latest = None
             if self.is_sliding:
@@ -122,7 +122,7 @@ class PackedLayer(CacheLayerMixin):
         return self._latest is not None and self._latest() is chunk
 
     def read_past(self, chunk: Chunk) -> tuple[Tensor, Tensor]:
-        if not self.is_latest(chunk) or not self._holds(chunk.first):
+        if not self.is_latest(chunk) or not self.holds(chunk.first):
             raise RuntimeError("These keys and values have left the cache. Use them before it changes again.")
         keys, values = self._read(chunk.first)
         return keys[:, :, : chunk.past - chunk.first], values[:, :, : chunk.past - chunk.first]
@@ -234,7 +234,7 @@ class PackedLayer(CacheLayerMixin):
             return [self.length - column] * self.rows
         return (~self.gaps.between(column, self.length)).sum(1).tolist()
 
-    def _holds(self, column: int) -> bool:
+    def holds(self, column: int) -> bool:
         if not self.store or not self.length:
             return True
         spans = zip(self.store.starts, self.store.lengths, self._tokens_from(column), strict=True)

@@ -15,10 +15,9 @@ import transformers
 from transformers import AutoConfig, AutoModelForCausalLM, AutoTokenizer, PreTrainedConfig
 
 from kvpack.json_files import one_line
-from kvpack.methods import get_kv_cache_quant_method
 from kvpack.notices import logger
+from kvpack.torch_names import choose_device, named_dtype
 
-DTYPES = {"float32": torch.float32, "float16": torch.float16, "bfloat16": torch.bfloat16}
 #: The share of the free memory that weights may take when `auto` widens them.
 MEMORY_SHARE = 0.6
 _CPU_FLAGS = {
@@ -60,25 +59,10 @@ def load_weights(name: str, dtype: torch.dtype, device: torch.device) -> Any:
         return model.to(device).eval()  # type: ignore[arg-type]
 
 
-def choose_device(device: str | torch.device = "auto") -> torch.device:
-    if device == "auto":
-        return torch.device("cuda" if torch.cuda.is_available() else "cpu")
-    try:
-        chosen = torch.empty(0, device=device).device
-    except (RuntimeError, AssertionError, ImportError) as error:
-        raise ValueError(f"Cannot use the device '{device}': {_first_line(error)} Try 'cpu'.") from error
-    if chosen.type == "meta":
-        raise ValueError("The device 'meta' holds no data. Try 'cpu'.")
-    return chosen
-
-
 def choose_dtype(config: PreTrainedConfig, dtype: str | torch.dtype, device: torch.device) -> torch.dtype:
     """`auto` is the checkpoint's dtype, unless the device has no fast arithmetic for it."""
     if dtype != "auto":
-        try:
-            return DTYPES[get_kv_cache_quant_method(str(dtype)).name]
-        except (KeyError, ValueError):
-            raise ValueError(f"Unknown dtype '{one_line(dtype)}'. Available: {['auto', *DTYPES]}") from None
+        return named_dtype(dtype)
     saved = config.dtype or config.get_text_config(decoder=True).dtype
     if not isinstance(saved, torch.dtype) or saved not in _CPU_FLAGS:
         return torch.float32

@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import os
 from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import Any
@@ -16,13 +15,12 @@ from transformers.cache_utils import (
 
 from kvpack import planning
 from kvpack.cache.config import LayerCalibration
+from kvpack.cache.file import FilePath
 from kvpack.calibration import RuinCheck, load_calibration
 from kvpack.integrations.transformers.hybrid import PackedHybridLayer
 from kvpack.integrations.transformers.layer import PackedLayer
 from kvpack.methods import is_auto
 from kvpack.planning import Plan
-
-FilePath = str | os.PathLike[str]
 
 # Exactly these classes: a subclass keeps some state of its own, which a packed layer would lose.
 _PLAIN = (DynamicLayer, DynamicSlidingWindowLayer)

@@ -11,11 +11,12 @@ from torch import nn
 from transformers import PreTrainedConfig, PreTrainedModel
 
 from kvpack import planning
+from kvpack.cache.file import FilePath
 from kvpack.calibration import RuinCheck, load_calibration
 from kvpack.integrations.transformers import hooks
 from kvpack.integrations.transformers.attention import NAME_FOR, UNFUSED
 from kvpack.integrations.transformers.probe import amended, probe
-from kvpack.integrations.transformers.recipe import FilePath, Recipe, follows_model
+from kvpack.integrations.transformers.recipe import Recipe, follows_model
 from kvpack.notices import logger
 from kvpack.planning import Plan
 
