@@ -31,6 +31,8 @@ MADE_LATER = ("cross_attention_layers", "attention_types")
 def defaults_of(config: Any) -> dict[str, Any]:
     declared = {field.name: field.default for field in dataclasses.fields(config) if field.name in KEYS}
     declared |= {name: getattr(config, name) for name in MADE_LATER if hasattr(config, name)}
+    if config.model_type == "dots3_note_text":
+        declared["sliding_window"] = config.sliding_window
     if config.model_type != "jetmoe":
         declared.pop("num_experts_per_tok", None)
     return {name.lower(): value for name, value in declared.items() if value not in (None, dataclasses.MISSING)}

@@ -37,9 +37,7 @@ def run(args: argparse.Namespace) -> None:
         for entry in entries
     ]
     print_table(["name", "bits", "with scales", "backends", "also in", "stored as"], rows, left=(0, 3, 4, 5))
-    print(
-        f"\nBits are for each value, at head size {HEAD_DIM}. Formats with exact tokens hold up to {EXACT_ROWS} more rows."
-    )
+    print(f"\nBits per value are at head size {HEAD_DIM}, without the pack formats' {EXACT_ROWS} exact tokens.")
     print("Mix them as KEYS/VALUES (pack4/pack2), or by layer (pack3,0-1:int8).")
 
 

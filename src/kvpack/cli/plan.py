@@ -5,6 +5,7 @@ import os
 import re
 import shlex
 import shutil
+import sys
 import textwrap
 from dataclasses import asdict
 
@@ -75,6 +76,9 @@ def run(args: argparse.Namespace) -> None:
         logger.warning("%s", warning)
     model = plan.checkpoint.name
     revision = ["--revision", args.revision] if args.revision and plan.checkpoint.hub_name else []
+    if revision and not facts.engine.serves:
+        logger.warning("`kvpack generate` loads the main branch: to run this revision, download it into a folder.")
+        revision = []
     words = facts.engine.command(
         os.path.join(".", model) if model.startswith("-") else model, plan.engine_args + revision
     )
@@ -91,17 +95,14 @@ def shell_word(word: str) -> str:
     if word.isprintable():
         return shlex.quote(word)
     # Control characters must reach the program, but not the terminal.
-    return (
-        "$'"
-        + "".join(chr(b) if 32 <= b < 127 and chr(b) not in "\\'" else f"\\x{b:02x}" for b in os.fsencode(word))
-        + "'"
-    )
+    escaped = (chr(byte) if 32 <= byte < 127 and byte not in b"\\'" else f"\\x{byte:02x}" for byte in os.fsencode(word))
+    return f"$'{''.join(escaped)}'"
 
 
 def _paragraph(text: str, bullet: str = "") -> None:
-    width = min(max(shutil.get_terminal_size((120, 24)).columns, 60), 120) if os.isatty(1) else 10**6
-    indents = {"initial_indent": bullet, "subsequent_indent": " " * len(bullet)}
-    print(textwrap.fill(printable(text), width, break_on_hyphens=False, break_long_words=False, **indents))  # type: ignore[arg-type]
+    width = min(max(shutil.get_terminal_size((120, 24)).columns, 60), 120) if sys.stdout.isatty() else 10**6
+    wrapper = textwrap.TextWrapper(width, bullet, " " * len(bullet), break_long_words=False, break_on_hyphens=False)
+    print(wrapper.fill(printable(text)))
 
 
 def _print_decision(plan: Plan, devices: str, engine: str, command: str) -> None:
@@ -127,7 +128,7 @@ def _print_comparison(plan: Plan, comparison: Comparison) -> None:
     headers = ["  format", "backend", "bytes/token", f"{comparison.batch} x {comparison.context:,} tokens"]
     rows = [
         [
-            f"{'*' if row.kv_cache_dtype == plan.kv_cache_dtype else ' '} {textwrap.shorten(row.kv_cache_dtype.replace(',', ', '), 40)}",
+            ("* " if row.kv_cache_dtype == plan.kv_cache_dtype else "  ") + _clipped(row.kv_cache_dtype),
             row.backend,
             f"{row.bytes_per_token:,}",
             format_bytes(row.cache_bytes),
@@ -153,3 +154,7 @@ def _print_comparison(plan: Plan, comparison: Comparison) -> None:
 
 def _fitting(row: FormatRow, count: int | None) -> str:
     return "?" if row.fits is None else "no limit" if count is None else f"{count:,}"
+
+
+def _clipped(name: str) -> str:
+    return name if len(name) <= 32 else f"{name[:29]}..."

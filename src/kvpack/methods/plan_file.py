@@ -57,7 +57,8 @@ def read_plan_file(path: str | os.PathLike[str]) -> tuple[str, tuple[CacheShape,
         raise ValueError(f"In the plan file {source}, kv_cache_dtype is {quoted(name)}; expected text such as 'pack4'.")
     if not isinstance(shapes, list) or not all(shape is None or _is_shape(shape) for shape in shapes):
         raise ValueError(
-            f"In the plan file {source}, cache_shapes must hold [KV heads, key size, value size] or null for each layer."
+            f"In the plan file {source}, cache_shapes must hold [KV heads, key size, value size] "
+            "or null for each layer."
         )
     return name, tuple(shape and (_whole(shape[0]), _whole(shape[1]), _whole(shape[2])) for shape in shapes)
 

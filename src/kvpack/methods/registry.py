@@ -22,7 +22,8 @@ ENTRY_POINT_GROUP = "kvpack.methods"
 KV_CACHE_QUANT_REGISTRY: dict[str, type[KVCacheQuantMethodBase]] = {}
 
 _plugin_lock = threading.RLock()
-_plugins_loaded = False
+_pending_plugins: "list[EntryPoint] | None" = None
+_loading_plugins = False
 _last_logged: list[str] = []
 
 
@@ -94,8 +95,12 @@ def available_methods() -> list[KVCacheQuantMethodBase]:
     methods = []
     for name in list(KV_CACHE_QUANT_REGISTRY):
         try:
-            methods.append(get_kv_cache_quant_method(name))
-        except Exception as error:  # a user's constructor must not hide the other methods
+            method = get_kv_cache_quant_method(name)
+            method.why_not(method.head_dim_multiple)
+            if min(method.page_bytes(method.head_dim_multiple, side) for side in ("keys", "values")) < 1:
+                raise ValueError("page_bytes must be at least 1")
+            methods.append(method)
+        except Exception as error:  # a user's mistake must not hide the other methods
             logger.warning("Skipping the method '%s': %s", name, one_line(error))
     return methods
 
@@ -110,31 +115,43 @@ def log_registry() -> None:
 
 def load_plugins() -> None:
     """Import the installed plugins, once. Built-in names never wait for this, because plugins may import torch."""
-    global _plugins_loaded
+    global _pending_plugins, _loading_plugins
     with _plugin_lock:
-        if _plugins_loaded:
+        if _loading_plugins:  # a plugin is looking at the registry
             return
-        _plugins_loaded = True
-        from importlib.metadata import entry_points
+        if _pending_plugins is None:
+            from importlib.metadata import entry_points
 
-        for entry_point in entry_points(group=ENTRY_POINT_GROUP):
-            before = set(KV_CACHE_QUANT_REGISTRY)
-            try:
-                _load_plugin(entry_point)
-            except (Exception, SystemExit) as error:
-                for name in set(KV_CACHE_QUANT_REGISTRY) - before:
-                    del KV_CACHE_QUANT_REGISTRY[name]
-                cause = one_line(f"{type(error).__name__}: {error}")
-                logger.warning("Skipping the broken plugin '%s' (%s): %s", entry_point.name, entry_point.value, cause)
+            _pending_plugins = list(entry_points(group=ENTRY_POINT_GROUP))
+        # A plugin whose own import led here is not complete yet, and waits for the next call.
+        ready = [
+            plugin for plugin in _pending_plugins if not _is_being_imported(plugin.value.partition(":")[0].strip())
+        ]
+        _pending_plugins = [plugin for plugin in _pending_plugins if plugin not in ready]
+        _loading_plugins = True
+        try:
+            for plugin in ready:
+                _load_plugin(plugin)
+        finally:
+            _loading_plugins = False
 
 
-def _load_plugin(entry_point: "EntryPoint") -> None:
+def _is_being_imported(module: str) -> bool:
+    return getattr(getattr(sys.modules.get(module), "__spec__", None), "_initializing", False)
+
+
+def _load_plugin(plugin: "EntryPoint") -> None:
     """The target is a method class, a function that registers some, or a module that does so when imported."""
-    if getattr(getattr(sys.modules.get(entry_point.module), "__spec__", None), "_initializing", False):
-        return  # the plugin's own import led here, and its decorators are about to run
-    target = entry_point.load()
-    if isinstance(target, type):
-        if target not in KV_CACHE_QUANT_REGISTRY.values():
-            register_kv_cache_quant_method(entry_point.name)(target)  # type: ignore[type-var]
-    elif callable(target):
-        target()
+    before = set(KV_CACHE_QUANT_REGISTRY)
+    try:
+        target = plugin.load()
+        if isinstance(target, type):
+            if target not in KV_CACHE_QUANT_REGISTRY.values():
+                register_kv_cache_quant_method(plugin.name)(target)
+        elif callable(target):
+            target()
+    except (Exception, SystemExit) as error:
+        for name in set(KV_CACHE_QUANT_REGISTRY) - before:
+            del KV_CACHE_QUANT_REGISTRY[name]
+        cause = one_line(f"{type(error).__name__}: {error}")
+        logger.warning("Skipping the broken plugin '%s' (%s): %s", plugin.name, plugin.value, cause)

@@ -49,7 +49,8 @@ def advice(spelling: str, available: list[str]) -> str:
             "and the cache format is chosen separately, such as 'int8' or 'pack4'."
         )
     if spelling in FOREIGN_FORMATS:
-        return f"That is another tool's format, and none here has its numerics. The nearest is '{FOREIGN_FORMATS[spelling]}'."
+        nearest = FOREIGN_FORMATS[spelling]
+        return f"That is another tool's format, and none here has its numerics. The nearest is '{nearest}'."
     from difflib import get_close_matches
 
     candidates = [*available, *ALIASES, "auto"]

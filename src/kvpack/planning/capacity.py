@@ -6,7 +6,7 @@ from collections.abc import Sequence
 from functools import partial
 
 from kvpack.methods import CacheSpec, LayerFormat
-from kvpack.pages import EXACT_ROWS, PAGE_TOKENS, pages_for
+from kvpack.pages import EXACT_ROWS, PAGE_TOKENS, pages_for, sealed_tokens
 from kvpack.planning.engines.base import Situation
 from kvpack.planning.layers import LayerGeometry
 
@@ -28,7 +28,7 @@ def bytes_per_token(layers: Sequence[LayerGeometry], spec: CacheSpec) -> int | f
 
 def head_bytes(layer: LayerGeometry, stored: LayerFormat, tokens: int, model_dtype: str) -> int:
     """The most that one KV head of one sequence holds at this length."""
-    pages = pages_for(tokens)
+    pages = pages_for(sealed_tokens(tokens) if stored.keys.exact_rows and stored.values.exact_rows else tokens)
     if layer.window is not None:
         pages = min(pages, pages_for(layer.window) + 1)  # a window rarely begins where a page does
     exact_width = layer.key_dim * stored.keys.exact_rows + layer.value_dim * stored.values.exact_rows

@@ -85,4 +85,7 @@ def find_card(text: str) -> tuple[str, str, int | None] | None:
 def nearest_cards(text: str) -> list[str]:
     from difflib import get_close_matches
 
-    return [_BY_KEY[key][0] for key in get_close_matches(_key(text.lower()), _BY_KEY, n=3, cutoff=0.6)]
+    typed = _key(text.lower())
+    namesakes = [key for key in _BY_KEY if len(typed) > 3 and typed in key]
+    nearest = namesakes[:6] or get_close_matches(typed, _BY_KEY, n=3, cutoff=0.6)
+    return [_BY_KEY[key][0] for key in nearest]

@@ -72,7 +72,7 @@ def _from_name(name: str, may_be_remote: bool, revision: str | None) -> Checkpoi
     commit, notes = hub.commit_of(config), []
     try:
         sidecar = hub.download(repository, SIDECAR, commit)
-    except FileNotFoundError:
+    except hub.Unreachable:
         sidecar = None
         notes.append(f"The hub could not be asked for {SIDECAR}, so a directive in that file would be missed.")
     sections = _read(config), _read(sidecar) if sidecar else None

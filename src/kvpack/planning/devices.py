@@ -80,7 +80,7 @@ def _parse_group(text: str) -> tuple[int, Device]:
             if int(match["count"]) == 0:
                 raise ValueError(f"The device count in {quoted(text)} must be at least 1.")
             return int(match["count"]), device
-    nearest = nearest_cards(counted[0]["name"] if counted else spelling)
+    nearest = nearest_cards(counted[0]["name"] if counted and spelling[0].isdigit() else spelling)
     raise ValueError(
         f"Unknown device {quoted(text)}. {'Did you mean ' + ' or '.join(nearest) + '? ' if nearest else ''}"
         "Give a card such as A100 or 'RTX 4090', an architecture such as sm_86 or gfx942, or cpu."

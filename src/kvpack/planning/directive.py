@@ -7,6 +7,7 @@ from fnmatch import fnmatchcase
 
 from kvpack.json_files import one_line, quoted
 from kvpack.methods import CacheSpec, LayerFormat
+from kvpack.methods.registry import KV_CACHE_QUANT_REGISTRY
 from kvpack.methods.spellings import ALIASES, FOREIGN_FORMATS, normalized
 from kvpack.planning.checkpoint import CONFIG, SIDECAR, Checkpoint
 from kvpack.planning.layers import LayerGeometry
@@ -142,10 +143,7 @@ def _named(spelling: str) -> Wish:
     if name in FOREIGN_FORMATS:
         return Wish(name, "kvpack has no format with its numerics")
     known = ALIASES.get(name, name)
-    return Wish(known if re.fullmatch(r"\w+", known) and known in _KNOWN else spelling.strip().replace("/", "\\"))
-
-
-_KNOWN = (*_UNQUANTIZED, *ALIASES.values(), "nvfp4", "mxfp4", "fp4_mx_block16", "mixed_precision")
+    return Wish(known if known in (*_UNQUANTIZED, *KV_CACHE_QUANT_REGISTRY, "mixed_precision") else spelling.strip())
 
 
 def _pair(keys: Wish, values: Wish) -> Wish:
@@ -174,7 +172,7 @@ def _scheme(scheme: Section) -> Wish:
     static = scheme.word("dynamic") == "local" or not scheme.flag("dynamic")
     name = {("float", 8): "fp8_e4m3", ("float", 4): "mxfp4" if group == 32 else "nvfp4"}.get((kind, bits))
     if kind not in ("int", "float"):
-        return Wish(f"{kind}{bits}".replace("/", "\\"))
+        return Wish(f"{kind}{bits}")
     if (kind, bits) == ("float", 16):
         return Wish("auto")
     if scheme.flag("symmetric") is False:

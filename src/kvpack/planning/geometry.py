@@ -7,7 +7,7 @@ from kvpack.json_files import quoted
 from kvpack.planning.layer_kinds import check_layer_limit, layer_kinds, unknown_shape
 from kvpack.planning.layers import LayerGeometry, LayerKind
 from kvpack.planning.section import Section
-from kvpack.planning.text_config import HEAD_DIM, HIDDEN_SIZE, KV_HEADS, QUERY_HEADS, WINDOW, text_config
+from kvpack.planning.text_config import HEAD_DIM, HIDDEN_SIZE, KV_HEADS, LAYERS, QUERY_HEADS, WINDOW, text_config
 
 _NOT_KEYS_AND_VALUES = {
     "reformer": "Reformer caches hidden states, not keys and values",
@@ -29,20 +29,23 @@ class ModelGeometry:
     layers: tuple[LayerGeometry, ...]
     #: An indexer picks the tokens to attend to, and keeps keys of its own.
     sparse: bool
+    #: The tokens of an image attend to each other in both directions.
+    image_prefix: bool
     notes: tuple[str, ...]
 
 
 def read_geometry(config: Section) -> ModelGeometry:
     text = text_config(config)
     model_type = text.word("model_type") or ""
-    if model_type in _NOT_KEYS_AND_VALUES:
-        raise unknown_shape(text, _NOT_KEYS_AND_VALUES[model_type])
+    outer_type = config.word("model_type") or ""
+    if cause := _NOT_KEYS_AND_VALUES.get(model_type) or _NOT_KEYS_AND_VALUES.get(outer_type):
+        raise unknown_shape(text, cause)
+    if outer_type.startswith("gemma4") and outer_type.endswith("assistant"):  # it reads its target model's cache
+        text = text.merged({"num_kv_shared_layers": text.count("num_kv_shared_layers", minimum=0) or text.get(*LAYERS)})
     overrides = text.child("per_layer_config")
     by_layer = {name.lstrip("0") or "0": overrides.child(name).values for name in overrides.values}
-    # Only the keys that a layer can read are kept, so that a huge config is not copied once for each layer.
-    small = Section({k: v for k, v in text.values.items() if len(text.values) < 1000 or _is_about_size(k)}, text.source)
     layers = [
-        _layer(small.merged(by_layer.get(str(index), {})), index, kind) for index, kind in enumerate(layer_kinds(text))
+        _layer(text.merged(by_layer.get(str(index), {})), index, kind) for index, kind in enumerate(layer_kinds(text))
     ]
     layers = _unrolled(text, layers)
 
@@ -50,14 +53,10 @@ def read_geometry(config: Section) -> ModelGeometry:
     notes = []
     if sparse:
         notes.append("The keys of the sparse-attention indexer are not counted, and are never quantized.")
-    if config.word("model_type") and config.flag("is_encoder_decoder"):
+    if config.flag("is_encoder_decoder"):
         notes.append("Only the decoder's self-attention is counted; cross-attention stays on the framework's cache.")
-    return ModelGeometry(model_type, tuple(layers), sparse, tuple(notes))
-
-
-def _is_about_size(name: str) -> bool:
-    words = ("head", "dim", "kv", "window", "size", "model", "attn", "attention", "query", "emb", "config", "arch")
-    return any(word in name for word in words)
+    image_prefix = outer_type in ("gemma3", "paligemma") or text.word("use_bidirectional_attention") == "vision"
+    return ModelGeometry(model_type, tuple(layers), sparse, image_prefix, tuple(notes))
 
 
 def _layer(text: Section, index: int, kind: LayerKind) -> LayerGeometry:

@@ -5,7 +5,13 @@ import os
 from collections.abc import Iterator
 from contextlib import contextmanager
 
-from kvpack.json_files import one_line, quoted
+from kvpack.json_files import MAX_JSON_BYTES, one_line, quoted
+
+ANSWER_SECONDS = 15
+
+
+class Unreachable(ValueError):
+    """The hub gave no answer about a file, and the local cache does not have it."""
 
 
 def download(repository: str, filename: str, revision: str | None) -> str | None:
@@ -14,26 +20,32 @@ def download(repository: str, filename: str, revision: str | None) -> str | None
 
     name = quoted(repository)
     try:
-        with _quiet():
-            return str(hf_hub_download(repository, filename, revision=revision))
-    except errors.GatedRepoError:
-        cause = f"The model {name} is gated. Accept its terms on the hub, then run `hf auth login`."
+        # Asking first gives the size, and fails at once where a download would retry for minutes.
+        size = _size(repository, filename, revision)
+        if size <= MAX_JSON_BYTES:
+            with _quiet():
+                return str(hf_hub_download(repository, filename, revision=revision))
+        cause = f"The {filename} of {name} is larger than the limit of {MAX_JSON_BYTES // 2**20} MiB."
     except errors.RevisionNotFoundError:
         cause = f"The model {name} has no revision {quoted(revision)}."
-    except errors.RepositoryNotFoundError:
-        cause = f"The model {name} was not found: it is no local path, and on the hub it is missing or private."
-    except errors.RemoteEntryNotFoundError:
-        return None
     except errors.HFValidationError:
         cause = f"The model {name} was not found: it is neither a local path nor a hub name such as 'Qwen/Qwen3-8B'."
     except Exception as error:  # each version of the hub's HTTP library has errors of its own
-        if filename != "config.json" and isinstance(error, errors.LocalEntryNotFoundError):
-            raise FileNotFoundError(filename) from None
-        detail = one_line(str(error.__cause__ or error).strip().partition("\n")[0])[:160].rstrip(".")
-        cause = (
-            f"Cannot reach the model {name}: it is no local path and is not cached, and the hub did not give it "
-            f"({detail}). Check the name and the connection, or pass a folder."
-        )
+        if path := cached(repository, filename, revision):
+            return path
+        status = getattr(getattr(error, "response", None), "status_code", None)
+        if isinstance(error, errors.GatedRepoError):
+            cause = f"The model {name} is gated. Accept its terms on the hub, then run `hf auth login`."
+        elif isinstance(error, errors.RepositoryNotFoundError):
+            cause = f"The model {name} was not found: it is no local path, and on the hub it is missing or private."
+        elif status == 404:
+            return None
+        elif status in (401, 403):
+            cause = f"The hub denied access to {name} (HTTP {status}): it may be gated or private. Try `hf auth login`."
+        else:
+            detail = one_line(str(error).strip().partition("\n")[0] or type(error).__name__)[:200].rstrip(".")
+            cause = f"Cannot reach the hub for {name}, which is neither a local path nor cached: {detail}."
+        raise Unreachable(cause) from None
     raise ValueError(cause)
 
 
@@ -50,13 +62,18 @@ def cached(repository: str, filename: str, revision: str | None) -> str | None:
 
 def file_size(repository: str, filename: str, revision: str | None) -> int | None:
     """Asks for the size alone. None if it cannot be had."""
-    from huggingface_hub import get_hf_file_metadata, hf_hub_url
-
     try:
-        with _quiet():
-            return get_hf_file_metadata(hf_hub_url(repository, filename, revision=revision)).size
+        return _size(repository, filename, revision)
     except Exception:
         return None
+
+
+def _size(repository: str, filename: str, revision: str | None) -> int:
+    from huggingface_hub import get_hf_file_metadata, hf_hub_url
+
+    with _quiet():
+        url = hf_hub_url(repository, filename, revision=revision)
+        return get_hf_file_metadata(url, timeout=ANSWER_SECONDS).size or 0
 
 
 def commit_of(path: str) -> str:

@@ -6,6 +6,8 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
+from kvpack.backends import isa
+from kvpack.backends.selection import BACKENDS
 from kvpack.json_files import quoted
 from kvpack.methods import CacheSpec, is_auto
 from kvpack.methods.spellings import normalized
@@ -17,7 +19,8 @@ from kvpack.planning.dtypes import checkpoint_dtype, running_dtype
 from kvpack.planning.engines import ENGINES
 from kvpack.planning.engines.base import Engine, Situation
 from kvpack.planning.geometry import read_geometry
-from kvpack.planning.policy import Decision, decide
+from kvpack.planning.policy import decide
+from kvpack.planning.remarks import backend_reason, quality_warnings, scale_notes
 from kvpack.planning.result import CheckpointFacts, LayerPlan, Plan
 from kvpack.planning.rig import assemble_rig
 
@@ -29,8 +32,6 @@ LIBRARIES = {
     "triton": "triton",
     "aiter": "aiter",
 }
-#: Formats that round keys as they come. They lose the detail of keys that sit on a large constant offset.
-_UNCENTRED = ("fp8_e4m3", "fp8_e5m2", "nvfp4", "fp4_mx_block16", "mxfp4")
 
 
 @dataclass(frozen=True)
@@ -108,9 +109,7 @@ def gather(
 
     instruction_set = None
     if any(device.vendor == "cpu" for device in rig.devices):
-        from kvpack.backends.isa import instruction_set as find_instruction_set
-
-        instruction_set = find_instruction_set()
+        instruction_set = "portable" if BACKENDS["cpu"].missing() else isa.instruction_set()
     has_amx = instruction_set is not None and engine.name == "sglang" and _has_amx()
     situation = Situation(geometry, directive, rig, saved, model_dtype, frozenset(absent), instruction_set, has_amx)
     return Facts(
@@ -137,7 +136,7 @@ def conclude(facts: Facts, request: CacheSpec | None, log: bool) -> Plan:
     engine, checkpoint, situation = facts.engine, facts.checkpoint, facts.situation
     decision = decide(engine, situation, request)
     spec, route, directive, rig = decision.spec, decision.route, situation.directive, situation.rig
-    warnings = list(dict.fromkeys([*rig.warnings, *route.warnings, *_quality_warnings(situation, spec)]))
+    warnings = list(dict.fromkeys([*rig.warnings, *route.warnings, *quality_warnings(engine, situation, spec)]))
     if log:
         if decision.ignored:
             logger.info("%s", decision.reason)
@@ -145,10 +144,10 @@ def conclude(facts: Facts, request: CacheSpec | None, log: bool) -> Plan:
             logger.warning("%s", warning)
     reasons = [
         decision.reason,
-        _backend_reason(facts, decision),
+        backend_reason(engine, situation, decision),
         *facts.notes,
         *route.notes,
-        *_scale_notes(situation, spec),
+        *scale_notes(situation, spec),
     ]
 
     layers = []
@@ -186,29 +185,3 @@ def conclude(facts: Facts, request: CacheSpec | None, log: bool) -> Plan:
             directive.per_head_scales,
         ),
     )
-
-
-def _backend_reason(facts: Facts, decision: Decision) -> str:
-    engine, backend = f"{facts.engine.title} {facts.engine.version}", decision.route.backend
-    if not facts.situation.cached_layers:
-        return f"No layer of this model stores keys and values, so {engine} has no cache to quantize."
-    if backend in ("auto", "transformers"):
-        return f"The choice of attention kernel is left to {'transformers, not ' if backend != 'auto' else ''}{engine}."
-    return f"{backend} is the first backend of {engine} that runs {decision.spec.name} on every device that takes part."
-
-
-def _scale_notes(situation: Situation, spec: CacheSpec) -> list[str]:
-    scaled = any(entry.keys.static_scale or entry.values.static_scale for entry in spec.formats)
-    if scaled and not situation.directive.declares_scales:
-        return ["The config declares no cache scales, so they are 1.0 unless the weights or a calibration give some."]
-    return []
-
-
-def _quality_warnings(situation: Situation, spec: CacheSpec) -> list[str]:
-    risky = next((entry.keys.name for entry in spec.formats if entry.keys.name in _UNCENTRED), None)
-    if risky and situation.model.model_type.startswith("qwen2"):
-        return [
-            f"Qwen2's keys have large constant offsets, and {risky} keys can ruin its output without any error. "
-            "Check with `kvpack eval`; the pack formats subtract the offsets."
-        ]
-    return []

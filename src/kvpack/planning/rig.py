@@ -65,21 +65,31 @@ def assemble_rig(
 
     idle = visible[:first] + visible[first + count :]
     cause = f"LOCAL_RANK={rank}" if rank is not None else asked
-    notes = (f"With {cause}, {len(idle)} of the {len(visible)} visible devices take no part and do not count.",)
-    return Rig(tuple(visible[first : first + count]), tensor, pipeline, data, notes if idle else (), tuple(warnings))
+    notes: tuple[str, ...] = (
+        f"With {cause}, {len(idle)} of the {len(visible)} visible devices take no part and do not count.",
+    )
+    notes = notes if idle else ()
+    if not any(given) and count > 1:
+        notes = (f"No parallel size was given, so {'all ' if not idle else ''}{count} devices take part.", *notes)
+    return Rig(tuple(visible[first : first + count]), tensor, pipeline, data, notes, tuple(warnings))
 
 
 def _visible_devices(devices: Any) -> tuple[list[Device], list[str]]:
-    spelling = "auto" if devices is None else "" if isinstance(devices, list | tuple) else str(devices).strip().lower()
-    if spelling == "auto":
+    spelling = ",".join(map(str, devices)) if isinstance(devices, list | tuple) else str(devices)
+    names = [name.strip().lower() for name in spelling.split(",", MAX_DEVICES)]
+    if devices is None or names == ["auto"]:
         return detect_devices()
-    if match := re.fullmatch(r"(?:cuda|gpu)(?::([0-9]{1,4}))?", spelling):
-        found, warnings = detect_devices()
-        chosen = found if match[1] is None else found[int(match[1]) :][:1]
-        if not chosen or chosen[0].vendor == "cpu":
-            raise ValueError(f"This machine has no device {quoted(spelling)}. Name a card such as A100, or cpu.")
-        return chosen, warnings
-    return parse_devices(devices), []
+    if not all(re.fullmatch(r"(cuda|gpu)(:[0-9]{1,4})?", name) for name in names):
+        return parse_devices(devices), []
+    found, warnings = detect_devices()
+    chosen = []
+    for name in names:  # torch's names for this machine's cards
+        index = name.partition(":")[2]
+        cards = found[int(index) :][:1] if index else found
+        if not cards or cards[0].vendor == "cpu":
+            raise ValueError(f"This machine has no device {quoted(name)}. Name a card such as A100, or cpu.")
+        chosen += cards
+    return parse_devices(chosen), warnings
 
 
 def _size(flag: str, size: Any) -> int | None:

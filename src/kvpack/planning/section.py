@@ -80,6 +80,8 @@ class Section:
         return Section(value if isinstance(value, Mapping) else {}, self.source)
 
     def merged(self, overrides: Mapping[str, Any]) -> Section:
+        if not overrides:
+            return self
         result = Section({}, self.source)
         result.values = {**self.values, **overrides}
         return result

@@ -4,7 +4,7 @@ from collections import Counter
 
 import kvpack
 from kvpack.backends.selection import BACKENDS, Request
-from kvpack.methods import CacheSpec, LayerFormat
+from kvpack.methods import CacheSpec, KVCacheQuantMethodBase, LayerFormat
 from kvpack.methods.spec import layer_ranges
 from kvpack.planning.devices import Device
 from kvpack.planning.engines.base import Engine, Route, Situation, Unsupported
@@ -27,6 +27,7 @@ class Kvpack(Engine):
         if situation.saved_dtype not in (None, situation.model_dtype):
             route.args += ["--dtype", situation.model_dtype]
         for layer, stored in situation.stored(spec):
+            _check_codec(stored)
             if not (reasons := stored.why_not(layer.key_dim, layer.value_dim)):
                 route.layer_backends[layer, stored] = _choose_backend(situation, layer, stored, route)
             elif stored.name == situation.model_dtype:
@@ -40,6 +41,13 @@ class Kvpack(Engine):
         route.rejected = {name: reason for name, reason in route.rejected.items() if name not in used}
         _describe_speed(situation, spec, route)
         return route
+
+
+def _check_codec(stored: LayerFormat) -> None:
+    for method in (stored.keys, stored.values):
+        for name in ("encode", "decode"):
+            if getattr(type(method), name) is getattr(KVCacheQuantMethodBase, name):
+                raise Unsupported(f"the method {method.name} does not define {name}()")
 
 
 def _choose_backend(situation: Situation, layer: LayerGeometry, stored: LayerFormat, route: Route) -> str:

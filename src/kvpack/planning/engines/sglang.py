@@ -133,9 +133,9 @@ def _check_format(situation: Situation, name: str) -> None:
 
 def _add_cautions(situation: Situation, name: str, route: Route) -> None:
     for device in situation.rig.kinds:
-        if (device.capability or (7, 5)) < (7, 5) or (
-            device.vendor == "amd" and device.architecture not in AITER_ARCHITECTURES
-        ):
+        if (device.capability or (7, 5)) < (7, 5):
+            route.warnings.append(f"SGLang's published wheels refuse {device}: below sm_75 it needs a patched build.")
+        if device.vendor == "amd" and device.architecture not in AITER_ARCHITECTURES:
             route.warnings.append(f"SGLang's published wheels have no kernels for {device}: build it from source.")
         if device.before_ampere and route.backend == "triton":
             route.warnings.append(f"The triton backend is slow on {device}, where Triton uses no tensor cores.")

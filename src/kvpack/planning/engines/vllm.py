@@ -96,6 +96,8 @@ def _add_cautions(situation: Situation, cases: list[Case], name: str, route: Rou
             route.notes.append(f"{device} has no FP8 arithmetic, so the kernel converts the cache as it reads it.")
         if name == "fp8_e4m3" and device.architecture == "gfx942":
             route.notes.append("On gfx942 vLLM stores the e4m3fnuz variant of FP8, and doubles the loaded scales.")
+    if situation.model.image_prefix and "--attention-backend" in route.args:
+        route.notes.append("The backend is chosen for text. If vLLM refuses it for images, drop --attention-backend.")
     if route.backend == "FLEX_ATTENTION":
         route.warnings.append("FLEX_ATTENTION is vLLM's last resort, and is slow.")
     elif route.backend.startswith("TRITON") and all(case.sm >= 80 for case in cases):

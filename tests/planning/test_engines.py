@@ -1,0 +1,123 @@
+import pytest
+from support.configs import LLAMA, MLA, compressed, llama, modelopt
+
+import kvpack
+
+FP8 = modelopt()
+
+
+def flags(*args, **options):
+    return " ".join(kvpack.plan(*args, **options).engine_args)
+
+
+def test_vllm_fp8_without_flashinfer():
+    assert kvpack.plan(LLAMA, "A100", "fp8", "vllm").backend == "FLASHINFER"
+    plan = kvpack.plan(LLAMA, "L40S", "fp8", "vllm", without="FlashInfer")
+    assert plan.backend == "TRITON_ATTN" and {"FLASH_ATTN", "FLASHINFER"} <= set(plan.rejected)
+    with pytest.raises(ValueError, match=r"sm_89.*would work: bfloat16, int8\.$"):
+        kvpack.plan(LLAMA, "A100", "fp8", "vllm", without=["flashinfer"])
+    assert kvpack.plan(FP8, "A100", engine="vllm", without="flashinfer").kv_cache_dtype == "bfloat16"
+
+
+@pytest.fixture
+def fake_vllm(tmp_path, monkeypatch):
+    def install(name):
+        (tmp_path / name).mkdir()
+        (tmp_path / name / "__init__.py").write_text("raise RuntimeError('the planner must not import this')")
+        monkeypatch.syspath_prepend(tmp_path)
+
+    return install
+
+
+def test_flashinfer_is_absent_only_where_vllm_is_installed_without_it(fake_vllm):
+    fake_vllm("vllm")
+    assert kvpack.plan(LLAMA, "L40S", "fp8", "vllm").backend == "TRITON_ATTN"
+    fake_vllm("flashinfer")
+    assert kvpack.plan(LLAMA, "L40S", "fp8", "vllm").backend == "FLASHINFER"
+
+
+def test_one_vllm_backend_serves_all_devices_and_layers():
+    assert kvpack.plan(LLAMA, "H100,A100", "fp8", "vllm").backend == "FLASHINFER"
+    two_sizes = llama(layer_types=["sliding_attention", "full_attention"] * 2, sliding_window=64, global_head_dim=512)
+    assert kvpack.plan(two_sizes, "A100", engine="vllm").backend == "FLASHINFER"
+
+
+def test_vllm_flags():
+    assert flags(FP8, "2xV100,T4", engine="vllm", tensor_parallel_size=2) == (
+        "--kv-cache-dtype float16 --attention-backend TRITON_ATTN --dtype float16 --tensor-parallel-size 2"
+    )
+    assert flags(LLAMA, "A100", "int8,0:bf16,3:bf16", "vllm") == (
+        "--kv-cache-dtype int8_per_token_head --kv-cache-dtype-skip-layers 0 3 --attention-backend TRITON_ATTN"
+    )
+    assert flags(LLAMA, "cpu", engine="vllm") == "--kv-cache-dtype bfloat16"
+    assert "--attention-backend" not in flags({**MLA, "index_topk": 2048}, "H100", engine="vllm")
+
+
+@pytest.mark.parametrize(
+    ("config", "devices", "name", "engine", "cause"),
+    [
+        (LLAMA, "H100", "pack4", "vllm", "no format with the numerics"),
+        (LLAMA, "H100", "bf16/fp8", "vllm", "one format"),
+        (LLAMA, "H100", "fp8,0:int8", "vllm", "one quantized format"),
+        (LLAMA, "H100", "float16", "vllm", "--dtype float16.*would work: bfloat16"),
+        (LLAMA, "T4", "bfloat16", "vllm", "sm_80.*would work: float16"),
+        (LLAMA, "P40", "auto", "vllm", "sm_70"),
+        (LLAMA, "A100,MI300X", "auto", "vllm", "one kind of device"),
+        (MLA, "B200", "nvfp4", "vllm", "cannot read nvfp4"),
+        (compressed(), "A100", "fp8_e5m2", "vllm", "scales are for fp8_e4m3"),
+        (compressed(type="int"), "H100", "auto", "vllm", "whatever the cache stores"),
+        (compressed(strategy="attn_head"), "A100", "auto", "vllm", "scales for each head"),
+        (LLAMA, "H100", "nvfp4", "sglang", "sm_100 and sm_120"),
+        (LLAMA, "B200", "mxfp4", "sglang", "no format"),
+        (LLAMA, "H100", "int8", "sglang", "no format"),
+        (LLAMA, "MI300X", "fp8_e5m2", "sglang", "e4m3 instead"),
+        (LLAMA, "H100", "fp8,0:bf16", "sglang", "every layer"),
+        (FP8, "T4", "auto", "sglang", "no name for float16"),
+    ],
+)
+def test_refusals(config, devices, name, engine, cause):
+    with pytest.raises(ValueError, match=cause):
+        kvpack.plan(config, devices, name, engine)
+
+
+@pytest.mark.parametrize("method", ["awq", "gptq", "compressed-tensors"])
+def test_e5m2_goes_with_weights_that_bring_no_cache_scales(method):
+    config = llama(quantization_config={"quant_method": method})
+    assert kvpack.plan(config, "A100", "fp8_e5m2", "vllm").backend == "FLASHINFER"
+
+
+def test_a_directive_that_no_backend_reads_is_ignored():
+    plan = kvpack.plan(modelopt("NVFP4", base=MLA), "RTX PRO 6000", engine="vllm")
+    assert (plan.kv_cache_dtype, plan.backend) == ("bfloat16", "TRITON_MLA")
+    assert kvpack.plan(modelopt("FP8_K_NVFP4_V"), "B200", engine="vllm").kv_cache_dtype == "bfloat16"
+
+
+@pytest.mark.parametrize(
+    ("config", "devices", "name", "spelling", "backend"),
+    [
+        (LLAMA, "H100", "auto", "bf16", "fa3"),
+        (LLAMA, "H100", "fp8", "fp8_e4m3", "fa3"),
+        (LLAMA, "H100", "fp8_e5m2", "fp8_e5m2", "triton"),
+        (LLAMA, "A100", "fp8", "fp8_e4m3", "flashinfer"),
+        (LLAMA, "A100", "fp4_mx_block16", "fp4_mx_block16", "triton"),
+        (LLAMA, "B200", "nvfp4", "nvfp4", "trtllm_mha"),
+        (LLAMA, "T4", "auto", "auto", "flashinfer"),
+        (llama(model_type="gpt_oss"), "A100", "auto", "bf16", "triton"),
+        (FP8, "MI300X", "auto", "fp8_e4m3", "aiter"),
+        (FP8, "gfx1100", "auto", "bf16", "triton"),
+        (compressed(strategy="attn_head"), "H100", "auto", "bf16", "fa3"),
+        (MLA, "B200", "auto", "bf16", "flashinfer"),
+        (MLA, "A100", "auto", "bf16", "triton"),
+    ],
+)
+def test_sglang(config, devices, name, spelling, backend):
+    plan = kvpack.plan(config, devices, name, "SGLang")
+    assert plan.backend == backend
+    assert plan.engine_args[:4] == ["--kv-cache-dtype", spelling, "--attention-backend", backend]
+
+
+@pytest.mark.parametrize(("engine", "version"), [("vllm", "0.35.0"), ("sglang", "1.0.1")])
+def test_the_version_the_wheel_and_slow_paths_are_named(engine, version):
+    old, new = (kvpack.plan(LLAMA, card, engine=engine) for card in ("V100", "H100"))
+    assert new.engine_version == version and version in " ".join(new.reasons) and not new.warnings
+    assert "wheel" in old.warnings[0] and "slow" in old.warnings[1]
