@@ -10,13 +10,15 @@ namespace kvpack::KVPACK_ISA {
 // Bytes as weights are twice as fast as 16 bits, and their errors average out over many tokens. They do not where one
 // token holds much of the attention. A page is read finely if a token has over 2^-5 of the weight seen before it.
 constexpr float kHeavyShareBits = 5;
+// How far, in bits, scores may exceed `top` before the sums are rescaled.
+constexpr float kHeadroomBits = 8;
 constexpr float kLowestScore = -3e38f;
 
 inline void begin_query(const Call& call, const Tile& tile, int row, bool reads_codes, Query& query) {
   const PagedKV& kv = call.kv;
   const Span& span = kv.spans[tile.sequence];
   const int group = int(call.q.heads / kv.kv_heads), width = kv.keys.width;
-  query.top = kLowestScore, query.total = 0;
+  query.top = query.alarm = kLowestScore, query.total = Floats{};
   query.visible = visible_to(call, span, row / group);
   for (int c = 0; c < kv.values.width; c += kLanes)
     store(query.sum + c, Floats{}), store(query.rotated_sum + c, Floats{});
@@ -35,12 +37,19 @@ inline void begin_query(const Call& call, const Tile& tile, int row, bool reads_
   }
   Uints peak = {};
   for (int c = 0; c < width; c += kLanes) peak = max_magnitude(peak, load<Floats>(numbers + c));
-  round_weights<Weights::kSignedBytes>(numbers, width, peak, query.coarse);
-  round_weights<Weights::kWords>(numbers, width, peak, query.fine);
+  round_weights<Weights::kSignedBytes>(numbers, width, step_for<Weights::kSignedBytes>(peak), query.coarse);
+  round_weights<Weights::kWords>(numbers, width, step_for<Weights::kWords>(peak), query.fine);
+  if (!is_fp4(kv.keys.format)) return;
+  const Floats inverse = inverse_of(splat(query.fine.step));
+  for (int block = fp4_block(kv.keys.format), c = 0; c < width; c += block) {
+    query.block_offsets[c / block] =
+        kE2M1Zero *
+        round_weights<Weights::kWords>(numbers + c, block, [&](int) { return inverse; }, query.fine.slots + c);
+  }
 }
 
-// Caps and masks a page's scores, and returns the largest.
-KVPACK_INLINE float finish_scores(Query& query, int base, float softcap) {
+// Caps and masks a page's scores, and returns the largest of each lane.
+KVPACK_INLINE Floats finish_scores(Query& query, int base, float softcap) {
   const Range visible{query.visible.first - base, query.visible.last - base};
   if (softcap != 0 || visible.first > 0 || visible.last < kPageTokens) {
     for (int i = 0; i < kPageVectors; i++) {
@@ -55,33 +64,51 @@ KVPACK_INLINE float finish_scores(Query& query, int base, float softcap) {
     even = max(even, load<Floats>(query.scores + i * kLanes));
     odd = max(odd, load<Floats>(query.scores + (i + 1) * kLanes));
   }
-  return max_lanes(max(even, odd))[0];
+  return max(even, odd);
 }
 
-KVPACK_INLINE bool is_heavy(const Query& query, float peak) {
-  const float total_bits = load<int32_t>(&query.total) * 0x1p-23f - 127;  // log2, to within 0.09
-  return peak - query.top > total_bits - kHeavyShareBits;
-}
-
-// Turns the scores into weights relative to the largest score so far.
-KVPACK_INLINE void weigh(Query& query, float peak, int value_width) {
+// Brings `top` and `alarm` up to date for a page with this largest score, and tells whether the page is heavy.
+inline bool raise_top(Query& query, float peak, int value_width) {
+  const float total_bits = Ints(sum_lanes(query.total))[0] * 0x1p-23f - 127;  // log2, to within 0.09
+  const float heavy_above = query.top + total_bits - kHeavyShareBits;
   if (peak > query.top) {
     const Floats decay = exp2(splat(query.top - peak));
     for (int c = 0; c < value_width; c += kLanes) {
       store(query.sum + c, load<Floats>(query.sum + c) * decay);
       store(query.rotated_sum + c, load<Floats>(query.rotated_sum + c) * decay);
     }
-    query.total *= decay[0], query.top = peak;
+    query.total *= decay, query.top = peak;
   }
+  query.alarm = min(heavy_above, query.top + kHeadroomBits);
+  return peak > heavy_above;
+}
+
+// Turns the scores into weights.
+template <bool kPrecise>
+KVPACK_INLINE void weigh(Query& query) {
   const float top = query.top;
-  Floats total = {};
+  Floats total = query.total;
   KVPACK_UNROLL
   for (int i = 0; i < kPageVectors; i++) {
-    const Floats weights = exp2(load<Floats>(query.scores + i * kLanes) - top);
+    const Floats weights = exp2<kPrecise>(load<Floats>(query.scores + i * kLanes) - top);
     store(query.scores + i * kLanes, weights);
     total += weights;
   }
-  query.total += sum_lanes(total)[0];
+  query.total = total;
+}
+
+// Finishes the scores of a block of rows, and tells whether the page is heavy for any of them.
+KVPACK_INLINE bool review_scores(const Call& call, int base, Query* queries, int rows) {
+  Floats peaks[kBlockRows], excess = {};
+  for (int r = 0; r < rows; r++) {
+    peaks[r] = finish_scores(queries[r], base, call.options.softcap * kLog2E);
+    excess = max(peaks[r] - queries[r].alarm, excess);
+  }
+  bool heavy = false;
+  if (max_lanes(excess)[0] > 0) {
+    for (int r = 0; r < rows; r++) heavy |= raise_top(queries[r], max_lanes(peaks[r])[0], call.kv.values.width);
+  }
+  return heavy;
 }
 
 inline void attend_page(const Call& call, const Side& keys, const Side& values, int page, int next, Query* queries,
@@ -90,19 +117,15 @@ inline void attend_page(const Call& call, const Side& keys, const Side& values, 
   const Range range{max(queries[0].visible.first - base, 0), min(queries[rows - 1].visible.last - base, kPageTokens)};
   if (range.first >= range.last) return;
 
-  float peaks[kBlockRows];
-  bool fine = queries[0].total == 0;
+  bool fine = queries[0].top == kLowestScore;  // the first page is always heavy
   for (bool again = true; again;) {
     keys.read(page, next, range, fine, queries, rows);
-    bool heavy = false;
-    for (int r = 0; r < rows; r++) {
-      peaks[r] = finish_scores(queries[r], base, call.options.softcap * kLog2E);
-      heavy |= is_heavy(queries[r], peaks[r]);
-    }
+    const bool heavy = review_scores(call, base, queries, rows);
     again = heavy && !fine && keys.has_coarse_form(page);
     fine |= heavy;
   }
-  for (int r = 0; r < rows; r++) weigh(queries[r], peaks[r], call.kv.values.width);
+  const bool precise = fine || !values.has_coarse_form(page);
+  for (int r = 0; r < rows; r++) precise ? weigh<true>(queries[r]) : weigh<false>(queries[r]);
   values.read(page, next, range, fine, queries, rows);
 }
 
@@ -126,7 +149,7 @@ inline void attend(const Call& call, const Tile& tile, int first_page, int last_
     if (is_pack(kv.values.format) && has_codes(kv.values)) unrotate(query->rotated_sum, width);
     for (int c = 0; c < width; c += kLanes)
       store(partial + c, load<Floats>(query->sum + c) + load<Floats>(query->rotated_sum + c));
-    partial[width] = query->top, partial[width + 1] = query->total;
+    partial[width] = query->top, partial[width + 1] = sum_lanes(query->total)[0];
   }
 }
 

@@ -1,7 +1,7 @@
 // Writes the tokens of one page, in the bytes that kvpack/codecs defines.
 #pragma once
 
-#include "kernels/lanes-inl.h"
+#include "kernels/fp4_stages-inl.h"
 #include "kernels/rounding-inl.h"
 #include "kernels/statistics-inl.h"
 
@@ -44,19 +44,25 @@ inline uint8_t fp4_scale_byte(Format format, float peak, float static_scale) {
   return uint8_t((load<int32_t>(&needed) + 0x7FFFFF) >> 23);
 }
 
-inline void encode_fp4(const float* row, Format format, int width, float static_scale, int token, uint8_t* page) {
-  const int block = fp4_block(format);
-  uint8_t* const codes = page + token * width / 2;
-  uint8_t* scale_byte = page + code_bytes(format, width) + token * width / block;
-  for (int first = 0; first < width; first += block, scale_byte++) {
-    *scale_byte = fp4_scale_byte(format, largest_magnitude(row + first, block), static_scale);
-    const float scale = kBlockScales.of(format)[*scale_byte] * (format == Format::kNvfp4 ? static_scale : 1);
+inline void encode_fp4(const float* row, const Pool& pool, bool keys, float static_scale, int token, uint8_t* page) {
+  const Format format = pool.format;
+  const int width = pool.width, block = fp4_block(format), lanes = keys ? kPageTokens : width;
+  for (int first = 0; first < width; first += block) {
+    const uint8_t scale_bytes[kStrip] = {fp4_scale_byte(format, largest_magnitude(row + first, block), static_scale)};
+    page[code_bytes(format, width) + first / block * kPageTokens + token] = scale_bytes[0];
+    Floats scales[kStripVectors];
+    load_block_scales(format, scale_bytes, scales);
+    const float scale = scales[0][0] * (format == Format::kNvfp4 ? static_scale : 1);
     for (int c = first; c < first + block; c += kLanes) {
       Floats scaled = scale > 0 ? load<Floats>(row + c) / scale : Floats{};
       // Setting the last bit moves a tie away from zero, and carries no other number across one.
       if (format == Format::kMxBlock16) scaled = Floats(Uints(scaled) | 1);
-      const Uints code = round_to_minifloat<2, 1>(scaled, 6, 0);
-      for (int lane = 0; lane < kLanes; lane += 2) codes[(c + lane) / 2] = uint8_t(code[lane] | code[lane + 1] << 4);
+      const Uints codes = round_to_minifloat<2, 1>(scaled, 6, 0);
+      for (int i = 0; i < kLanes; i++) {
+        const int depth = keys ? c + i : token, lane = keys ? token : c + i, shift = depth & 4;
+        uint8_t& byte = page[(depth / 8 * lanes + lane) * 4 + depth % 4];
+        byte = uint8_t((byte & 0xF0 >> shift) | codes[i] << shift);
+      }
     }
   }
 }
@@ -135,7 +141,7 @@ inline void encode(const Call& call, bool keys, int sequence, int head, int inde
     if (pool.format == Format::kInt8) {
       encode_int8(row, keys, pool.width, token, page);
     } else if (is_fp4(pool.format)) {
-      encode_fp4(row, pool.format, pool.width, pool.scale[head], token, page);
+      encode_fp4(row, pool, keys, pool.scale[head], token, page);
     } else {
       store_row(pool.format, row, pool.width, pool.scale[head], page + token * pool.width * code_bits(pool.format) / 8);
     }

@@ -14,31 +14,14 @@ struct FloatRows {
   const uint8_t* first_row;
   int64_t stride;
   float scale;
-  uintptr_t ahead;              // what is read next
-  const uint8_t* block_scales;  // of FP4, for the whole page
-};
+  uintptr_t ahead;  // what is read next
 
-template <Format kFormat>
-struct RowReader {
-  const uint8_t *row, *block_scales;
-
-  RowReader() = default;
-  KVPACK_INLINE RowReader(const FloatRows& rows, int token)
-      : row(rows.first_row + (token - rows.range.first) * rows.stride),
-        block_scales(is_fp4(kFormat) ? rows.block_scales + token * (rows.width / fp4_block(kFormat)) : nullptr) {}
-
-  KVPACK_INLINE void read(int channel, Floats* out) const {
-    load_strip<kFormat>(row, channel, out);
-    if constexpr (is_fp4(kFormat)) {
-      const float scale = kBlockScales.of(kFormat)[block_scales[unsigned(channel) / fp4_block(kFormat)]];
-      for (int v = 0; v < kStripVectors; v++) out[v] *= scale;
-    }
-  }
+  const uint8_t* row(int token) const { return first_row + (token - range.first) * stride; }
 };
 
 // Sets the scores in the rows' range, and leaves the others.
 template <Format kFormat, int kRows>
-void score_floats(const FloatRows& rows, Query* queries) {
+void score_floats(const FloatRows rows, Query* queries) {
   constexpr int kTokens = kRows <= 2 ? 4 : kAccumulators / kBlockRows;
   const Range range = rows.range;
   const int width = rows.width;
@@ -46,22 +29,22 @@ void score_floats(const FloatRows& rows, Query* queries) {
   for (int i = range.first / kLanes; i * kLanes < range.last; i++) {
     Floats products[kRows][kLanes];
     for (int lane = 0; lane < kLanes; lane += kTokens) {
-      RowReader<kFormat> readers[kTokens];
+      const uint8_t* sources[kTokens];
       KVPACK_UNROLL
       for (int t = 0; t < kTokens; t++)
-        readers[t] = {rows, max(range.first, min(i * kLanes + lane + t, range.last - 1))};
+        sources[t] = rows.row(max(range.first, min(i * kLanes + lane + t, range.last - 1)));
       Floats sums[kRows][kTokens] = {};
       for (int channel = 0; channel < width; channel += kStrip) {
         read_ahead<kTokens * kStrip * code_bits(kFormat) / 8>(ahead);
         Floats keys[kTokens][kStripVectors];
         KVPACK_UNROLL
-        for (int t = 0; t < kTokens; t++) readers[t].read(channel, keys[t]);
+        for (int t = 0; t < kTokens; t++) load_strip<kFormat>(sources[t], channel, keys[t]);
         KVPACK_UNROLL
         for (int j = 0; j < kRows * kStripVectors; j++) {
           const int r = j % kRows, v = j / kRows;
-          const Floats query = in_register(load<Floats>(queries[r].plain + channel + v * kLanes));
+          const Floats query = load<Floats>(queries[r].plain + channel + v * kLanes);
           KVPACK_UNROLL
-          for (int t = 0; t < kTokens; t++) sums[r][t] = fma(keys[t][v], query, sums[r][t]);
+          for (int t = 0; t < kTokens; t++) add_product(sums[r][t], keys[t][v], query);
         }
       }
       KVPACK_UNROLL
@@ -77,7 +60,7 @@ void score_floats(const FloatRows& rows, Query* queries) {
 }
 
 template <Format kFormat, int kRows>
-void sum_floats(const FloatRows& rows, Query* queries) {
+void sum_floats(const FloatRows rows, Query* queries) {
   constexpr int kFitting = kAccumulators / (kStripVectors * (kRows == 3 ? 4 : kRows)),
                 kMost = kFitting < 4 ? kFitting : 4;
   const Range range = rows.range;
@@ -87,16 +70,16 @@ void sum_floats(const FloatRows& rows, Query* queries) {
     constexpr int kStrips = strips, kVectors = kStrips * kStripVectors;
     for (; channel + kStrips * kStrip <= rows.width; channel += kStrips * kStrip) {
       Floats sums[kRows][kVectors] = {};
-      for (int token = range.first; token < range.last; token++) {
+      const uint8_t* row = rows.first_row;
+      for (int64_t token = range.first; token < range.last; token++, row += rows.stride) {
         read_ahead<kStrips * kStrip * code_bits(kFormat) / 8>(ahead);
-        const RowReader<kFormat> reader(rows, token);
         Floats values[kVectors];
         KVPACK_UNROLL
-        for (int s = 0; s < kStrips; s++) reader.read(channel + s * kStrip, values + s * kStripVectors);
+        for (int s = 0; s < kStrips; s++) load_strip<kFormat>(row, channel + s * kStrip, values + s * kStripVectors);
         KVPACK_UNROLL
         for (int j = 0; j < kRows * kVectors; j++) {
           const int r = j / kVectors, v = j % kVectors;
-          sums[r][v] = fma(values[v], splat(queries[r].scores[token]), sums[r][v]);
+          add_product(sums[r][v], values[v], splat(queries[r].scores[token]));
         }
       }
       KVPACK_UNROLL

@@ -1,39 +1,30 @@
-// Conversions between float32 and the float formats of kvpack/codecs/floats.py and fp4.py, in registers.
+// Conversions between float32 and the float formats of kvpack/codecs/floats.py, in registers.
 #pragma once
 
 #include "kernels/math-inl.h"
 
 namespace kvpack::KVPACK_ISA {
 
-// The narrow formats are widened by moving their bits into a float16, which leaves them too small by this factor.
-constexpr float widening_factor(Format format) {
-  return format == Format::kFp8E4M3 ? 0x1p8f : is_fp4(format) ? 0x1p14f : 1;
-}
-
-template <int... kIndex>
-constexpr Words nibble_shifts(std::integer_sequence<int, kIndex...>) {
-  return Words{uint16_t(1 << (12 - 4 * (kIndex % 4)))...};
-}
+// e4m3 is widened by moving its bits into a float16, which leaves it too small by this factor.
+constexpr float kE4M3Factor = 0x1p8f;
 
 // The kStrip channels of a row that start at `channel`, without any scale.
 template <Format kFormat>
 KVPACK_INLINE void load_strip(const uint8_t* row, int channel, Floats* out) {
-  const uint8_t* at = row + unsigned(channel) * code_bits(kFormat) / 8;
+  const uint8_t* at = row + channel * (code_bits(kFormat) / 8);
   if constexpr (kFormat == Format::kFloat32) {
     for (int i = 0; i < kStripVectors; i++) out[i] = load<Floats>(at + 4 * kLanes * i);
   } else if constexpr (kFormat == Format::kBFloat16) {
-    for (int i = 0; i < kStripVectors; i++) out[i] = Floats(load_words(at + 2 * kLanes * i) << 16);
+    for (int i = 0; i < kStripVectors; i++) out[i] = Floats(load_high_words(at + 2 * kLanes * i));
   } else if constexpr (kFormat == Format::kFloat16) {
     widen_halves(load<Words>(at), out);
   } else if constexpr (kFormat == Format::kFp8E5M2) {
     widen_halves(load_bytes(at) << 8, out);
-  } else if constexpr (kFormat == Format::kFp8E4M3) {
+  } else {
+    static_assert(kFormat == Format::kFp8E4M3);
     // Bit 14 is a second copy of the sign. It is cleared, unless a carry from the NaN code reaches it.
     const Words bits = load_bytes(at) << 7;
     widen_halves(bits ^ ((bits + 0x80) & 0x4000), out);
-  } else {
-    constexpr Words kToTop = nibble_shifts(std::make_integer_sequence<int, kStrip>{});
-    widen_halves(Words(SignedWords(load_nibbles(at) * kToTop) >> 3) & 0x8E00, out);
   }
 }
 
@@ -90,23 +81,5 @@ inline void store_row(Format format, const float* numbers, int width, float scal
     if (format == Format::kFp8E5M2) store_codes<uint8_t>(row, c, round_to_minifloat<5, 2>(x / scale, 57344, 0x7F));
   }
 }
-
-// What each FP4 scale byte stands for.
-struct BlockScales {
-  float e4m3[256], e8m0[256];
-
-  constexpr BlockScales() : e4m3(), e8m0() {
-    double power = 0x1p-127;
-    for (int byte = 0; byte < 255; byte++, power *= 2) e8m0[byte] = float(power);
-    for (int byte = 0; byte < 127; byte++) {
-      e4m3[byte] = byte < 8 ? byte * 0x1p-9f : (8 + byte % 8) * 0x1p-10f * (1 << byte / 8);
-      e4m3[byte + 128] = -e4m3[byte];
-    }
-    e8m0[255] = e4m3[127] = e4m3[255] = kNaN;
-  }
-
-  constexpr const float* of(Format format) const { return format == Format::kNvfp4 ? e4m3 : e8m0; }
-};
-constexpr BlockScales kBlockScales;
 
 }  // namespace kvpack::KVPACK_ISA

@@ -11,6 +11,7 @@ struct IntegerPage {
   int width;
   const uint8_t* codes;
   uintptr_t ahead;  // the page that is read next
+  float static_scale;
 
   const uint8_t* scales() const { return codes + code_bytes(format, width); }
   const uint8_t* mean() const { return scales() + 2 * kPageTokens; }
@@ -20,7 +21,8 @@ struct IntegerPage {
     const uint8_t* from = scales();
     KVPACK_UNROLL
     for (int i = 0; i < kPageVectors; i++) {
-      out[i] = is_pack(format) ? Floats(load_words(from + 2 * kLanes * i) << 15) : load<Floats>(from + 4 * kLanes * i);
+      out[i] =
+          is_pack(format) ? Floats(load_high_words(from + 2 * kLanes * i) >> 1) : load<Floats>(from + 4 * kLanes * i);
     }
   }
 
@@ -51,7 +53,7 @@ KVPACK_INLINE void score_mean(const IntegerPage& page, const Query* queries, Flo
 
 // Sets all 64 scores.
 template <int kBits, bool kFine, int kRows>
-void score_integers(const IntegerPage& page, Query* queries) {
+void score_integers(const IntegerPage page, Query* queries) {
   constexpr int kVectors = lane_vectors(kRows), kStride = 4 * kPageTokens;
   constexpr auto kRounded = kFine ? &Query::fine : &Query::coarse;
   page.prefetch_scales(true);
@@ -79,28 +81,38 @@ void score_integers(const IntegerPage& page, Query* queries) {
   }
 }
 
+KVPACK_INLINE void hide_outside(Range range, Floats (&scales)[kPageVectors]) {
+  for (int i = 0; i < kPageVectors; i++) scales[i] = lanes_within(i, range) ? scales[i] : Floats{};
+}
+
+// Returns the largest of the products, lane by lane. They are never negative, and as bits NaN is the largest.
+KVPACK_INLINE Uints scale_probabilities(const Query& query, const Floats (&scales)[kPageVectors], float* products) {
+  Uints peak = {};
+  KVPACK_UNROLL
+  for (int i = 0; i < kPageVectors; i++) {
+    const Floats product = load<Floats>(query.scores + i * kLanes) * scales[i];
+    store(products + i * kLanes, product);
+    peak = max(peak, Uints(product));
+  }
+  return peak;
+}
+
 // Adds the values of the tokens in `range`. The scales of the others may be anything, even NaN.
 template <int kBits, bool kFine, int kRows>
-void sum_integers(const IntegerPage& page, Range range, Query* queries) {
+void sum_integers(const IntegerPage page, Range range, Query* queries) {
   constexpr Weights kWeights = kFine ? Weights::kWords : Weights::kUnsignedBytes;
   page.prefetch_scales(false);
   Floats scales[kPageVectors];
   page.load_scales(scales);
-  if (range.last - range.first < kPageTokens) {
-    for (int i = 0; i < kPageVectors; i++) scales[i] = lanes_within(i, range) ? scales[i] : Floats{};
-  }
+  if (range.last - range.first < kPageTokens) hide_outside(range, scales);
+  alignas(64) float weights[kRows][kPageTokens];
+  Floats steps[kRows];
+  KVPACK_UNROLL
+  for (int r = 0; r < kRows; r++) steps[r] = step_for<kWeights>(scale_probabilities(queries[r], scales, weights[r]));
   float offsets[kRows];
   KVPACK_UNROLL
   for (int r = 0; r < kRows; r++) {
-    alignas(64) float weights[kPageTokens];
-    Uints peak = {};
-    KVPACK_UNROLL
-    for (int i = 0; i < kPageVectors; i++) {
-      const Floats weight = load<Floats>(queries[r].scores + i * kLanes) * scales[i];
-      store(weights + i * kLanes, weight);
-      peak = max(peak, Uints(weight));  // never negative, and as bits NaN is the largest
-    }
-    round_weights<kWeights>(weights, kPageTokens, peak, queries[r].probabilities);
+    round_weights<kWeights>(weights[r], kPageTokens, steps[r], queries[r].probabilities);
     offsets[r] =
         page.zero_code() * queries[r].probabilities.sum - LaneDots<kBits, kWeights, 1, 1>::missing(kPageTokens / 4);
   }

@@ -49,11 +49,11 @@ KVPACK_INLINE Uints unpack_quad(const uint8_t* words, int64_t stride, int quad) 
 }
 
 // Dot products of kRows weight rows with kVectors vectors of lanes.
-template <int kBits, Weights kWeights, int kRows, int kVectors>
+template <int kBits, Weights kWeights, int kRows, int kVectors, bool kE2M1 = false>
 struct LaneDots {
   static constexpr bool kWidens = kNarrowSums && kWeights != Weights::kWords;
   // How many quads a 16-bit sum can take: twice the largest code times 255, that often, is under 2^16.
-  static constexpr int kRunQuads = kWidens ? 128 >> kBits : kMaxWidth;
+  static constexpr int kRunQuads = !kWidens ? kMaxWidth : kE2M1 ? 4 : 128 >> kBits;
   // Sums of unsigned weights use all 16 bits by starting at the most negative number.
   static constexpr uint32_t kStart = kWidens && kWeights == Weights::kUnsignedBytes ? 0x80008000 : 0;
   static constexpr int kHalves = kWeights == Weights::kWords ? 2 : 1;
@@ -105,7 +105,10 @@ struct LaneDots {
     for (int quad = 0; quad < kCount; quad++) {
       Uints code[kVectors];
       KVPACK_UNROLL
-      for (int v = 0; v < kVectors; v++) code[v] = unpack_quad<kBits>(codes + 4 * kLanes * v, stride, kFirst + quad);
+      for (int v = 0; v < kVectors; v++) {
+        code[v] = unpack_quad<kBits>(codes + 4 * kLanes * v, stride, kFirst + quad);
+        if (kE2M1) code[v] = e2m1_levels(code[v]);
+      }
       KVPACK_UNROLL
       for (int half = 0; half < kHalves; half++) {
         KVPACK_UNROLL
@@ -115,9 +118,9 @@ struct LaneDots {
           KVPACK_UNROLL
           for (int v = 0; v < kVectors; v++) {
             if constexpr (kWeights == Weights::kWords) {
-              run[r][v] = dot_words(run[r][v], Uints(half ? Ushorts(code[v]) >> 8 : Ushorts(code[v]) & 0xFF), weights);
+              dot_words(run[r][v], Uints(half ? Ushorts(code[v]) >> 8 : Ushorts(code[v]) & 0xFF), weights);
             } else {
-              run[r][v] = dot_bytes<kWeights == Weights::kSignedBytes>(run[r][v], code[v], weights);
+              dot_bytes<kWeights == Weights::kSignedBytes>(run[r][v], code[v], weights);
             }
           }
         }
@@ -130,7 +133,8 @@ struct LaneDots {
     for (int i = 0; i < kRows * kVectors; i++) {
       Uints& sum = sums[i / kVectors][i % kVectors];
       const Uints part = run[i / kVectors][i % kVectors];
-      sum = kWidens ? dot_words(sum, part, splat_bits(0x00010001)) : sum + part;
+      if (kWidens) dot_words(sum, part, splat_bits(0x00010001));
+      if (!kWidens) sum += part;
     }
   }
 

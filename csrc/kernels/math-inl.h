@@ -50,14 +50,6 @@ KVPACK_INLINE void read_ahead(uintptr_t& ahead) {
   ahead += kBytes;
 }
 
-// Keeps GCC from folding a load into each of the instructions that use it, which would make loads the bottleneck.
-KVPACK_INLINE Floats in_register(Floats x) {
-#ifdef __AVX2__
-  if constexpr (kLanes == 8) asm("" : "+x"(x));
-#endif
-  return x;
-}
-
 template <class Pattern, class Vector, int... kIndex>
 KVPACK_INLINE Vector shuffle(Vector a, Vector b, std::integer_sequence<int, kIndex...>) {
 #if defined(__clang__) || __GNUC__ >= 12
@@ -129,18 +121,19 @@ KVPACK_INLINE Floats sum_each(const Floats* vectors) {
   }
 }
 
-// 2^x for x <= 0, to 2e-7. Below 2^-63 it is exactly zero, so that slow subnormal numbers never arise.
+// 2^x for x < 64, to 2e-7 or, if not precise, 8e-5. Below 2^-63 it is exactly zero, so slow subnormals never arise.
+template <bool kPrecise = true>
 KVPACK_INLINE Floats exp2(Floats x) {
-  constexpr float kShift = 0x1p63f;
-  x = max(splat(-64), x);
+  constexpr float kTaylor[] = {
+      1, 6.93147181e-1f, 2.40226507e-1f, 5.55041087e-2f, 9.61812911e-3f, 1.33335581e-3f, 1.54035304e-4f};
+  constexpr float kCubic[] = {0.99992807f, 0.69326099f, 0.24261112f, 0.05517167f};
+  constexpr int kDegree = kPrecise ? 6 : 3;
+  const auto coefficient = [&](int i) { return splat((kPrecise ? kTaylor : kCubic)[i] * 0x1p63f); };
+  x = at_least(-64, x);
   const Floats rounded = x + (kRounder + 64), fraction = x - (rounded - (kRounder + 64));
-  Floats series = splat(1.54035304e-4f * kShift);
-  series = fma(series, fraction, splat(1.33335581e-3f * kShift));
-  series = fma(series, fraction, splat(9.61812911e-3f * kShift));
-  series = fma(series, fraction, splat(5.55041087e-2f * kShift));
-  series = fma(series, fraction, splat(2.40226507e-1f * kShift));
-  series = fma(series, fraction, splat(6.93147181e-1f * kShift));
-  series = fma(series, fraction, splat(kShift));
+  Floats series = coefficient(kDegree);
+  KVPACK_UNROLL
+  for (int i = kDegree - 1; i >= 0; i--) series = fma(series, fraction, coefficient(i));
   return series * Floats(Uints(rounded) << 23);
 }
 

@@ -26,7 +26,10 @@ struct Query {
   Rounded<kMaxWidth> coarse, fine;     // in the basis of the key codes
   alignas(64) float sum[kMaxWidth];    // of the values that are stored in the model's basis
   alignas(64) float rotated_sum[kMaxWidth];
-  float top, total;  // the largest score so far, and the sum of 2^(score - top)
+  float block_offsets[kMaxWidth / 16];  // what the fine weights of each FP4 block give with a key of zeros
+  Floats total;                         // its lanes add up to the sum of 2^(score - top)
+  float top;                            // near the largest score so far
+  float alarm;                          // a page with no score above this is light, and leaves `top` alone
   Range visible;
 };
 
@@ -38,21 +41,37 @@ struct PackWords {
   static constexpr int source(int i) { return i / 16 * 16 + i % 2 + (i & 2) * 4 + (i & 4); }
 };
 
-// `peak` has the largest magnitude among the numbers in its lanes. If that is NaN, so is the step.
-template <Weights kWeights, int kCount>
-KVPACK_INLINE void round_weights(const float* numbers, int count, Uints peak, Rounded<kCount>& out) {
-  // 14 bits are as many as a sum over 512 codes of 8 bits can take.
-  constexpr float kLargest = kWeights == Weights::kWords ? 16383 : kWeights == Weights::kSignedBytes ? 127 : 255;
+// 14 bits are as many as a sum over 512 codes of 8 bits can take.
+constexpr float largest_weight(Weights weights) {
+  return weights == Weights::kWords ? 16383 : weights == Weights::kSignedBytes ? 127 : 255;
+}
+
+// What one unit of weight is worth. `peak` has the largest magnitude among its lanes. If that is NaN, so is the step.
+template <Weights kWeights>
+KVPACK_INLINE Floats step_for(Uints peak) {
+  return Floats(max_lanes(peak)) * (1 / largest_weight(kWeights));
+}
+
+KVPACK_INLINE Floats inverse_of(Floats step) { return 1 / at_least(1e-36f, step); }
+
+// Rounds numbers[i] * factor(i) into slots, and returns the sum of the weights.
+template <Weights kWeights, class Factor>
+KVPACK_INLINE float round_weights(const float* numbers, int count, const Factor& factor, uint32_t* slots) {
   using Packing = std::conditional_t<kWeights == Weights::kWords, PackWords, PackBytes>;
-  const Floats largest = Floats(max_lanes(peak)), inverse = kLargest / max(splat(1e-33f), largest);
   Uints sum = {};
   for (int i = 0; i < count; i += kLanes) {
-    const Uints rounded = Uints(fma(load<Floats>(numbers + i), inverse, splat(kRounder)));
+    const Uints rounded = Uints(fma(load<Floats>(numbers + i), factor(i), splat(kRounder)));
     sum += rounded;
-    store(out.slots + i, shuffle<Packing>(Bytes(rounded), Bytes(rounded)));
+    store(slots + i, shuffle<Packing>(Bytes(rounded), Bytes(rounded)));
   }
-  out.step = largest[0] * (1 / kLargest);
-  out.sum = int32_t(sum_lanes(sum)[0] - count * kRounderBits);
+  return int32_t(sum_lanes(sum)[0] - count * kRounderBits);
+}
+
+template <Weights kWeights, int kCount>
+KVPACK_INLINE void round_weights(const float* numbers, int count, Floats step, Rounded<kCount>& out) {
+  const Floats inverse = inverse_of(step);
+  out.step = step[0];
+  out.sum = round_weights<kWeights>(numbers, count, [&](int) { return inverse; }, out.slots);
 }
 
 }  // namespace kvpack::KVPACK_ISA

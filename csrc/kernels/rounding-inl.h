@@ -100,9 +100,9 @@ class Rounder {
       for (int j = 0; j < c; j++) {
         KVPACK_UNROLL
         for (int n = 0; n < kStreams; n++) {
-          const Floats error = in_register(channels_[j][n]);
-          targets[n] = fma(error, splat(feedback[j]), targets[n]);
-          next_targets[n] = fma(error, splat(next_feedback[j]), next_targets[n]);
+          const Floats error = channels_[j][n];
+          add_product(targets[n], error, splat(feedback[j]));
+          add_product(next_targets[n], error, splat(next_feedback[j]));
         }
       }
       round_channel(c, targets, feedback[c]);

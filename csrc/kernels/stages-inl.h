@@ -2,11 +2,11 @@
 #pragma once
 
 #include "kernels/float_stages-inl.h"
-#include "kernels/integer_stages-inl.h"
+#include "kernels/fp4_stages-inl.h"
 
 namespace kvpack::KVPACK_ISA {
 
-constexpr bool is_integer(Format format) { return is_pack(format) || format == Format::kInt8; }
+constexpr bool is_integer(Format format) { return format >= Format::kInt8; }
 
 template <class Function>
 KVPACK_INLINE void with_rows(int rows, const Function& function) {
@@ -30,10 +30,8 @@ KVPACK_INLINE void with_precision(int bits, bool fine, const Function& function)
 
 template <Format kFormat = Format::kFloat32, class Function>
 KVPACK_INLINE void with_float_format(Format format, const Function& function) {
-  if constexpr (!is_integer(kFormat)) {
-    if (format == kFormat) return function(std::integral_constant<Format, kFormat>{});
-  }
-  if constexpr (kFormat < Format::kMxfp4)
+  if (format == kFormat) return function(std::integral_constant<Format, kFormat>{});
+  if constexpr (kFormat < Format::kFp8E5M2)
     with_float_format<static_cast<Format>(static_cast<int>(kFormat) + 1)>(format, function);
 }
 
@@ -50,9 +48,9 @@ class Side {
         head_(head),
         coded_(coded_before(pool_, span_)) {}
 
-  // Whether the page is read in two precisions.
+  // Whether the page can be read with bytes as weights.
   bool has_coarse_form(int page) const {
-    return is_pack(pool_.format) && code_bits(pool_.format) < 8 && page * kPageTokens < coded_;
+    return code_bits(pool_.format) < 8 && !(keys_ && is_fp4(pool_.format)) && page * kPageTokens < coded_;
   }
 
   // Scores the keys, or sums the values, of the tokens in `range`. `next` is the page that will be read after this one.
@@ -68,14 +66,13 @@ class Side {
     for (const Range tokens : {part(0, sinks), part(coded, stored)}) {
       if (tokens.first >= tokens.last) continue;
       const uint8_t* first = exact_row_of(pool_, span_, head_, base + tokens.first);
-      read_floats({pool_.exact.type, pool_.width, tokens, first, pool_.exact.token_stride, 1,
-                   after_exact(base + tokens.first), nullptr},
-                  queries, rows);
+      read_floats(
+          {pool_.exact.type, pool_.width, tokens, first, pool_.exact.token_stride, 1, after_exact(base + tokens.first)},
+          queries, rows);
     }
     if (const Range tokens = part(stored, kPageTokens); tokens.first < tokens.last) {
       const uint8_t* first = row_of(chunk_, span_, head_, tokens.first - stored);
-      read_floats({chunk_.type, pool_.width, tokens, first, chunk_.token_stride, 1, uintptr_t(first), nullptr}, queries,
-                  rows);
+      read_floats({chunk_.type, pool_.width, tokens, first, chunk_.token_stride, 1, uintptr_t(first)}, queries, rows);
     }
   }
 
@@ -84,22 +81,26 @@ class Side {
     const Format format = pool_.format;
     const uint8_t* codes = page_of(kv_, pool_, sequence_, head_, page);
     const uintptr_t ahead = uintptr_t(page_of(kv_, pool_, sequence_, head_, next));
-    if (is_integer(format)) {
-      const IntegerPage view{format, pool_.width, codes, ahead};
+    const bool scaled = format == Format::kFp8E4M3 || format == Format::kFp8E5M2 || format == Format::kNvfp4;
+    const float scale = scaled ? pool_.scale[head_] : 1;
+    const IntegerPage integers{format, pool_.width, codes, ahead, scale};
+    if (is_fp4(format)) {
+      with_rows(rows, [&](auto count) {
+        if (keys_) return score_fp4<count>(integers, queries);
+        fine ? sum_fp4<true, count>(integers, tokens, queries) : sum_fp4<false, count>(integers, tokens, queries);
+      });
+    } else if (is_integer(format)) {
       with_precision(code_bits(format), fine, [&](auto bits, auto precise) {
         with_rows(rows, [&](auto count) {
-          keys_ ? score_integers<bits, precise, count>(view, queries)
-                : sum_integers<bits, precise, count>(view, tokens, queries);
+          if (keys_) return score_integers<bits, precise, count>(integers, queries);
+          sum_integers<bits, precise, count>(integers, tokens, queries);
         });
       });
-      return;
+    } else {
+      const int stride = pool_.width * code_bits(format) / 8;
+      const float unit = format == Format::kFp8E4M3 ? scale * kE4M3Factor : scale;
+      read_floats({format, pool_.width, tokens, codes + tokens.first * stride, stride, unit, ahead}, queries, rows);
     }
-    const bool scaled = format == Format::kFp8E4M3 || format == Format::kFp8E5M2 || format == Format::kNvfp4;
-    const float scale = widening_factor(format) * (scaled ? pool_.scale[head_] : 1);
-    const int all_codes = code_bytes(format, pool_.width), stride = all_codes / kPageTokens;
-    for (int at = all_codes; at < page_bytes(format, pool_.width, keys_); at += 64) prefetch(ahead + at);
-    read_floats({format, pool_.width, tokens, codes + tokens.first * stride, stride, scale, ahead, codes + all_codes},
-                queries, rows);
   }
 
   void read_floats(const FloatRows& source, Query* queries, int rows) const {

@@ -25,24 +25,27 @@ KVPACK_INLINE void widen_halves(Words halves, Floats* out) {
   out[0] = _mm512_maskz_cvtph_ps(kAllLanes, __m256i(halves));
 }
 
-KVPACK_INLINE Uints load_words(const void* from) {
-  return Uints(_mm512_maskz_cvtepu16_epi32(kAllLanes, load<__m256i>(from)));
+KVPACK_INLINE Uints load_high_words(const void* from) {
+  return Uints(_mm512_maskz_cvtepu16_epi32(kAllLanes, load<__m256i>(from))) << 16;
 }
 
-KVPACK_INLINE Words load_nibbles(const void* from) {
-  const __m256i order =
-      _mm256_setr_epi64x(0x0100010001000100, 0x0302030203020302, 0x0504050405040504, 0x0706070607060706);
-  return Words(_mm256_shuffle_epi8(_mm256_set1_epi64x(load<int64_t>(from)), order));
+KVPACK_INLINE Uints e2m1_levels(Uints codes) {
+  return Uints(_mm512_shuffle_epi8(load<__m512i>(kE2M1Levels), __m512i(codes)));
 }
+
+KVPACK_INLINE Floats at_least(float floor, Floats x) {
+  return _mm512_maskz_max_ps(kAllLanes, _mm512_set1_ps(floor), x);
+}
+KVPACK_INLINE void add_product(Floats& sum, Floats a, Floats b) { sum = fma(a, b, sum); }
 
 template <bool kSigned>
-KVPACK_INLINE Uints dot_bytes(Uints sum, Uints codes, Uints weights) {
-  return Uints(kSigned ? _mm512_dpbusd_epi32(__m512i(sum), __m512i(codes), __m512i(weights))
-                       : _mm512_dpbusd_epi32(__m512i(sum), __m512i(weights), __m512i(codes)));
+KVPACK_INLINE void dot_bytes(Uints& sum, Uints codes, Uints weights) {
+  sum = Uints(kSigned ? _mm512_dpbusd_epi32(__m512i(sum), __m512i(codes), __m512i(weights))
+                      : _mm512_dpbusd_epi32(__m512i(sum), __m512i(weights), __m512i(codes)));
 }
 
-KVPACK_INLINE Uints dot_words(Uints sum, Uints a, Uints b) {
-  return Uints(_mm512_dpwssd_epi32(__m512i(sum), __m512i(a), __m512i(b)));
+KVPACK_INLINE void dot_words(Uints& sum, Uints a, Uints b) {
+  sum = Uints(_mm512_dpwssd_epi32(__m512i(sum), __m512i(a), __m512i(b)));
 }
 
 }  // namespace kvpack::KVPACK_ISA

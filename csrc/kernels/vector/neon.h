@@ -13,28 +13,30 @@ constexpr bool kNarrowSums = false;
 namespace kvpack::KVPACK_ISA {
 
 KVPACK_INLINE Floats fma(Floats a, Floats b, Floats c) { return vfmaq_f32(c, a, b); }
-KVPACK_INLINE Uints load_words(const void* from) { return vmovl_u16(load<uint16x4_t>(from)); }
+KVPACK_INLINE Uints load_high_words(const void* from) { return vshll_n_u16(load<uint16x4_t>(from), 16); }
 KVPACK_INLINE Words load_bytes(const void* from) { return Words(vmovl_s8(load<int8x8_t>(from))); }
 
-KVPACK_INLINE Words load_nibbles(const void* from) {
-  const uint32_t pair = load<uint32_t>(from);
-  return vcombine_u16(vdup_n_u16(pair & 0xFFFF), vdup_n_u16(pair >> 16));
+KVPACK_INLINE Uints e2m1_levels(Uints codes) {
+  return Uints(vqtbl1q_u8(load<uint8x16_t>(kE2M1Levels), uint8x16_t(codes)));
 }
+KVPACK_INLINE Floats at_least(float floor, Floats x) { return vmaxq_f32(vdupq_n_f32(floor), x); }
 
 KVPACK_INLINE void widen_halves(Words halves, Floats* out) {
   out[0] = vcvt_f32_f16(vget_low_f16(vreinterpretq_f16_u16(halves)));
   out[1] = vcvt_high_f32_f16(vreinterpretq_f16_u16(halves));
 }
 
+KVPACK_INLINE void add_product(Floats& sum, Floats a, Floats b) { sum = fma(a, b, sum); }
+
 template <bool kSigned>
-KVPACK_INLINE Uints dot_bytes(Uints sum, Uints codes, Uints weights) {
-  if (kSigned) return Uints(vdotq_s32(int32x4_t(sum), int8x16_t(codes), int8x16_t(weights)));
-  return vdotq_u32(sum, uint8x16_t(codes), uint8x16_t(weights));
+KVPACK_INLINE void dot_bytes(Uints& sum, Uints codes, Uints weights) {
+  sum = kSigned ? Uints(vdotq_s32(int32x4_t(sum), int8x16_t(codes), int8x16_t(weights)))
+                : vdotq_u32(sum, uint8x16_t(codes), uint8x16_t(weights));
 }
 
-KVPACK_INLINE Uints dot_words(Uints sum, Uints a, Uints b) {
+KVPACK_INLINE void dot_words(Uints& sum, Uints a, Uints b) {
   const int16x8_t left = int16x8_t(a), right = int16x8_t(b);
-  return sum + Uints(vpaddq_s32(vmull_s16(vget_low_s16(left), vget_low_s16(right)), vmull_high_s16(left, right)));
+  sum += Uints(vpaddq_s32(vmull_s16(vget_low_s16(left), vget_low_s16(right)), vmull_high_s16(left, right)));
 }
 
 }  // namespace kvpack::KVPACK_ISA

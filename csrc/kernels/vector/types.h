@@ -3,9 +3,11 @@
 //   kAccumulators    how many vectors a loop may accumulate in without spilling
 //   kNarrowSums      whether byte dot products accumulate in 16 bits, and so have to be widened in time
 //   fma              a * b + c
-//   load_words       kLanes 16-bit numbers, extended with zeros
+//   add_product      the same, onto an accumulator of an inner loop
+//   load_high_words  kLanes 16-bit numbers, each in the high half of a lane
 //   load_bytes       kStrip bytes, extended with their signs
-//   load_nibbles     kStrip / 4 16-bit numbers, each repeated four times
+//   e2m1_levels      looks each byte up in kE2M1Levels
+//   at_least         the larger of a number and each lane, which stays NaN if it is
 //   widen_halves     kStrip float16 numbers as floats
 //   dot_bytes        adds to each lane the dot product of its 4 codes (under 128) and 4 signed or unsigned weights.
 //                    With kNarrowSums, each half of the lane gets two of the products, wrapping around.
@@ -29,6 +31,15 @@ using Bytes = uint8_t __attribute__((vector_size(4 * kLanes)));
 using Words = uint16_t __attribute__((vector_size(2 * kStrip)));
 using SignedWords = int16_t __attribute__((vector_size(2 * kStrip)));
 constexpr int kStripVectors = kStrip / kLanes;
+
+// Twice the value of each E2M1 code, plus kE2M1Zero, once for each 16 bytes of the widest vector.
+constexpr int kE2M1Zero = 12;
+constexpr uint8_t kE2M1Levels[4][16] = {
+    {12, 13, 14, 15, 16, 18, 20, 24, 12, 11, 10, 9, 8, 6, 4, 0},
+    {12, 13, 14, 15, 16, 18, 20, 24, 12, 11, 10, 9, 8, 6, 4, 0},
+    {12, 13, 14, 15, 16, 18, 20, 24, 12, 11, 10, 9, 8, 6, 4, 0},
+    {12, 13, 14, 15, 16, 18, 20, 24, 12, 11, 10, 9, 8, 6, 4, 0},
+};
 
 template <class T>
 KVPACK_INLINE T load(const void* from) {

@@ -1,8 +1,8 @@
 """nvfp4, fp4_mx_block16 and mxfp4: E2M1 numbers in blocks that share a scale byte.
 
-A page is [64 tokens][width / 2] code bytes, with the even channel in the low nibble, then [64 tokens][width / block]
-scale bytes. Codes 0-7 stand for 0, 0.5, 1, 1.5, 2, 3, 4 and 6, and bit 3 is the sign. E2M1 has no NaN, so a block that
-is not finite gets a NaN scale.
+A page is the 4-bit codes in the order of `lanes.py`, then [width / block][64 tokens] scale bytes: the engines' numbers,
+arranged for integer dot products. Codes 0-7 stand for 0, 0.5, 1, 1.5, 2, 3, 4 and 6, and bit 3 is the sign. E2M1 has
+no NaN, so a block that is not finite gets a NaN scale.
 """
 
 from abc import abstractmethod
@@ -12,6 +12,7 @@ from torch import Tensor
 
 from kvpack.codecs.base import Codec, PageContext, join_bytes, reinterpret
 from kvpack.codecs.floats import saturating_cast
+from kvpack.codecs.lanes import pack_codes, unpack_codes
 from kvpack.pages import PAGE_TOKENS
 
 MAGNITUDES = (0.0, 0.5, 1.0, 1.5, 2.0, 3.0, 4.0, 6.0)
@@ -46,21 +47,21 @@ class Fp4Codec(Codec):
         scale_bytes = torch.where(amax.isfinite(), self.scale_bytes(amax, context), self.nan_scale).to(torch.uint8)
         scales = self.scales(scale_bytes, context)[..., None]
         codes = round_to_e2m1(torch.where(scales > 0, blocks / scales, 0), self.ties_away).flatten(-2)
-        return [codes[..., 0::2] | codes[..., 1::2] << 4, scale_bytes]
+        return [codes, scale_bytes]
 
     def dequantize(self, fields: list[Tensor], context: PageContext) -> Tensor:
-        pairs, scale_bytes = fields
-        codes = torch.stack([pairs & 15, pairs >> 4], -1).flatten(-2)
+        codes, scale_bytes = fields
         magnitudes = torch.tensor(MAGNITUDES, dtype=torch.float32, device=codes.device)
         levels = torch.cat([magnitudes, -magnitudes])[codes.long()]
         return (levels.unflatten(-1, (-1, self.block)) * self.scales(scale_bytes, context)[..., None]).flatten(-2)
 
     def to_bytes(self, fields: list[Tensor], context: PageContext) -> Tensor:
-        return join_bytes(*fields)
+        codes, scale_bytes = fields
+        return join_bytes(pack_codes(codes, 4, context.side), scale_bytes.mT)
 
     def from_bytes(self, pages: Tensor, context: PageContext) -> list[Tensor]:
-        sizes = [PAGE_TOKENS * context.width // 2, PAGE_TOKENS * context.width // self.block]
-        return [part.unflatten(-1, (PAGE_TOKENS, -1)) for part in pages.split(sizes, -1)]
+        codes, scale_bytes = pages.tensor_split([PAGE_TOKENS * context.width // 2], -1)
+        return [unpack_codes(codes, 4, context.side, context.width), scale_bytes.unflatten(-1, (-1, PAGE_TOKENS)).mT]
 
 
 class Nvfp4Codec(Fp4Codec):
