@@ -1,8 +1,11 @@
 """The plan is made once: the layers of a running model store what it says."""
 
+import json
+import shlex
+
 import pytest
-from support.configs import compressed
-from support.generation import generate
+from support.configs import compressed, run_command
+from support.generation import generate, letter_tokenizer
 from support.tiny_models import tiny_model, token_ids
 
 import kvpack
@@ -22,4 +25,15 @@ def test_a_compressed_tensors_directive_down_to_the_layers(monkeypatch, kernels)
     output = generate(model, token_ids(1, 10), new=2)
     expected = "float32" if kernels == "portable" else "fp8_e4m3"
     assert (plan.kv_cache_dtype, plan.checkpoint_directive) == (expected, "fp8_e4m3")
-    assert {(layer.format.name, layer.store.backend) for layer in output.cache.layers} == {(expected, plan.backend)}
+    assert {(layer.store.config.format.name, layer.store.backend) for layer in output.cache.layers} == {
+        (expected, plan.backend)
+    }
+
+
+def test_the_printed_command_runs_the_plan(tmp_path, capsys):
+    tiny_model("llama").save_pretrained(tmp_path)
+    letter_tokenizer().save_pretrained(tmp_path)
+    flags = ("--devices", "cpu", "--kv-cache-dtype", "pack4,0:int8", "--json")
+    _, *words = shlex.split(json.loads(run_command(capsys, "plan", tmp_path, *flags)[1])["command"])
+    code, out, _ = run_command(capsys, *words, "--max-new-tokens", 2, "--device", "cpu", "--json")
+    assert code == 0 and json.loads(out)["kv_cache_dtype"] == "pack4,0:int8"

@@ -54,9 +54,12 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     add("--devices", help="the visible devices in order, such as 2xV100,T4 or sm_90 or gfx942 or cpu (default: detect)")
     add("--kv-cache-dtype", default="auto", metavar="FORMAT", help="auto (default), a format, or a plan file")
     add("--engine", default="kvpack", metavar="NAME", help="kvpack (default), vllm or sglang")
-    for kind in ("tensor", "pipeline", "data"):
-        help_text = "with a parallel size, only the first devices take part" if kind == "tensor" else None
-        add(f"--{kind}-parallel-size", type=positive_int, metavar="N", help=help_text or f"the {kind} parallel size")
+    for kind, meaning in (
+        ("tensor", "devices that share each layer's heads; with any size, only the first devices take part"),
+        ("pipeline", "stages that the layers are split into"),
+        ("data", "copies of the model"),
+    ):
+        add(f"--{kind}-parallel-size", type=positive_int, metavar="N", help=meaning)
     add("--without", action="append", metavar="LIBRARY", help="a library that the engine lacks, such as flashinfer")
     add("--dtype", default="auto", help="what the model runs in: auto (default), float16, bfloat16 or float32")
     add("--revision", help="a branch, tag or commit of a hub model")

@@ -38,6 +38,8 @@ def download(repository: str, filename: str, revision: str | None) -> str | None
             cause = f"The model {name} is gated. Accept its terms on the hub, then run `hf auth login`."
         elif isinstance(error, errors.RepositoryNotFoundError):
             cause = f"The model {name} was not found: it is no local path, and on the hub it is missing or private."
+        elif isinstance(error, errors.OfflineModeIsEnabled):
+            cause = f"The model {name} is neither a local path nor cached, and HF_HUB_OFFLINE keeps the hub offline."
         elif status == 404:
             return None
         elif status in (401, 403):

@@ -87,7 +87,7 @@ def _route_or_refuse(engine: Engine, situation: Situation, spec: CacheSpec) -> R
         working = [other.name for other, _ in runnable_formats(engine, situation)]
         advice = f"These would work: {', '.join(working)}." if working else "No other format would work either."
         raise ValueError(
-            f"{engine.title} {engine.version} cannot run a {spec.name} cache on "
+            f"{engine.title} {engine.version} cannot run {spec.name} on "
             f"{describe_devices(situation.rig.devices)}: {error}. {advice}"
         ) from None
 

@@ -23,9 +23,7 @@ class Kvpack(Engine):
         return ["kvpack", "generate", model, *args, "--prompt", "Hello"]
 
     def route(self, situation: Situation, spec: CacheSpec) -> Route:
-        route = Route(STOCK, ["--kv-cache-dtype", spec.name])
-        if situation.saved_dtype not in (None, situation.model_dtype):
-            route.args += ["--dtype", situation.model_dtype]
+        route = Route(STOCK, ["--kv-cache-dtype", spec.name, "--dtype", situation.model_dtype])
         for layer, stored in situation.stored(spec):
             _check_codec(stored)
             if not (reasons := stored.why_not(layer.key_dim, layer.value_dim)):
