@@ -15,8 +15,15 @@ from kvpack.methods import LayerFormat
 from kvpack.notices import logger
 from kvpack.pages import SINK_TOKENS
 
-RUINOUS_ERROR = 0.5
+# Errors are relative to the size of a layer's attention output. On SmolLM2 and GPT-2, the worst layer stays under 0.15
+# in fp8_e4m3, 0.35 in pack2 and 0.5 in nvfp4. Between these two limits, it takes a known cause to raise the alarm.
 HELD_ERROR = 0.2
+RUINOUS_ERROR = 0.6
+# Those models' keys stay under these multiples of a typical channel's spread. A few tokens understate it.
+OUTLIER_SPREADS = 20
+OFFSET_SPREADS = 36
+#: Under this, FP8 has only subnormal numbers left for most values.
+SMALLEST_PEAK = 2**-4
 #: Smallest first. The advice is the first that holds every failing layer.
 REMEDIES = ("pack4", "pack8", "bfloat16", "float32")
 
@@ -73,8 +80,9 @@ class RuinCheck:
             else:
                 out = cache.attend(q[:, :, -_query_count(tokens) :], options)[row : row + 1]
                 error = _error(out, chunk, options)
-            if error > RUINOUS_ERROR:
-                self._failures[cache.config.layer] = _examine(cache.config, chunk, options, error)
+            if error > HELD_ERROR and ((cause := _cause(cache.config, chunk)) or error > RUINOUS_ERROR):
+                remedies = _remedies(cache.config, chunk, options)
+                self._failures[cache.config.layer] = Failure(cache.config.format.name, error, cause, remedies)
         if cache.config.layer == self._last_layer:
             self._conclude()
 
@@ -129,38 +137,38 @@ def _trial_error(config: LayerConfig, chunk: Sequence[Tensor], options: Attentio
         layer=config.layer,
         calibration=config.calibration,
     )
-    cache.step(q, k, v, options)
+    cache.append(k, v, queries=q)
     return _error(cache.attend(q[:, :, -_query_count(tokens) :], options), (q, k, v), options)
 
 
-def _examine(config: LayerConfig, chunk: Sequence[Tensor], options: AttentionOptions, error: float) -> Failure:
-    formats = [LayerFormat.parse(name) for name in REMEDIES]
-    errors = {
-        entry.name: _trial_error(replace(config, format=entry), chunk, options)
-        for entry in formats
-        if entry != config.format and not entry.why_not(config.key_dim, config.value_dim)
-    }
-    remedies = {name: error for name, error in errors.items() if error <= HELD_ERROR}
-    return Failure(config.format.name, error, _cause(config, chunk[1][0].float(), chunk[2][0].float()), remedies)
+def _remedies(config: LayerConfig, chunk: Sequence[Tensor], options: AttentionOptions) -> dict[str, float]:
+    errors = {}
+    for entry in map(LayerFormat.parse, REMEDIES):
+        if entry != config.format and not entry.why_not(config.key_dim, config.value_dim):
+            errors[entry.name] = _trial_error(replace(config, format=entry), chunk, options)
+    return {name: error for name, error in errors.items() if error <= HELD_ERROR}
 
 
-def _cause(config: LayerConfig, k: Tensor, v: Tensor) -> str | None:
-    """`k` and `v` are [kv_heads, tokens, width]."""
-    for method, rows, scale in zip(
-        (config.format.keys, config.format.values), (k, v), config.static_scales(), strict=True
-    ):
+def _cause(config: LayerConfig, chunk: Sequence[Tensor]) -> str | None:
+    """A trait of the rows that this format is known to suffer from."""
+    k, v = (rows[0].float() for rows in chunk[1:])
+    methods = (config.format.keys, config.format.values)
+    for method, rows, scale in zip(methods, (k, v), config.static_scales(), strict=True):
         peak = rows.abs().amax((1, 2)).cpu() / (scale if method.static_scale else 1)
         if (peak > _LARGEST_CODE.get(method.name, torch.inf)).any():
             return "saturation"
-        if method.static_scale and (peak < 2**-4).any():
+        if method.static_scale and (peak < SMALLEST_PEAK).any():
             return "a static scale that is far too large"
-    k = k[:, SINK_TOKENS:]
-    spread = k.std(1)
-    if (k.mean(1).abs().amax(1) > 10 * spread.mean(1)).any():
-        return "large offsets in the keys"
-    if (spread.amax(1) > 8 * spread.median(1).values).any():
+    if config.format.keys.statistics:
+        return None
+    spread, offset = torch.std_mean(k[:, SINK_TOKENS:], 1)
+    doubt = 2 if k.shape[1] < 4 * SHORTEST_PROMPT else 1
+    shares_scales = not config.format.keys.name.startswith("fp8")
+    if shares_scales and (spread.amax(1) > doubt * OUTLIER_SPREADS * spread.median(1).values).any():
         return "outlier channels in the keys"
-    return None
+    return (
+        "large offsets in the keys" if (offset.abs().amax(1) > doubt * OFFSET_SPREADS * spread.mean(1)).any() else None
+    )
 
 
 def _warning(failures: dict[int, Failure]) -> str:

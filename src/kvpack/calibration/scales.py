@@ -23,7 +23,8 @@ class Scales:
     ignored: dict[str, list[str]] = field(default_factory=dict)
 
     def ignore(self, name: str, why: str) -> None:
-        self.ignored.setdefault(why, []).append(name)
+        if name not in self.ignored.setdefault(why, []):
+            self.ignored[why].append(name)
 
 
 def checked_scale(value: Any, kv_heads: int, where: str) -> Tensor:

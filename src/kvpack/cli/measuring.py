@@ -19,7 +19,7 @@ SHORTEST_PROMPT = 24
 
 
 def add_measuring_arguments(parser: argparse.ArgumentParser, passages: int, steps: int | None) -> None:
-    add_model_arguments(parser)
+    add_model_arguments(parser, default_dtype="float32 on a CPU, and the checkpoint's on a GPU")
     parser.add_argument(
         "--text",
         metavar="FILE",

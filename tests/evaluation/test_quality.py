@@ -1,0 +1,45 @@
+"""The quality of the formats on a real model, through the kernels."""
+
+import pytest
+from support.measuring import SMOL, plant_outlier_channels
+from support.shared import shared_path
+
+from kvpack.evaluation.baselines import BASELINES
+from kvpack.evaluation.evaluate import Candidate, evaluate
+from kvpack.evaluation.passages import Text, cut_passages
+from kvpack.integrations.transformers.loading import load_model
+from kvpack.methods import CacheSpec
+
+pytestmark = pytest.mark.real_model
+
+
+def mean_kl(model, passages, steps, names, baselines=()):
+    candidates = [*(Candidate(CacheSpec.parse(name)) for name in names), *baselines]
+    return {result.kv_cache_dtype: result.kl_mean.value for result in evaluate(model, passages, steps, candidates)[1]}
+
+
+def measure(text, context, steps, most):
+    model, tokenizer = load_model(SMOL, "float32", "cpu")
+    passages = cut_passages(text, tokenizer, context=context, limit=None, most=most)
+    kl = mean_kl(model, passages, steps, ["fp8", "pack8", "pack4", "pack3", "pack2"], BASELINES)
+    return kl | {"pack4 with outliers": mean_kl(plant_outlier_channels(model), passages, steps, ["pack4"])["pack4"]}
+
+
+def test_one_short_passage():
+    """So few tokens are noisy, so pack4 gets more room here than in the published protocol."""
+    kl = measure(Text.held_out(), context=512, steps=96, most=1)
+    assert kl["pack4"] < kl["fp8_e4m3"] / 4
+    assert kl["pack3"] < kl["fp8_e4m3"]
+    assert kl["pack2"] < kl["q4_0"]
+    assert kl["pack8"] < kl["q8_0"] / 4
+    assert kl["pack4 with outliers"] < 1.5 * kl["pack4"]
+
+
+@pytest.mark.slow
+def test_the_published_protocol():
+    kl = measure(Text.read(shared_path("data/wikitext-2-valid.txt")), context=2048, steps=192, most=6)
+    assert kl["pack4"] < kl["fp8_e4m3"] / 6.5
+    assert kl["pack3"] < kl["fp8_e4m3"]
+    assert kl["pack2"] < kl["q4_0"]
+    assert kl["pack8"] < kl["q8_0"] / 4
+    assert kl["pack4 with outliers"] < 1.5 * kl["pack4"]

@@ -1,0 +1,106 @@
+"""The shortcuts of evaluation must give what a user's own decoding gives."""
+
+import pytest
+import torch
+from support.measuring import small_model
+from support.tiny_models import tiny_model, token_ids
+from transformers import DynamicCache
+
+import kvpack
+from kvpack.evaluation.baselines import BASELINES
+from kvpack.evaluation.estimates import divergence
+from kvpack.evaluation.evaluate import Candidate, evaluate
+from kvpack.evaluation.replay import Replay, unquantized
+from kvpack.evaluation.sensitivity import measured_harm
+from kvpack.evaluation.stores import SimulatedCache
+from kvpack.methods import CacheSpec
+
+PROMPT, STEPS = 170, 40  # a page is sealed during the steps
+IDS = token_ids(1, PROMPT + STEPS)
+TOKENS = IDS[0].tolist()
+
+
+@torch.no_grad()
+def decoded(model, cache):
+    model(IDS[:, :PROMPT], cache=cache)
+    return torch.cat([model(token, cache=cache).logits[0] for token in IDS[:, PROMPT:].split(1, 1)])
+
+
+def check_replay_equals_decoding(model, name, in_one_pass):
+    exact = decoded(model, DynamicCache(config=model.config))
+    plan = kvpack.enable(model, name)
+    real = decoded(model, kvpack.PackedCache(model.config, plan))
+    with torch.no_grad(), unquantized(model):
+        replay = Replay(model, TOKENS[:PROMPT])
+        replayed_exact = replay.logits(replay.fork(), TOKENS[PROMPT:])
+        replayed = replay.logits(replay.fork(Candidate(plan.spec).store), TOKENS[PROMPT:])
+    assert replay.in_one_pass == in_one_pass
+    torch.testing.assert_close(replayed_exact, exact, atol=1e-3, rtol=0)
+    # A matrix product sums in another order for one row than for many, which flips a rounding here and there.
+    assert divergence(real, replayed).mean() < 0.01 * divergence(exact, real).mean()
+
+
+@pytest.mark.parametrize("name", ["fp8", "nvfp4", "pack4", "pack3,1:int8/pack2"])
+def test_one_pass_equals_decoding_through_enable(name):
+    check_replay_equals_decoding(small_model(), name, in_one_pass=True)
+
+
+@pytest.mark.parametrize(
+    ("model_type", "in_one_pass"),
+    [
+        *((model_type, True) for model_type in ("gpt2", "gemma2", "gpt_oss", "llama4_text")),
+        *((model_type, False) for model_type in ("qwen3_next", "deepseek_v3", "gemma3n_text", "bloom")),
+    ],
+)
+def test_other_architectures(model_type, in_one_pass):
+    check_replay_equals_decoding(tiny_model(model_type), "nvfp4", in_one_pass)
+
+
+@torch.no_grad()
+def test_the_figures_are_those_of_plain_decoding():
+    model = small_model()
+    exact = model(IDS).logits[0, PROMPT:].log_softmax(-1)
+    reference, [result] = evaluate(model, [TOKENS], STEPS, [Candidate(CacheSpec.parse("pack2"))])
+    kvpack.enable(model, "pack2")
+    real = decoded(model, cache := kvpack.PackedCache(model.config, "pack2")).log_softmax(-1)
+
+    kl = (exact.exp() * (exact - real)).sum(-1)
+    perplexity, exact_perplexity = (
+        x[range(STEPS - 1), TOKENS[PROMPT + 1 :]].mean().neg().exp().item() for x in (real, exact)
+    )
+    assert result.kl_mean.value == pytest.approx(kl.mean().item(), rel=0.02)
+    assert result.kl_p99.value == pytest.approx(kl.quantile(0.99).item(), rel=0.05)
+    assert result.top_token_agreement.value == pytest.approx(
+        (real.argmax(-1) == exact.argmax(-1)).float().mean().item()
+    )
+    assert reference.perplexity.value == pytest.approx(exact_perplexity, rel=1e-4)
+    assert result.perplexity.value == pytest.approx(perplexity, rel=2e-3)
+    assert result.perplexity_change.value == pytest.approx(perplexity / exact_perplexity - 1, abs=2e-3)
+    assert result.bits_per_value == pytest.approx(8 * cache.nbytes / (len(TOKENS) * 3 * 2 * 2 * 32))
+
+
+@torch.no_grad()
+def test_a_baseline_equals_a_stock_cache_that_rounds():
+    model, q4_0 = small_model(), BASELINES[1]
+    cache = model(IDS[:, :PROMPT]).cache
+    for layer in cache.layers:
+        layer.keys, layer.values = q4_0(layer.keys), q4_0(layer.values)
+    cache.update = lambda k, v, index, **_: DynamicCache.update(cache, q4_0(k), q4_0(v), index)
+    expected = model(IDS[:, PROMPT:], cache=cache).logits[0]
+    with unquantized(model):
+        replay = Replay(model, TOKENS[:PROMPT])
+        simulated = replay.logits(replay.fork(lambda rows: SimulatedCache(rows, q4_0)), TOKENS[PROMPT:])
+    assert divergence(expected, simulated).mean() < 1e-6
+
+
+@torch.no_grad()
+def test_estimated_harm_is_near_the_measured_kl():
+    model, slots = small_model(), [(0, "keys"), (2, "values")]
+    with unquantized(model):
+        replay, tail = Replay(model, TOKENS[:100]), TOKENS[100:]
+        methods = {slot: [kvpack.get_kv_cache_quant_method("int8")] for slot in slots}
+        estimates = dict(measured_harm(replay, tail, methods, [None] * 3))
+        exact = replay.logits(replay.fork(), tail)
+        for slot, name in zip(slots, ("float32,0:int8/float32", "float32,2:float32/int8"), strict=True):
+            measured = divergence(exact, replay.logits(replay.fork(Candidate(CacheSpec.parse(name)).store), tail))
+            assert estimates[slot][0] == pytest.approx(measured.mean().item(), rel=0.35)

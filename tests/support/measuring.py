@@ -1,0 +1,72 @@
+"""Small models on disk, planted flaws, and the command line, for the tests of calibration and evaluation."""
+
+import json
+
+import torch
+from tokenizers import Tokenizer, decoders, models, pre_tokenizers
+from transformers import AutoModelForCausalLM, LlamaConfig, PreTrainedTokenizerFast
+
+from kvpack.cli.main import main
+
+SMOL = "HuggingFaceTB/SmolLM2-135M-Instruct"
+LAYERS, KV_HEADS, HEAD_DIM = 3, 2, 32
+
+
+def small_config(**overrides):
+    sizes = {"num_hidden_layers": LAYERS, "num_attention_heads": 4, "num_key_value_heads": KV_HEADS}
+    sizes |= {"head_dim": HEAD_DIM, "hidden_size": 64, "intermediate_size": 64, "vocab_size": 256}
+    return LlamaConfig(**sizes | {"max_position_embeddings": 400, "initializer_range": 0.12} | overrides)
+
+
+def small_model(**overrides):
+    torch.manual_seed(0)
+    return AutoModelForCausalLM.from_config(small_config(**overrides), dtype=torch.float32).eval()
+
+
+def save_with_tokenizer(model, folder):
+    """Each byte of a text is one token."""
+    alphabet = sorted(pre_tokenizers.ByteLevel.alphabet())
+    tokenizer = Tokenizer(models.BPE({letter: index for index, letter in enumerate(alphabet)}, []))
+    tokenizer.pre_tokenizer, tokenizer.decoder = pre_tokenizers.ByteLevel(add_prefix_space=False), decoders.ByteLevel()
+    PreTrainedTokenizerFast(tokenizer_object=tokenizer).save_pretrained(folder)
+    model.save_pretrained(folder)
+    return str(folder)
+
+
+@torch.no_grad()
+def plant_outlier_channels(model, factor=32, layers=None):
+    """Scale two rotary pairs of key channels up and their queries down: the same function, with keys as in Qwen."""
+    size = model.config.head_dim
+    scale = torch.ones(size, 1)
+    for channel in (5, 20 % (size // 2)):
+        scale[[channel, channel + size // 2]] = factor
+    for index in layers or range(len(model.model.layers)):
+        attention = model.model.layers[index].self_attn
+        attention.k_proj.weight.view(-1, size, model.config.hidden_size).mul_(scale)
+        attention.q_proj.weight.view(-1, size, model.config.hidden_size).div_(scale)
+    return model
+
+
+def report(capsys, *words):
+    """What a command prints with --json."""
+    code = main([*map(str, words), "--json"])
+    captured = capsys.readouterr()
+    assert code == 0, captured.err
+    return json.loads(captured.out)
+
+
+def refusal(capsys, *words):
+    """The message of a command that must exit with 2 and print no result."""
+    try:
+        code = main(list(map(str, words)))
+    except SystemExit as stop:
+        code = stop.code
+    captured = capsys.readouterr()
+    assert (code, captured.out) == (2, "")
+    return captured.err
+
+
+def warnings_in(caplog):
+    return [
+        record.getMessage() for record in caplog.records if (record.name, record.levelname) == ("kvpack", "WARNING")
+    ]
