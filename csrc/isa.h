@@ -18,7 +18,6 @@ struct Tile {
 static constexpr int partial_floats(int value_width) { return value_width + 2; }
 
 struct Kernels {
-  const char* name;
   size_t scratch_bytes;  // for each thread, aligned to 64
   void (*attend)(const Call&, const Tile&, int first_page, int last_page, float* partial, void* scratch);
   // Merges `count` consecutive partial results into the call's output.

@@ -139,7 +139,6 @@ uint32_t read_memory(const char* isa, Dense<uint8_t, 2> parts, int streams, int 
 NB_MODULE(_native, module) {
   using namespace kvpack;
   nb::set_leak_warnings(false);  // caches may well be alive at exit
-  module.def("runs", [](const char* isa) { return find_kernels(isa) != nullptr; });
   module.def("read_memory", &read_memory, "isa"_a, "parts"_a.noconvert(), "streams"_a, "threads"_a);
   nb::class_<BoundPool>(module, "Pool")
       .def(nb::init<int, int, Pages, Dense<float, 1>, TensorArgument>(), "format"_a, "width"_a, "pages"_a.noconvert(),

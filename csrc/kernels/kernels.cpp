@@ -2,9 +2,6 @@
 #include "kernels/attention-inl.h"
 #include "kernels/encode-inl.h"
 
-#define KVPACK_QUOTE(name) #name
-#define KVPACK_NAME(name) KVPACK_QUOTE(name)
-
 namespace kvpack::KVPACK_ISA {
 
 union Scratch {
@@ -27,7 +24,6 @@ inline uint32_t read_memory(const uint8_t* data, size_t part_bytes, int streams)
 }
 
 extern const Kernels kKernels;
-const Kernels kKernels = {
-    KVPACK_NAME(KVPACK_ISA), sizeof(Scratch), attend, finish, observe, prepare_seal, encode, read_memory};
+const Kernels kKernels = {sizeof(Scratch), attend, finish, observe, prepare_seal, encode, read_memory};
 
 }  // namespace kvpack::KVPACK_ISA

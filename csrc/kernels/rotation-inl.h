@@ -5,7 +5,8 @@
 
 namespace kvpack::KVPACK_ISA {
 
-constexpr uint64_t kSignBits = 0x9E3779B97F4A7C15;
+// The sign bits of each 64 channels are the next power of this number.
+constexpr uint64_t kSignSeed = 0x9E3779B97F4A7C15;
 
 template <int kDistance = 1>
 KVPACK_INLINE Floats hadamard_within(Floats x) {
@@ -32,8 +33,10 @@ inline void hadamard(float* row, int width) {
 }
 
 inline void flip_signs(float* row, int width) {
+  uint64_t bits = 1;
   for (int c = 0; c < width; c += kLanes) {
-    const Ints flipped = (Ints(splat_bits(kSignBits >> c % 64)) & (1 << kLaneIndex)) != 0;
+    if (c % 64 == 0) bits *= kSignSeed;
+    const Ints flipped = (Ints(splat_bits(bits >> c % 64)) & (1 << kLaneIndex)) != 0;
     store(row + c, load<Uints>(row + c) ^ (Uints(flipped) << 31));
   }
 }

@@ -2,7 +2,6 @@ from torch import Size, Tensor
 
 _Description = tuple[int, int, Size, tuple[int, ...]] | None
 
-def runs(isa: str) -> bool: ...
 def read_memory(isa: str, parts: Tensor, streams: int, threads: int) -> int: ...
 
 class Pool:

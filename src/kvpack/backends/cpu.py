@@ -19,7 +19,7 @@ Description = tuple[int, int, torch.Size, tuple[int, ...]]
 
 def describe(tensor: Tensor) -> Description:
     """The native side checks the shape and the strides against the rest of the call."""
-    if not tensor.is_cpu or tensor.dtype not in TENSOR_TYPES or tensor.is_neg() or not (address := tensor.data_ptr()):
+    if not tensor.is_cpu or tensor.dtype not in TENSOR_TYPES or not (address := tensor.data_ptr()):
         raise ValueError(
             f"The CPU kernels need plain float32, float16 or bfloat16 tensors on the cpu, not a "
             f"{type(tensor).__name__} of {tensor.dtype} {list(tensor.shape)} on {tensor.device}."

@@ -6,6 +6,7 @@ import sys
 from functools import cache
 from pathlib import Path
 
+from kvpack import _processor
 from kvpack.notices import warn_once
 
 # Each set, and what it falls back on.
@@ -20,9 +21,7 @@ FALLBACKS = {
 @cache
 def runnable_instruction_sets() -> tuple[str, ...]:
     """Best first."""
-    from kvpack import _native
-
-    return tuple(name for name in FALLBACKS if _native.runs(name))
+    return tuple(name for name in FALLBACKS if _processor.runs(name))
 
 
 def instruction_set() -> str:

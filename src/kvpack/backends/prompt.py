@@ -26,7 +26,7 @@ def is_plain_prompt(q: Tensor, v: Tensor, spans: list[Span], options: AttentionO
 def attend_prompt(
     kernels: Kernels, spans: list[Span], q: Tensor, k: Tensor, v: Tensor, options: AttentionOptions, mask: Tensor | None
 ) -> Tensor:
-    """`mask` is bool [batch, tokens, tokens]: which of the chunk's own tokens each query sees, in place of causality."""
+    """`mask` is bool [batch, tokens, tokens]: which of the chunk's tokens each query sees, in place of causality."""
     if mask is None and _is_whole_context(q, spans, options):
         grouped = q.shape[1] != k.shape[1]
         return scaled_dot_product_attention(q, k, v, is_causal=True, scale=options.scale, enable_gqa=grouped)

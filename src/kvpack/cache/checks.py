@@ -25,7 +25,7 @@ def checked_tensor(name: str, x: Tensor, width: int, config: LayerConfig, device
         raise ValueError(f"{name} is on the device {x.device}, but this cache is on {device}.")
     if x.layout != torch.strided:
         raise ValueError(f"{name} must be a dense tensor (torch.strided), not {x.layout}.")
-    return x if x.stride(3) == 1 else x.contiguous()
+    return x if x.stride(3) == 1 and not x.is_neg() else x.resolve_neg().contiguous()
 
 
 def check_chunk(k: Tensor, v: Tensor, config: LayerConfig) -> None:
@@ -47,14 +47,16 @@ def check_queries(q: Tensor, k: Tensor | None, options: AttentionOptions, config
     scale, window, chunk, softcap, sinks = options
     if scale is not None and not abs(scale) < torch.inf:
         raise ValueError(f"The attention scale must be finite, not {scale}.")
-    if window is not None or chunk is not None or softcap is not None:
-        for name, limit in (("window", window), ("chunk", chunk), ("softcap", softcap)):
-            if limit is not None and not 0 < limit < MAX_TOKENS:
-                raise ValueError(f"The attention {name} must be None or between 0 and {MAX_TOKENS}, not {limit}.")
-    if sinks is not None and (sinks.shape != (heads,) or sinks.dtype != torch.float32 or sinks.device != q.device):
-        raise ValueError(
-            f"sinks must be float32 [{heads}] on {q.device}, not {sinks.dtype} {list(sinks.shape)} on {sinks.device}."
-        )
+    if softcap is not None and not 0 < softcap < torch.inf:
+        raise ValueError(f"The attention softcap must be None or positive and finite, not {softcap}.")
+    for name, size in (("window", window), ("chunk", chunk)):
+        if size is not None and not (isinstance(size, int) and 0 < size < MAX_TOKENS):
+            raise ValueError(f"The attention {name} must be None or from 1 to {MAX_TOKENS - 1} tokens, not {size}.")
+    if sinks is not None:
+        fits = sinks.shape == (heads,) and sinks.dtype == torch.float32 and sinks.device == q.device
+        if not (fits and sinks.is_contiguous()):
+            given = f"{sinks.dtype} {list(sinks.shape)} on {sinks.device}"
+            raise ValueError(f"sinks must be a dense float32 [{heads}] on {q.device}, not {given}.")
 
 
 def checked_counts(name: str, counts: int | Sequence[int], limits: list[int]) -> list[int]:

@@ -5,8 +5,9 @@ from functools import cache
 import torch
 from torch import Tensor
 
-# Channel i is negated first if bit i % 64 is set. Without this, rows with a common offset would become a single spike.
-SIGN_BITS = 0x9E3779B97F4A7C15
+# Channel i is negated first if bit i is set. Without this, or with a pattern that repeats, rows with a common offset
+# would be rotated into a few spikes.
+SIGN_BITS = sum(pow(0x9E3779B97F4A7C15, word + 1, 2**64) << 64 * word for word in range(8))
 
 
 @cache
@@ -16,5 +17,5 @@ def rotation_matrix(width: int, device: torch.device) -> Tensor:
     hadamard = torch.ones(1, 1, dtype=torch.float32)
     while len(hadamard) < block:
         hadamard = torch.cat([torch.cat([hadamard, hadamard], 1), torch.cat([hadamard, -hadamard], 1)])
-    signs = torch.tensor([1 - 2 * (SIGN_BITS >> channel % 64 & 1) for channel in range(width)])
+    signs = torch.tensor([1 - 2 * (SIGN_BITS >> channel & 1) for channel in range(width)])
     return (signs[:, None] * torch.block_diag(*[hadamard] * (width // block)) * block**-0.5).to(device)

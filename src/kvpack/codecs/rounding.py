@@ -17,7 +17,7 @@ SMALLEST_ROW = 1e-30
 
 
 class Shaping(NamedTuple):
-    """The queries' moment as U diag(weights) U^T, with U unit upper triangular. `feedback` is U without its diagonal."""
+    """The queries' moment as U diag(weights) U^T, with U unit upper triangular. `feedback` is U less its diagonal."""
 
     feedback: Tensor  # [heads, 1, width, width]
     weights: Tensor  # [heads, 1, 1, width]

@@ -20,7 +20,7 @@ def finite_or_zero(x: Tensor) -> Tensor:
 
 
 def page_means(rows: Tensor, positions: Tensor) -> Tensor:
-    """[heads, pages, 64, width] -> [heads, pages, 1, width]. The sinks are outliers and stay exact: they don't count."""
+    """[heads, pages, 64, width] -> [heads, pages, 1, width]. The sinks, which are outliers, do not count."""
     counted = (positions >= SINK_TOKENS)[..., None]
     return (finite_or_zero(rows) * counted).sum(2, keepdim=True) / counted.sum(1, keepdim=True)
 

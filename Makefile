@@ -1,0 +1,68 @@
+# Every target sets up what it needs in .venv. See docs/development.md.
+PYTHON ?= python3
+BIN := .venv/bin
+MODEL ?= HuggingFaceTB/SmolLM2-135M-Instruct
+
+NATIVE := CMakeLists.txt $(shell find csrc -type f)
+CXX_FILES := $(shell find csrc tests/native -name '*.h' -o -name '*.cpp')
+# One build folder serves the editable install and the wheel, so the kernels compile once.
+BUILD := --no-build-isolation --config-settings=build-dir=build/native
+WERROR := --config-settings=cmake.define.KVPACK_WERROR=ON
+PYTEST := OMP_NUM_THREADS=1 $(BIN)/pytest -n auto --maxprocesses 8 --dist worksteal
+
+.PHONY: run test test-all test-package lint format wheel clean
+
+run: .venv/.installed
+	$(BIN)/kvpack generate $(MODEL) --kv-cache-dtype pack4 --max-new-tokens 120 \
+		--prompt-file src/kvpack/evaluation/texts/held_out.txt --prompt "What is the last passage about?"
+
+test: lint emulators
+	$(PYTEST) -m "not slow"
+
+test-all: lint emulators
+	$(PYTEST)
+
+test-package: .venv/.tools
+	scripts/check_packages.sh
+
+lint: .venv/.checked
+	$(BIN)/ruff check .
+	$(BIN)/ruff format --check .
+	$(BIN)/mypy
+	$(BIN)/clang-format --dry-run --Werror $(CXX_FILES)
+
+format: .venv/.tools
+	$(BIN)/ruff check --fix-only .
+	$(BIN)/ruff format .
+	$(BIN)/clang-format -i $(CXX_FILES)
+
+wheel: .venv/.installed
+	rm -rf build/wheel
+	$(BIN)/pip wheel --quiet --no-deps $(BUILD) --wheel-dir build/wheel .
+
+clean:
+	rm -rf build dist .venv .venv-*
+
+.PHONY: emulators
+emulators: .venv/.checked
+	PYTHONPATH=tests $(BIN)/python -m support.replay
+
+$(BIN)/pip:
+	$(PYTHON) -m venv .venv
+
+.venv/.builder: requirements-dev.txt | $(BIN)/pip
+	$(BIN)/pip install --quiet -c requirements-dev.txt torch nanobind scikit-build-core cmake ninja
+	touch $@
+
+.venv/.tools: .venv/.builder
+	$(BIN)/pip install --quiet -r requirements-dev.txt
+	touch $@
+
+.venv/.installed: .venv/.builder pyproject.toml $(NATIVE)
+	PATH="$(CURDIR)/$(BIN):$$PATH" $(BIN)/pip install --quiet -c requirements-dev.txt $(BUILD) -e .
+	touch $@
+
+# As .installed, but a compiler warning is an error.
+.venv/.checked: .venv/.tools pyproject.toml $(NATIVE)
+	PATH="$(CURDIR)/$(BIN):$$PATH" $(BIN)/pip install --quiet $(BUILD) $(WERROR) -e .
+	touch .venv/.installed $@

@@ -1,0 +1,147 @@
+"""Fused attention against float64 on the same stored bytes."""
+
+import pytest
+import torch
+from support.paged import FORMATS, PLAIN, Rig, allowed_error, exact_attention, relative_error
+
+from kvpack.backends.call import AttentionOptions
+
+MIXED = ["pack4/pack2", "pack3/fp8", "int8/pack4", "nvfp4/bfloat16", "float16/mxfp4"]
+ONE_OF_EACH_KIND = ["bfloat16", "fp8_e4m3", "int8", "nvfp4", "pack4"]
+
+
+def filled(bind, name, lengths, kv_heads=2, width=64, **options):
+    rig = Rig(bind, name, kv_heads, width, max(lengths) + 64, sequences=len(lengths), **options)
+    offset = torch.randn(kv_heads, 1, width)
+    keys = [torch.randn(kv_heads, length, width) + offset for length in lengths]
+    rig.store(keys, [torch.randn(kv_heads, length, rig.kv.values.width) for length in lengths])
+    return rig
+
+
+def check_attend(rig, name, queries, options=PLAIN):
+    outs, lses = rig.attend(queries, options)
+    for index, (q, out, lse) in enumerate(zip(queries, outs, lses, strict=True)):
+        k, v = rig.stored(index)
+        wanted, wanted_lse = exact_attention(q.to(rig.dtype), k, v, k.shape[1] - q.shape[1], options)
+        assert relative_error(out, wanted) < allowed_error(name)
+        assert (lse - wanted_lse).abs().max() < allowed_error(name)
+
+
+@pytest.mark.parametrize("name", FORMATS + MIXED)
+@pytest.mark.parametrize("group", [1, 2, 3, 4])
+def test_ragged_sequences_in_shuffled_blocks(bind, name, group):
+    rig = filled(bind, name, [1, 3, 64, 131, 450])
+    check_attend(rig, name, [torch.randn(2 * group, 1, 64) for _ in range(5)])
+
+
+@pytest.mark.parametrize("name", ["float16", "fp8_e5m2", "int8", "fp4_mx_block16", "pack8", "pack4", "pack3", "pack2"])
+@pytest.mark.parametrize("width", [16, 48, 80, 96, 128, 272, 512])
+def test_head_sizes(bind, name, width):
+    check_attend(filled(bind, name, [400], 1, width), name, [torch.randn(5, 1, width)])
+
+
+@pytest.mark.parametrize("name", ONE_OF_EACH_KIND)
+@pytest.mark.parametrize("dtype", [torch.float16, torch.bfloat16])
+def test_many_queries_are_causal(bind, name, dtype):
+    rig = filled(bind, name, [300, 150], value_width=32, dtype=dtype)
+    check_attend(rig, name, [torch.randn(6, 170, 64), torch.randn(6, 150, 64)])
+
+
+@pytest.mark.parametrize("name", ONE_OF_EACH_KIND)
+@pytest.mark.parametrize(
+    "options",
+    [
+        AttentionOptions(window=1),
+        AttentionOptions(window=200),
+        AttentionOptions(chunk=170),
+        AttentionOptions(scale=0.3, softcap=2.0),
+        AttentionOptions(window=70, sinks=torch.tensor([-2.0, 0.0, 4.0, 9.0])),
+    ],
+    ids=["self", "window", "chunk", "softcap", "sinks"],
+)
+def test_options(bind, name, options):
+    check_attend(filled(bind, name, [345, 20]), name, [torch.randn(4, 9, 64), torch.randn(4, 2, 64)], options)
+
+
+@pytest.mark.parametrize("name", ["pack8", "pack4", "pack2", "mxfp4"])
+def test_split_contexts_from_flat_to_peaked_attention(bind, name):
+    rig = filled(bind, name, [6000], kv_heads=1)
+    for sharpness in (0.0, 0.3, 1.0, 2.0, 3.0, 5.0, 12.0):
+        check_attend(rig, name, [sharpness * torch.randn(8, 1, 64)])
+
+
+@pytest.mark.parametrize("name", ["pack4", "nvfp4", "bfloat16"])
+def test_scores_that_keep_rising_do_not_overflow(bind, name):
+    rig = Rig(bind, name, 1, 16, 2000)
+    rig.store([torch.linspace(0, 60, 2000)[None, :, None] + torch.randn(1, 2000, 16) / 8], [torch.randn(1, 2000, 16)])
+    check_attend(rig, name, [torch.ones(1, 1, 16)])
+
+
+@pytest.mark.parametrize("name", ["pack4", "nvfp4"])
+def test_one_strong_token_does_not_hide_its_faint_neighbours(bind, name):
+    """Rounded to a byte, their probabilities would all be zero, though together they weigh a tenth."""
+    keys, values = torch.zeros(1, 260, 64), torch.randn(1, 260, 64) / 4 + 1
+    keys[0, 100], values[0, 100] = 0.8, -1
+    rig = Rig(bind, name, 1, 64, 260)
+    rig.store([keys], [values])
+    check_attend(rig, name, [torch.ones(1, 1, 64)])
+
+
+@pytest.mark.parametrize("name", ["fp8_e4m3", "pack4"])
+def test_sequences_share_blocks(bind, name):
+    rig = filled(bind, name, [320, 400])
+    rig.kv.block_table[1, :3] = rig.kv.block_table[0, :3]
+    check_attend(rig, name, [torch.randn(4, 1, 64), torch.randn(4, 1, 64)])
+
+
+@pytest.mark.parametrize("name", ONE_OF_EACH_KIND)
+def test_blocks_before_the_start_are_never_read(bind, name):
+    rig, q = filled(bind, name, [400]), torch.randn(2, 1, 64)
+    k, v = rig.stored()
+    rig.spans[0], rig.kv.block_table[0, :2] = rig.spans[0]._replace(start=140), -1
+    wanted, _ = exact_attention(q, k[:, 140:], v[:, 140:], 259)
+    assert relative_error(rig.attend([q])[0][0], wanted) < allowed_error(name)
+
+
+@pytest.mark.parametrize("name", ONE_OF_EACH_KIND)
+def test_queries_ahead_of_the_cache_see_only_its_tokens(bind, name):
+    rig, queries = filled(bind, name, [200, 0]), [torch.randn(4, 40, 64), torch.randn(4, 3, 64)]
+    (out, blind), (_, blind_lse) = rig.attend(queries, ahead=True)
+    assert relative_error(out, exact_attention(queries[0], *rig.stored(), 200)[0]) < allowed_error(name)
+    assert (blind == 0).all() and (blind_lse == -torch.inf).all()
+
+
+@pytest.mark.parametrize("name", FORMATS + MIXED)
+def test_a_step_sees_the_stored_past_and_its_own_exact_chunk(bind, name):
+    rig = filled(bind, name, [255, 2, 70])
+    for counts in ([1, 1, 0], [3, 70, 1]):
+        past = [rig.stored(index) for index in range(3)]
+        q, k, v = ([torch.randn(heads, count, 64) for count in counts] for heads in (6, 2, 2))
+        outs = rig.step(q, k, v)
+        for i in (index for index, count in enumerate(counts) if count):
+            keys, values = torch.cat([past[i][0], k[i]], 1), torch.cat([past[i][1], v[i]], 1)
+            wanted, _ = exact_attention(q[i], keys, values, past[i][0].shape[1])
+            assert relative_error(outs[i], wanted) < allowed_error(name)
+    assert rig.canaries_are_whole()
+
+
+@pytest.mark.parametrize("name", FORMATS)
+@pytest.mark.parametrize("side", [0, 1], ids=["key", "value"])
+def test_a_nan_stays_visible_and_in_its_own_sequence(bind, name, side):
+    rig, rows = Rig(bind, name, 1, 32, 600, sequences=2), torch.randn(2, 2, 1, 600, 32)
+    rows[side, 0, 0, 400, 5] = torch.nan
+    rig.store(list(rows[0]), list(rows[1]))
+    (spoiled, healthy), _ = rig.attend([torch.randn(2, 1, 32)] * 2)
+    assert spoiled.isnan().any(-1).all() and healthy.isfinite().all()
+
+
+@pytest.mark.parametrize("name", FORMATS)
+def test_extreme_inputs_give_finite_results(bind, name):
+    signs, ones = torch.randn(1, 200, 32).sign(), torch.ones(1, 200, 32)
+    lone = ones.clone()
+    lone[0, 50] = -1
+    chunks = [0 * ones, 3 * ones, 60000 * signs, 60000 * lone, 1e-7 * signs]
+    rig = Rig(bind, name, 1, 32, 200, sequences=len(chunks), dtype=torch.float16)
+    rig.store(chunks, chunks, chunks)
+    outs, _ = rig.attend([chunk[:, -1:] for chunk in chunks])
+    assert all(out.isfinite().all() for out in outs) and (outs[0] == 0).all()

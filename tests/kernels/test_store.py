@@ -1,0 +1,84 @@
+"""The bytes that the kernels write, against the torch codecs."""
+
+import pytest
+import torch
+from support.paged import PACK_FORMATS, STANDARD_FORMATS, Rig, relative_error
+
+
+def store_in_both(rig, keys, values, queries=None, cuts=()):
+    twin = rig.with_reference()
+    for each in (rig, twin):
+        for first, last in zip((0, *cuts), (*cuts, None), strict=True):
+            each.store([keys[:, first:last]], [values[:, first:last]], queries and [queries[0][:, first:last]])
+    assert rig.canaries_are_whole()
+    return twin
+
+
+@pytest.mark.parametrize("name", STANDARD_FORMATS)
+def test_standard_formats_store_the_same_bytes(bind, name):
+    rows = torch.randn(2, 2, 256, 96) * torch.logspace(-7, 5, 256)[:, None]
+    rig = Rig(bind, name, 2, 96, 256)
+    twin = store_in_both(rig, *rows, cuts=(1, 2, 61, 130))
+    assert all(torch.equal(rig.memory[side], twin.memory[side]) for side in ("keys", "values"))
+
+
+@pytest.mark.parametrize("name", STANDARD_FORMATS)
+def test_ties_and_their_neighbours_round_the_same_way(bind, name):
+    halves = torch.arange(-(2**15), 2**15).to(torch.int16).view(torch.float16).float().nan_to_num()
+    quarters = torch.arange(-24, 25)[torch.randint(49, (1024, 16))] / 4
+    quarters[:, 0] = 6
+    integers = torch.randint(-254, 255, (256, 64)) / 2
+    integers[:, 0] = 127
+    ties = torch.cat([halves.view(-1, 64), quarters.view(-1, 64), integers])[None]
+    rows = torch.cat([ties, ties.nextafter(ties * 2), ties.nextafter(ties / 2)], 1)
+    rig = Rig(bind, name, 1, 64, rows.shape[1])
+    rig.kv.keys.scale[:] = 1
+    twin = store_in_both(rig, rows, rows)
+    assert all(torch.equal(rig.memory[side], twin.memory[side]) for side in ("keys", "values"))
+
+
+@pytest.mark.parametrize("name", PACK_FORMATS)
+@pytest.mark.parametrize("width", [16, 80, 128])
+def test_unshaped_pack_rows_match_the_codec(bind, name, width):
+    keys, values = torch.randn(2, 2, 330, width)
+    keys = keys * torch.logspace(-1, 1, width) + 20 * torch.randn(width)
+    rig = Rig(bind, name, 2, width, 330)
+    twin = store_in_both(rig, keys, values, cuts=(3, 100, 127, 128, 129))
+    torch.testing.assert_close(rig.kv.balance, twin.kv.balance, rtol=1e-4, atol=0)
+    for got, wanted, exact in zip(rig.stored(), twin.stored(), (keys, values), strict=True):
+        # A tie between two levels or two candidate steps may fall either way, in a few rows.
+        apart = (got - wanted).norm(dim=-1) > 0.5 * (exact - wanted).norm(dim=-1)
+        assert apart.float().mean() < 0.02
+        assert relative_error(got, exact) == pytest.approx(relative_error(wanted, exact), rel=0.01)
+
+
+@pytest.mark.parametrize("name", PACK_FORMATS)
+def test_shaped_rounding_hides_errors_from_the_queries_as_the_codec_does(bind, name):
+    keys, values = torch.randn(2, 2, 450, 64)
+    queries = torch.randn(4, 450, 64) * torch.logspace(-1.5, 0, 64) @ torch.linalg.qr(torch.randn(64, 64)).Q
+    rig, unshaped = Rig(bind, name, 2, 64, 450), Rig(bind, name, 2, 64, 450)
+    twin = store_in_both(rig, keys, values, [queries], cuts=(2, 200, 201, 202, 203, 204, 205))
+    unshaped.store([keys], [values])
+
+    def score_error(each):
+        return float((queries.view(2, -1, 64) @ (each.stored()[0] - keys).mT).norm())
+
+    torch.testing.assert_close(rig.kv.moment, twin.kv.moment, rtol=1e-4, atol=1e-3)
+    torch.testing.assert_close(rig.kv.balance, twin.kv.balance, rtol=1e-4, atol=0)
+    assert score_error(rig) == pytest.approx(score_error(twin), rel=0.03)
+    assert score_error(rig) < 0.8 * score_error(unshaped)
+
+
+@pytest.mark.parametrize("name", [*PACK_FORMATS, "int8", "nvfp4"])
+@pytest.mark.parametrize("length", [5, 77, 101])
+def test_a_page_that_is_cut_back_keeps_its_codes(bind, name, length):
+    first, second = torch.randn(2, 2, 300, 48) + 3
+    rig = Rig(bind, name, 2, 48, 450)
+    rig.store([first], [first])
+    rig.cut(length)
+    kept = rig.stored()
+    twin = store_in_both(rig, second, second, cuts=(10,))
+    for got, wanted, before in zip(rig.stored(), twin.stored(), kept, strict=True):
+        torch.testing.assert_close(got[:, :length], before, rtol=1e-5, atol=1e-5)
+        error, wanted_error = (relative_error(rows[:, length:128], second[:, : 128 - length]) for rows in (got, wanted))
+        assert error == pytest.approx(wanted_error, rel=0.03)
