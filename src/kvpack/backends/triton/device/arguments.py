@@ -1,0 +1,108 @@
+"""The tuples that kernels take, and the addresses within them. Offsets that grow with a pool or a batch are 64-bit."""
+
+from typing import NamedTuple
+
+import triton
+import triton.language as tl
+
+from kvpack import pages
+from kvpack.backends import call
+
+PAGE = tl.constexpr(pages.PAGE_TOKENS)
+SINKS = tl.constexpr(pages.SINK_TOKENS)
+RING = tl.constexpr(pages.RING_TOKENS)
+SPAN_FIELDS = tl.constexpr(len(call.Span._fields))
+TOKENS_FIELD = tl.constexpr(call.Span._fields.index("tokens"))
+
+
+class Format(NamedTuple):
+    """How one side is stored, and how this card multiplies it. A kernel is compiled for each value."""
+
+    name: tl.constexpr
+    family: tl.constexpr  # "float", "fp8", "int8", "fp4" or "pack"
+    side: tl.constexpr
+    bits: tl.constexpr
+    width: tl.constexpr
+    padded: tl.constexpr  # the width, rounded up to a power of two
+    block: tl.constexpr  # channels that share a scale (fp4) or a Hadamard matrix (pack)
+    operand: tl.constexpr  # the type that `tl.dot` is given
+    precision: tl.constexpr  # its `input_precision`
+    split_queries: tl.constexpr  # one operand is too coarse for the queries, so a second holds the rest
+    hardware_fp8: tl.constexpr
+
+
+class Pool(NamedTuple):
+    pages: tl.tensor  # bytes
+    block_stride: tl.tensor
+    head_stride: tl.tensor
+    scale: tl.tensor
+    exact: tl.tensor  # None unless the family is "pack"
+    format: Format
+    exact_format: Format  # of rows in the model's dtype
+
+
+class Rows(NamedTuple):
+    """A call's [batch, heads, tokens, width] tensor."""
+
+    data: tl.tensor
+    batch_stride: tl.tensor
+    head_stride: tl.tensor
+    token_stride: tl.tensor
+
+
+class Sequence(NamedTuple):
+    """A `Span`, as one KV head sees it."""
+
+    head: tl.tensor
+    slot: tl.tensor  # slot * kv_heads + head
+    start: tl.tensor
+    length: tl.tensor
+    sealed: tl.tensor
+    seal_to: tl.tensor
+    tokens: tl.tensor
+    batch_row: tl.tensor
+    first_token: tl.tensor  # within the batch row
+
+
+@triton.jit
+def load_sequence(spans: tl.tensor, index: tl.tensor, row_tokens: tl.tensor) -> Sequence:
+    """In every kernel, the second axis of the grid is the KV head."""
+    span = spans + index * SPAN_FIELDS
+    head = tl.program_id(1).to(tl.int64)
+    slot = tl.load(span).to(tl.int64) * tl.num_programs(1) + head
+    start, length, sealed, seal_to = tl.load(span + 1), tl.load(span + 2), tl.load(span + 3), tl.load(span + 4)
+    offset, tokens = tl.load(span + 5), tl.load(span + 6)
+    batch_row, first_token = (offset // row_tokens).to(tl.int64), (offset % row_tokens).to(tl.int64)
+    return Sequence(head, slot, start, length, sealed, seal_to, tokens, batch_row, first_token)
+
+
+@triton.jit
+def page_address(pool: Pool, blocks: tl.tensor, sequence: Sequence, position: tl.tensor) -> tl.tensor:
+    """`blocks` is the sequence's row of the block table."""
+    block = tl.load(blocks + position // PAGE).to(tl.int64)
+    return pool.pages + block * pool.block_stride + sequence.head * pool.head_stride
+
+
+@triton.jit
+def row_addresses(rows: Rows, sequence: Sequence, head: tl.tensor, token: tl.tensor) -> tl.tensor:
+    first = rows.data + sequence.batch_row * rows.batch_stride
+    return first + head * rows.head_stride + (sequence.first_token + token) * rows.token_stride
+
+
+@triton.jit
+def exact_addresses(pool: Pool, sequence: Sequence, positions: tl.tensor) -> tl.tensor:
+    row = tl.where(positions < SINKS, positions, positions % RING + SINKS)
+    return pool.exact + sequence.slot * ((SINKS + RING) * pool.format.width) + row * pool.format.width
+
+
+@triton.jit
+def load_rows(addresses: tl.tensor, wanted: tl.tensor, fmt: Format) -> tl.tensor:
+    """[rows, padded] in the type that they have in memory, and zero where not wanted."""
+    channels = tl.arange(0, fmt.padded)[None, :]
+    return tl.load(addresses[:, None] + channels, wanted[:, None] & (channels < fmt.width), 0.0)
+
+
+@triton.jit
+def store_rows(addresses: tl.tensor, rows: tl.tensor, wanted: tl.tensor, fmt: Format) -> None:
+    channels = tl.arange(0, fmt.padded)[None, :]
+    tl.store(addresses[:, None] + channels, rows, wanted[:, None] & (channels < fmt.width))

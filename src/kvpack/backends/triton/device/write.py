@@ -1,0 +1,123 @@
+"""The kernel that stores a chunk. The grid is (sequences, KV heads, 2 * writers): even programs have the keys.
+
+Each page belongs to one program. The first also has every page that draws on the ring, and refills the ring only after
+it has sealed those, so no program reads what another writes.
+"""
+
+import triton
+import triton.language as tl
+
+from kvpack.backends.triton.device.arguments import (
+    PAGE,
+    RING,
+    SINKS,
+    Pool,
+    Rows,
+    Sequence,
+    exact_addresses,
+    load_rows,
+    load_sequence,
+    page_address,
+    row_addresses,
+    store_rows,
+)
+from kvpack.backends.triton.device.decode import after_codes, load_mean
+from kvpack.backends.triton.device.encode import encode_tile
+from kvpack.backends.triton.device.numbers import narrow
+from kvpack.backends.triton.device.seal import page_mean, seal_tile, unencoded_rows
+
+
+@triton.jit(do_not_specialize=["table_stride", "row_tokens"])
+def write_chunk(
+    k: Rows,
+    v: Rows,
+    keys: Pool,
+    values: Pool,
+    balance: tl.tensor,
+    spans: tl.tensor,
+    table: tl.tensor,
+    table_stride: tl.tensor,
+    row_tokens: tl.tensor,
+    key_tile: tl.constexpr,
+    value_tile: tl.constexpr,
+) -> None:
+    sequence = load_sequence(spans, tl.program_id(0), row_tokens)
+    blocks = table + tl.program_id(0).to(tl.int64) * table_stride
+    if sequence.tokens > 0:
+        if tl.program_id(2) % 2 == 0:
+            _write_side(keys, k, balance, sequence, blocks, key_tile)
+        else:
+            _write_side(values, v, balance, sequence, blocks, value_tile)
+
+
+@triton.jit
+def _write_side(
+    pool: Pool, chunk: Rows, balance: tl.tensor, sequence: Sequence, blocks: tl.tensor, tile: tl.constexpr
+) -> None:
+    writer, writers = tl.program_id(2) // 2, tl.num_programs(2) // 2
+    if pool.format.family == "pack":
+        first, last = sequence.sealed, sequence.seal_to
+    else:
+        first, last = sequence.length, sequence.length + sequence.tokens
+    first_page = first // PAGE
+    end_page = tl.where(last > first, (last + PAGE - 1) // PAGE, first_page)
+    pages_with_old_tokens = (sequence.length + PAGE - 1) // PAGE - first_page
+    share = tl.maximum((end_page - first_page + writers - 1) // writers, pages_with_old_tokens)
+    for page in range(first_page + writer * share, tl.minimum(first_page + (writer + 1) * share, end_page)):
+        _write_page(pool, chunk, balance, sequence, blocks, page * PAGE, first, tile)
+
+    if pool.format.family == "pack":  # noqa: SIM102  (the outer test is made at compile time)
+        if writer == 0:
+            tl.debug_barrier()
+            _refill_ring(pool, chunk, sequence, tile)
+
+
+@triton.jit
+def _write_page(
+    pool: Pool,
+    chunk: Rows,
+    balance: tl.tensor,
+    sequence: Sequence,
+    blocks: tl.tensor,
+    origin: tl.tensor,
+    first: tl.tensor,
+    tile: tl.constexpr,
+) -> None:
+    """Tokens before `first` keep their bytes. Slots after the chunk are encoded as zeros, as the codecs do."""
+    page = page_address(pool, blocks, sequence, origin)
+    kept = tl.maximum(first - origin, 0)
+    if pool.format.family == "pack" and pool.format.side == "keys":
+        channels = tl.arange(0, pool.format.padded)[None, :]
+        real = channels < pool.format.width
+        factors = tl.load(balance + sequence.slot * pool.format.width + channels, real, 1.0)
+        if kept > 0:
+            mean = load_mean(page, pool.format, 1)
+        else:
+            mean = narrow(page_mean(pool, chunk, sequence, origin, tile), tl.float16).to(tl.float32)
+            tl.store(after_codes(page, pool.format, tl.float16) + PAGE + channels, mean.to(tl.float16), real)
+
+    for index in range(kept // tile, PAGE // tile):
+        slot = tl.full((), tile, tl.int32) * index
+        positions = origin + slot + tl.arange(0, tile)
+        rows = unencoded_rows(pool, chunk, sequence, positions)
+        if pool.format.family == "pack":
+            if pool.format.side == "keys":
+                rows = (rows - mean) / factors
+            rows = tl.where(positions[:, None] >= SINKS, rows, 0.0)
+            seal_tile(page, slot, rows, positions >= first, pool.format)
+        else:
+            encode_tile(page, slot, rows, positions >= first, tl.load(pool.scale + sequence.head), pool.format)
+        tl.debug_barrier()  # the next tile may share words with this one
+
+
+@triton.jit
+def _refill_ring(pool: Pool, chunk: Rows, sequence: Sequence, tile: tl.constexpr) -> None:
+    first = tl.maximum(sequence.tokens - RING, 0)
+    # New sinks that lie before the last 128 tokens take one more turn of the loop.
+    extra = ((first > 0) & (sequence.length < SINKS)).to(tl.int32)
+    for origin in range(first - extra * tile, sequence.tokens, tile):
+        tokens = tl.where(origin < first, 0, origin) + tl.arange(0, tile)
+        positions = sequence.length + tokens
+        wanted = tl.where(origin < first, (positions < SINKS) & (tokens < first), tokens < sequence.tokens)
+        rows = load_rows(row_addresses(chunk, sequence, sequence.head, tokens), wanted, pool.format)
+        store_rows(exact_addresses(pool, sequence, positions), rows, wanted, pool.format)
