@@ -3,11 +3,13 @@
 import tempfile
 from dataclasses import dataclass
 from pathlib import Path
+from unittest import mock
 
 import torch
 from transformers import DynamicCache
 
 import kvpack
+from kvpack import LayerCache
 from support.tiny_models import tiny_model, token_ids
 
 PROMPT, PADDING, NEW = 140, 37, 4
@@ -26,7 +28,7 @@ class Verdict:
 def judge(model_type):
     try:
         model = tiny_model(model_type)
-        expected = _observe(model, None)
+        expected = _stock_logits(model)
     except Exception as error:
         return Verdict(model_type, "not built", _line(error))
     try:
@@ -45,39 +47,59 @@ def difference(actual, expected):
 
 
 def _compare(model_type, model, plan, expected):
-    actual = _observe(model, "float32")
-    for mode, logits in expected.items():
-        assert difference(actual[mode], logits) < EXACT, f"{mode}: off by {difference(actual[mode], logits):.2g}"
-    packed = [layer for layer in plan.layers if layer.format is not None]
-    if packed:
-        kvpack.enable(model, "pack8")
-        close = difference(_chunks(model, "pack8"), expected["chunks"])
-        # The control: if four bits without exact rows changed nothing, the comparison above could not fail.
-        coarse = difference(_chunks(model, "fp4_mx_block16"), expected["chunks"])
-        assert coarse > EXACT, f"a 4-bit cache changes the logits by only {coarse:.2g}"
-        assert close < coarse, f"pack8 is off by {close:.2g}, and 4 bits by {coarse:.2g}"
-    kvpack.disable(model)
-    assert difference(_chunks(model, "float32"), expected["chunks"]) < EXACT, "wrong under stock attention"
-
+    modes, packed = _modes(model), [layer for layer in plan.layers if layer.format is not None]
     cached = [layer for layer in plan.layers if layer.geometry.cached]
-    fused = [layer for layer in packed if layer.backend != "torch"]
+
+    def off(mode, kv_cache_dtype):
+        return difference(modes[mode](kv_cache_dtype), expected[mode])
+
+    fused = {layer.index for layer in packed if layer.backend != "torch"}
+    notes = _features(plan) + [f"stock cannot run {mode}" for mode in modes if mode not in expected]
+    for mode in expected:
+        with mock.patch.object(LayerCache, "dequantize", autospec=True, side_effect=LayerCache.dequantize) as slow:
+            assert (error := off(mode, "float32" if packed else None)) < EXACT, f"{mode}: off by {error:.2g}"
+        if fused & {call.args[0].config.layer for call in slow.call_args_list}:
+            notes.append(f"slow in {mode}")
     if not packed:
         return Verdict(model_type, "unquantized" if cached else "no cache")
-    status = "fused" if len(fused) == len(cached) else "partly fused" if fused else "slow"
-    return Verdict(model_type, status, _features(plan) + " " + " ".join(plan.warnings))
+
+    mode, errors = list(expected)[-1 if "chunks" in expected else 0], {}
+    for kv_cache_dtype in ("pack8", "fp4_mx_block16"):
+        kvpack.enable(model, kv_cache_dtype)
+        errors[kv_cache_dtype] = off(mode, kv_cache_dtype)
+    # The control: if four bits without exact rows changed nothing, the comparisons above could not fail.
+    assert errors["fp4_mx_block16"] > max(EXACT, errors["pack8"]), f"the errors are out of order: {errors}"
+    kvpack.disable(model)
+    assert (error := off(mode, "float32")) < EXACT, f"under stock attention: off by {error:.2g}"
+
+    always = len(fused) == len(cached) and not any(note.startswith("slow") for note in notes)
+    status = "fused" if always else "partly fused" if fused else "slow"
+    return Verdict(model_type, status, ", ".join(notes))
 
 
-def _observe(model, kv_cache_dtype):
+def _modes(model):
+    """Each takes the format of the cache to make, or None for the stock one."""
     ids, mask = token_ids(2, PROMPT), torch.ones(2, PROMPT, dtype=torch.long)
-    mask[1, :PADDING] = 0
-    seen = {"padded batch": _generate(model, ids, mask)}
-    # Some stock models cannot do these, and then there is nothing to compare with.
-    for mode, run in (
-        ("beams", lambda: _generate(model, ids[:1], mask[:1], num_beams=2)),
-        ("chunks", lambda: _chunks(model, kv_cache_dtype)),
-    ):
-        seen[mode] = run()
-    return seen
+    if model.config.model_type != "git":  # without an image, its own mask slides off the padding
+        mask[1, :PADDING] = 0
+    return {
+        "padded batch": lambda _: _generate(model, ids, mask),
+        "beams": lambda _: _generate(model, ids[:1], mask[:1], num_beams=2),
+        "chunks": lambda kv_cache_dtype: _chunks(model, kv_cache_dtype),
+    }
+
+
+def _stock_logits(model):
+    """Of the modes that the stock model can run."""
+    logits, errors = {}, []
+    for mode, run in _modes(model).items():
+        try:
+            logits[mode] = run(None)
+        except Exception as error:
+            errors.append(error)
+    if not logits:
+        raise errors[0]
+    return logits
 
 
 def _generate(model, ids, mask, **options):
@@ -102,7 +124,7 @@ def _chunks(model, kv_cache_dtype):
 def _features(plan):
     kinds = {layer.geometry.kind for layer in plan.layers} - {"full", "none"}
     kinds |= {name for name in ("latent", "sinks") for layer in plan.layers if getattr(layer.geometry, name)}
-    return ", ".join(sorted(kinds))
+    return sorted(kinds)
 
 
 def _line(error):

@@ -1,5 +1,6 @@
 """A tiny random model of any architecture, made by shrinking its default config."""
 
+import copy
 import dataclasses
 from itertools import cycle, islice
 
@@ -69,7 +70,53 @@ _SPREADS = ("initializer_range", "init_std")
 _SPREAD = 0.2
 
 #: What the general rule gets wrong, by model type.
-_OVERRIDES = {}
+_MAMBA = {"mamba_n_heads": 8, "mamba_d_head": 16}
+_PATCHED = {"hidden_size_global": 64}
+_OVERRIDES = {
+    "bamba": _MAMBA | {"attn_layer_indices": [1, 3]},
+    "blt": {"encoder_hash_byte_group_vocab": 97},
+    "blt_local_encoder": _PATCHED,
+    "blt_local_decoder": _PATCHED,
+    "cohere_compass_text": {
+        "rope_parameters": {"full_attention": {"rope_type": "default", "rope_theta": 1e4, "mrope_section": [2, 3, 3]}}
+    },
+    "dbrx": {"attn_config": {"rope_theta": 1e4, "clip_qkv": 8.0}},
+    "deepseek_v2": {"num_experts_per_tok": 2},
+    "dory": {"n_input_layers": 1, "n_recurrent_layers": 2, "n_output_layers": 1},
+    "dots1": {"n_shared_experts": 1, "n_routed_experts": 4, "num_experts_per_tok": 2},
+    "dots3_note": {
+        "vision_config": {"adapter_in_dim": 64, "adapter_out_dim": 64},
+        "audio_config": {"adapter_input_size": 64, "adapter_out_dim": 64, "downsample_hidden_size": 8},
+    },
+    "dots3_note_text": {
+        f"swa_{name}": _SIZES[name]
+        for name in ("num_attention_heads", "kv_lora_rank", "q_lora_rank", "qk_nope_head_dim", "v_head_dim")
+    }
+    | {"swa_num_key_value_heads": 4, "swa_head_dim": 32, "head_dim": 32},
+    "falcon_h1": _MAMBA | {"mamba_d_ssm": 128},
+    "gpt_neo": {"attention_types": [[["global", "local"], 2]]},
+    "granitemoehybrid": _MAMBA | {"layer_types": ["linear_attention", "full_attention"] * 2},
+    "hunyuan_v1_dense": {"head_dim": 16},
+    "hunyuan_v1_moe": {"head_dim": 16},
+    "jamba": {"attn_layer_period": 2, "attn_layer_offset": 1},
+    "kolibri1_1": {"index_num_heads": 2, "index_layers": [1], "kv_source_layers": [0, 1, 2, 3], "index_topk": 32},
+    "lfm2": {"layer_types": ["conv", "full_attention"] * 2},
+    "lfm2_moe": {"layer_types": ["conv", "full_attention"] * 2},
+    "mamba2": {"num_heads": 8},
+    "ministral": {"head_dim": 16},
+    "nemotron": {"num_key_value_heads": 2},
+    "qwen4_exp_text": {
+        "indexer_n_heads": 4,
+        "indexer_kv_heads": 1,
+        "indexer_head_dim": 16,
+        "indexer_budget": 32,
+        "indexer_compress_ratio": 4,
+    },
+    "reformer": {"axial_pos_embds_dim": (16, 48), "axial_pos_shape": (32, 32), "attn_layers": ["local"] * 2},
+    "xlstm": {"hidden_size": 128, "embedding_dim": 128, "num_heads": 2, "num_blocks": LAYERS},
+    "xmod": {"default_language": "en_XX"},
+    "zaya": {"num_experts_per_tok": 1},
+}
 
 
 def tiny_config(model_type, **overrides):
@@ -97,7 +144,7 @@ def token_ids(batch, tokens, seed=0):
 
 
 def _shrunk(config_class, overrides, default=None):
-    overrides = _OVERRIDES.get(config_class.model_type, {}) | overrides
+    overrides = copy.deepcopy(_OVERRIDES.get(config_class.model_type, {})) | overrides
     default = default or config_class()
     fields = {field.name: field for field in dataclasses.fields(config_class)}
     settings = {}
@@ -113,8 +160,8 @@ def _shrunk(config_class, overrides, default=None):
             settings[name] = list(islice(cycle(dict.fromkeys(value)), LAYERS))
         elif name.endswith(("_token_id", "_token_index")) and value is not None:
             settings[name] = 0 if name == "pad_token_id" else 1 + len(settings) % 7
-    if "kv_lora_rank" in settings and "num_key_value_heads" in fields:
-        settings["num_key_value_heads"] = settings["num_attention_heads"]
+    if "num_key_value_heads" in fields:
+        settings["num_key_value_heads"] = 4 if "kv_lora_rank" in settings else 2
     if "is_decoder" in fields:
         settings["is_decoder"] = True
     return config_class(**settings | overrides)

@@ -1,15 +1,17 @@
-"""The text of a conversation as tokens, and an answer's tokens as streamed text."""
+"""The text of a conversation as tokens."""
 
 from __future__ import annotations
 
-import sys
 from typing import Any
 
-from transformers import PreTrainedConfig, TextStreamer
+from transformers import PreTrainedConfig
 
-from kvpack.cli.output import printable
+from kvpack.integrations.transformers.session import common_prefix
 from kvpack.json_files import one_line
 from kvpack.notices import warn_once
+
+# A tokenizer may join the end of a document with what follows it.
+SEAM_TOKENS = 2
 
 
 class Dialogue:
@@ -32,6 +34,13 @@ class Dialogue:
             raise ValueError(f"The chat template failed: {one_line(error)}. Try --no-chat-template.") from error
         return self.tokenizer(text, add_special_tokens=False, verbose=False).input_ids
 
+    def document_tokens(self) -> list[int]:
+        """The start of the first prompt, whatever the question."""
+        if not self.document:
+            return []
+        alone, lettered, numbered = map(self.prompt_for, ("", "A", "1"))
+        return alone[: max(min(common_prefix(lettered, numbered), common_prefix(alone, lettered)) - SEAM_TOKENS, 0)]
+
     def record(self, question: str, answer: str) -> None:
         self.messages += [self._turn(question), {"role": "assistant", "content": answer + ("" if self.chat else "\n")}]
         self.document = ""
@@ -39,16 +48,6 @@ class Dialogue:
     def _turn(self, question: str) -> dict[str, str]:
         both = f"{self.document.rstrip(chr(10))}\n\n{question}"
         return {"role": "user", "content": both if self.document and question else self.document or question}
-
-
-class Printer(TextStreamer):
-    def __init__(self, tokenizer: Any) -> None:
-        super().__init__(tokenizer, skip_prompt=True, skip_special_tokens=True)
-
-    def on_finalized_text(self, text: str, stream_end: bool = False) -> None:
-        encoding = sys.stdout.encoding or "utf-8"
-        shown = printable(text).encode(encoding, "backslashreplace").decode(encoding)
-        print(shown, end="\n" if stream_end else "", flush=True)
 
 
 def room_for_answer(config: PreTrainedConfig, prompt_tokens: int, wanted: int) -> int:
@@ -60,7 +59,8 @@ def room_for_answer(config: PreTrainedConfig, prompt_tokens: int, wanted: int) -
     if not limit or limit < 0 or prompt_tokens + wanted <= limit:
         return wanted
     if getattr(text, "rope_parameters", None):
-        warn_once(f"The text may grow past the {limit:,} tokens that this model was made for, where answers degrade.")
+        verb = "is longer than" if prompt_tokens > limit else "may grow past"
+        warn_once(f"The text {verb} the {limit:,} tokens that this model was made for. Answers degrade beyond them.")
         return wanted
     if prompt_tokens >= limit:
         raise ValueError(f"The prompt has {prompt_tokens:,} tokens, and this model takes {limit:,}, with the answer.")

@@ -11,6 +11,7 @@ from kvpack.cli.arguments import positive_int
 from kvpack.cli.calibration_options import add_calibration_arguments
 from kvpack.cli.model_options import add_model_arguments
 from kvpack.files import MAX_TEXT_BYTES, check_writable, decode_text, read_text
+from kvpack.planning.checkpoint import read_checkpoint
 
 EXAMPLE = 'kvpack generate HuggingFaceTB/SmolLM2-135M-Instruct --kv-cache-dtype pack4 --prompt "Why is the sky blue?"'
 
@@ -18,7 +19,7 @@ EXAMPLE = 'kvpack generate HuggingFaceTB/SmolLM2-135M-Instruct --kv-cache-dtype 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
     add_model_arguments(parser)
     add = parser.add_argument
-    add("--kv-cache-dtype", default="auto", metavar="FORMAT", help="see `kvpack methods` (default: auto)")
+    add("--kv-cache-dtype", metavar="FORMAT", help="see `kvpack methods` (default: that of --prompt-cache, or auto)")
     add_calibration_arguments(parser)
     add("--json", action="store_true", help="print each answer with its figures as JSON, instead of streaming it")
 
@@ -64,7 +65,10 @@ def run(args: argparse.Namespace) -> None:
         raise ValueError('The prompt is empty. Pass --prompt "TEXT", --prompt-file FILE or --interactive.')
     if args.prompt_cache is not None:
         _check_cache_path(args.prompt_cache)
-    planning.plan(args.model, devices="cpu", kv_cache_dtype=args.kv_cache_dtype, dtype=args.dtype, log=False)
+    if args.kv_cache_dtype is None:
+        read_checkpoint(args.model)
+    else:
+        planning.plan(args.model, devices="cpu", kv_cache_dtype=args.kv_cache_dtype, dtype=args.dtype, log=False)
 
     from kvpack.cli.generation import Generation
 

@@ -16,7 +16,8 @@ from transformers.masking_utils import eager_mask, sdpa_mask
 from kvpack.backends.call import AttentionOptions
 from kvpack.integrations.transformers.chunk import Chunk, LazyKeys, LazyValues
 from kvpack.integrations.transformers.lazy import materialized
-from kvpack.integrations.transformers.masks import LazyMask, Pattern, make_mask
+from kvpack.integrations.transformers.masks import LazyMask, make_mask
+from kvpack.integrations.transformers.patterns import Pattern
 
 Attention = Callable[..., tuple[Tensor, Tensor | None]]
 
@@ -28,6 +29,7 @@ UNFUSED = "_kvpack_unfused"
 _UNDERSTOOD = {"dropout", "scaling", "softcap", "s_aux", "sliding_window", "is_causal", "kwargs"}
 
 
+@torch.compiler.disable
 def attention(
     eager: bool, module: nn.Module, query: Tensor, key: Tensor, value: Tensor, *args: Any, **kwargs: Any
 ) -> tuple[Tensor, Tensor | None]:
@@ -38,18 +40,16 @@ def attention(
         and type(mask) is LazyMask
         and (chunk := key.chunk) is value.chunk
         and (pattern := mask.pattern) is not None
-        and len(args) <= 1
+        and not args[1:]
         and _follows(chunk, mask, pattern, query)
         and not _needs_stock(eager, module, kwargs)
     ):
         options = attention_options(pattern, kwargs, eager)
-        if torch.is_autocast_enabled(device := query.device.type):
-            with torch.autocast(device, enabled=False):
+        if torch.is_autocast_enabled(mask.device_type):
+            with torch.autocast(mask.device_type, enabled=False):
                 out = chunk.layer.attend(chunk, query, options, pattern.within)
         else:
             out = chunk.layer.attend(chunk, query, options, pattern.within)
-        if out.dtype is not query.dtype:
-            out = out.to(query.dtype)
         return out.transpose(1, 2).contiguous(), None
 
     stock = eager_function(type(module)) if eager else sdpa_attention_forward
@@ -76,7 +76,7 @@ def _follows(chunk: Chunk, mask: LazyMask, pattern: Pattern, query: Tensor) -> b
     if chunk.first and (pattern.window or pattern.chunk or chunk.past + 1) > chunk.past + 1 - chunk.first:
         return False
     if chunk is layer.pending:
-        return query.shape[2] == chunk.keys.shape[2]
+        return query.shape[2] == chunk.tokens and query.device == chunk.layout[4]
     # A later layer reads what an earlier one stored.
     return (
         pattern.within is None

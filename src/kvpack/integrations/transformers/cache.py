@@ -13,11 +13,13 @@ from transformers import DynamicCache, PreTrainedConfig
 from transformers.cache_utils import LinearAttentionCacheLayerMixin
 
 from kvpack.cache.file import FilePath, read_cache_file, write_cache_file
+from kvpack.calibration.scales import name_layers
 from kvpack.integrations.transformers.chunk import Pass
 from kvpack.integrations.transformers.layer import INTERRUPTED, PackedLayer
 from kvpack.integrations.transformers.masks import KeyCount
 from kvpack.integrations.transformers.recipe import Recipe
 from kvpack.integrations.transformers.stock_layers import batch_rows, stock_nbytes
+from kvpack.notices import warn_once
 
 if TYPE_CHECKING:
     from kvpack.planning import Plan
@@ -46,11 +48,13 @@ class PackedCache(DynamicCache):
         self.config, self.recipe = config, recipe
         self.layers = recipe.pack(self.layers)
         self.packed_layers: list[PackedLayer] = [layer for layer in self.layers if isinstance(layer, PackedLayer)]
+        if recipe is not kv_cache_dtype:
+            self._report_stock_layers()
         self.has_recurrent_state = any(isinstance(layer, LinearAttentionCacheLayerMixin) for layer in self.layers)
         #: Set while a change is under way that an interruption would leave half done.
         self.changing = False
-        #: The length before the pass that is under way, since a recurrent state does not show how far it got.
-        self.running_from: int | None = None
+        #: A recurrent state does not show how far a pass got, so an enabled model says when one begins and ends.
+        self.watched = self.running = False
 
     @property
     def plan(self) -> Plan:
@@ -80,24 +84,33 @@ class PackedCache(DynamicCache):
 
         return cache_from_file(read_cache_file(path), path, config, device)
 
+    @torch.compiler.disable
     def update(
         self, key_states: Tensor, value_states: Tensor, layer_idx: int, *args: Any, **kwargs: Any
     ) -> tuple[Tensor, Tensor]:
-        if self.changing:
+        layer = self.layers[layer_idx]
+        # A layer must not get a second chunk while the last layer still waits for the first.
+        if self.changing or (getattr(layer, "announced", True) is None and self.packed_layers[-1].announced):
             raise RuntimeError(INTERRUPTED)
-        return super().update(key_states, value_states, layer_idx, *args, **kwargs)
+        return layer.update(key_states, value_states, *args, **kwargs)  # type: ignore[union-attr]
 
+    @torch.compiler.disable
     def get_mask_sizes(self, query_length: int, layer_idx: int) -> tuple[int, int]:
-        """Every forward pass begins here."""
+        """Every forward pass begins here. Some models ask again before each layer."""
         length, offset = super().get_mask_sizes(query_length, layer_idx)
+        self.running |= self.watched
         if not self.packed_layers:
             return length, offset
         keys = KeyCount(length)
-        keys.layer = self.packed_layers[0]
+        asked = self.layers[min(layer_idx, len(self.layers) - 1)]
+        keys.layer = asked if isinstance(asked, PackedLayer) else self.packed_layers[0]
         keys.layer.settle()
-        keys.announced = Pass(keys.layer.length, stock_model=True)
-        for layer in self.packed_layers:
-            layer.announced = keys.announced
+        keys.announced = keys.layer.announced or Pass(
+            keys.layer.length, stock_model=True, last_layer=self.packed_layers[-1].index
+        )
+        if keys.layer.announced is None:
+            for layer in self.packed_layers:
+                layer.announced = keys.announced
         return keys, offset
 
     def can_crop(self, tokens: int) -> bool:
@@ -140,13 +153,13 @@ class PackedCache(DynamicCache):
 
     def reset(self) -> None:
         super().reset()
-        self.changing, self.running_from = False, None
+        self.changing = self.watched = self.running = False
 
     def check_whole(self) -> None:
         """Refuse a cache whose layers were left holding different tokens."""
         self._settle()
         lengths = {layer.length for layer in self.packed_layers}
-        if len(lengths) > 1 or self.running_from not in (None, int(self.get_seq_length())):
+        if len(lengths) > 1 or self.running:
             raise RuntimeError(INTERRUPTED)
 
     def __reduce_ex__(self, protocol: Any) -> Any:
@@ -164,6 +177,14 @@ class PackedCache(DynamicCache):
         twin.layers = [copy.deepcopy(layer, memo) for layer in self.layers]
         twin.packed_layers = [layer for layer in twin.layers if isinstance(layer, PackedLayer)]
         return twin
+
+    def _report_stock_layers(self) -> None:
+        planned = [layer.index for layer in self.plan.layers if layer.format is not None and layer.format.quantized]
+        stock = sorted(set(planned) - {layer.index for layer in self.packed_layers})
+        if stock and not self.packed_layers:
+            raise ValueError(f"Cannot store {self.plan.kv_cache_dtype}: this model keeps a cache of its own kind.")
+        if stock:
+            warn_once(f"Left unquantized, because the model keeps its own kind of cache there: {name_layers(stock)}.")
 
     def _settle(self) -> None:
         if self.changing:
@@ -192,7 +213,8 @@ class PackedCache(DynamicCache):
 
 def _can_crop(layer: Any, tokens: int, length: int) -> bool:
     recording = getattr(layer, "record_past", False)
-    if isinstance(layer, LinearAttentionCacheLayerMixin) and not recording:
+    summarizes = isinstance(layer, LinearAttentionCacheLayerMixin) or getattr(layer, "compression_tails", None)
+    if summarizes and not recording:
         return False
     if isinstance(layer, PackedLayer):
         return layer.can_cut_to(layer.get_seq_length() - tokens)

@@ -2,7 +2,8 @@
 
 from __future__ import annotations
 
-from dataclasses import dataclass
+from dataclasses import dataclass, field
+from sys import getrefcount
 from typing import TYPE_CHECKING, Any, NoReturn
 
 import torch
@@ -21,6 +22,11 @@ STOCK_ATTENTION = (
     "Call kvpack.enable(model) for the fused kernels."
 )
 
+#: The shapes and dtypes of a chunk's keys and values, and their device. Each is read once, as tensors are slow to ask.
+Layout = tuple[torch.Size, torch.Size, torch.dtype, torch.dtype, torch.device]
+# What `getrefcount` says of an object that only a tuple holds.
+_ONLY_IN_TUPLE = (lambda pair: getrefcount(pair[0]))((object(),))
+
 
 @dataclass(slots=True)
 class Pass:
@@ -31,28 +37,45 @@ class Pass:
     padding_counts: list[int] | None = None
     #: A model asked for mask sizes, and has not given them to our mask function.
     stock_model: bool = False
+    #: Making a lazy pair is the dearest part of a decode step, so a layer takes over one that the model has let go of.
+    spare_pairs: dict[tuple[Layout, int], tuple[LazyStates, LazyStates]] = field(default_factory=dict)
+    last_layer: int = -1
 
 
 class Chunk:
     """New keys and values. They are stored by the fused step or, failing that, by whatever needs them first."""
 
-    __slots__ = ("__weakref__", "announced", "first", "keys", "layer", "past", "states", "values")
+    __slots__ = ("__weakref__", "announced", "first", "keys", "layer", "layout", "past", "states", "tokens", "values")
 
-    def __init__(self, layer: PackedLayer, keys: Tensor, values: Tensor, first: int, announced: Pass) -> None:
-        self.layer, self.keys, self.values, self.announced = layer, keys, values, announced
+    def __init__(
+        self, layer: PackedLayer, keys: Tensor, values: Tensor, layout: Layout, first: int, announced: Pass
+    ) -> None:
+        self.layer, self.keys, self.values = layer, keys, values
+        self.layout, self.tokens, self.announced = layout, layout[0][2], announced
         self.first, self.past = first, announced.past  # attention is given the columns from `first` on
         self.states: tuple[Tensor, Tensor] | None = None
 
     def lazy_states(self) -> tuple[Tensor, Tensor]:
-        keys, values = self.keys, self.values
-        batch, heads, tokens, width = keys.shape
-        columns, device = self.past - self.first + tokens, keys.device
-        lazy_keys = LazyKeys.shaped((batch, heads, columns, width), keys.dtype, device)
-        lazy_values = LazyValues.shaped((batch, heads, columns, values.shape[3]), values.dtype, device)
+        spares, kind = self.announced.spare_pairs, (self.layout, self.first)
+        pair = spares.get(kind)
+        if pair is None or getrefcount(pair[0]) != _ONLY_IN_TUPLE or getrefcount(pair[1]) != _ONLY_IN_TUPLE:
+            pair = spares[kind] = self._new_pair()
+        lazy_keys, lazy_values = pair
         lazy_keys.chunk = lazy_values.chunk = self
-        if (keys.requires_grad or values.requires_grad) and torch.is_grad_enabled():
-            return _RefuseStateGradients.apply((lazy_keys, lazy_values), keys, values)
+        if self.tokens != 1 or self.layer.index >= self.announced.last_layer:
+            spares.clear()
+        if torch.is_grad_enabled() and (self.keys.requires_grad or self.values.requires_grad):
+            spares.clear()
+            return _RefuseStateGradients.apply(pair, self.keys, self.values)
         return lazy_keys, lazy_values
+
+    def _new_pair(self) -> tuple[LazyStates, LazyStates]:
+        (batch, heads, tokens, width), value_shape, key_dtype, value_dtype, device = self.layout
+        columns = self.past - self.first + tokens
+        return (
+            LazyKeys.shaped((batch, heads, columns, width), key_dtype, device),
+            LazyValues.shaped((batch, heads, columns, value_shape[3]), value_dtype, device),
+        )
 
     def materialize(self) -> tuple[Tensor, Tensor]:
         """The dequantized past, followed by the exact chunk."""
@@ -69,18 +92,25 @@ class Chunk:
         return self.states
 
 
-class LazyKeys(LazyTensor):
+class LazyStates(LazyTensor):
+    side: int
     chunk: Chunk
 
     def materialize(self) -> Tensor:
-        return self.chunk.materialize()[0]
+        return self.chunk.materialize()[self.side].to(self.device)
+
+    def on(self, device: torch.device) -> LazyStates:
+        moved = self.shaped(self.shape, self.dtype, device)
+        moved.chunk = self.chunk
+        return moved
 
 
-class LazyValues(LazyTensor):
-    chunk: Chunk
+class LazyKeys(LazyStates):
+    side = 0
 
-    def materialize(self) -> Tensor:
-        return self.chunk.materialize()[1]
+
+class LazyValues(LazyStates):
+    side = 1
 
 
 class _RefuseStateGradients(torch.autograd.Function):

@@ -61,11 +61,14 @@ def enabled_recipe(model: Any) -> Recipe:
 def prepare_cache(model: Any, generation_config: Any, model_kwargs: dict[str, Any], *args: Any, **kwargs: Any) -> Any:
     """Stands in for the method with which `generate` makes its cache, since transformers has no public hook."""
     given = _decoder_cache(model_kwargs.get("cache"))
+    default = getattr(model.generation_config, "cache_implementation", None)
+    if default and generation_config.cache_implementation == default:
+        generation_config.cache_implementation = None  # this call's own copy: `enable` wins over a checkpoint's default
     result = type(model)._prepare_cache_for_generation(model, generation_config, model_kwargs, *args, **kwargs)
     made = model_kwargs.get("cache")
     if isinstance(given, PackedCache):
         _widen(given, generation_config, args[1] if len(args) > 1 else kwargs.get("batch_size"))
-    if given is not None or made is None:
+    if given is not None or made is None or not enabled_recipe(model).packs:
         return result
     stock = _decoder_cache(made)
     if type(stock) is not DynamicCache or stock.offloading:
@@ -84,6 +87,7 @@ def prepare_cache(model: Any, generation_config: Any, model_kwargs: dict[str, An
     return result
 
 
+@torch.compiler.disable
 def before_forward(model: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> tuple[Any, Any] | None:
     state: Enabled = getattr(model, STATE)
     given = dict(zip(state.parameters, args, strict=False)) | kwargs
@@ -96,18 +100,16 @@ def before_forward(model: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) ->
     if isinstance(cache := _decoder_cache(cache), PackedCache):
         if cache.recipe is not state.recipe and not cache.get_seq_length():
             state.adopt(cache, model)
-        if cache.has_recurrent_state:
-            length = int(cache.get_seq_length())
-            if cache.running_from not in (None, length):
-                raise RuntimeError(INTERRUPTED)
-            cache.running_from = length
+        if cache.running:
+            raise RuntimeError(INTERRUPTED)
+        cache.watched = cache.has_recurrent_state
     return None
 
 
 def after_forward(model: Any, args: tuple[Any, ...], kwargs: dict[str, Any], output: Any) -> None:
     given = dict(zip(getattr(model, STATE).parameters, args, strict=False)) | kwargs
     if isinstance(cache := _decoder_cache(given.get("cache", given.get("past_key_values"))), PackedCache):
-        cache.running_from = None
+        cache.watched = cache.running = False
 
 
 def refuse_continuous_batching(*args: Any, **kwargs: Any) -> NoReturn:
@@ -124,7 +126,7 @@ def _decoder_cache(cache: Any) -> Any:
 def _would_make_cache(model: Any, state: Enabled, given: dict[str, Any]) -> bool:
     """A pass that does not ask for a cache and may be differentiated keeps the stock one, which has gradients."""
     config = model.config
-    if config.is_encoder_decoder or given.get("encoder_hidden_states") is not None:
+    if not state.recipe.packs or config.is_encoder_decoder or given.get("encoder_hidden_states") is not None:
         return False
     if (use_cache := given.get("use_cache")) is not None:
         return bool(use_cache) and not (model.training and torch.is_grad_enabled())

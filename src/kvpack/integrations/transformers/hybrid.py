@@ -1,16 +1,20 @@
-"""Layers that run attention and a recurrence side by side, as in Falcon-H1 and Zamba."""
+"""Layers that keep a state of their own beside their keys and values. That state stays as transformers keeps it."""
 
 from typing import Any
 
 from torch import Tensor
+from transformers import cache_utils
 from transformers.cache_utils import LinearAttentionLayer
 
 from kvpack.integrations.transformers.layer import PackedLayer
 from kvpack.methods import LayerFormat
 
+# Its name changed within the supported range.
+IndexedLayer: Any = getattr(cache_utils, "DynamicCompressedLayer", None) or vars(cache_utils)["DynamicIndexedLayer"]
+
 
 class PackedHybridLayer(PackedLayer, LinearAttentionLayer):  # type: ignore[misc]
-    """The keys and values are packed, and the recurrent state is kept as transformers keeps it."""
+    """Attention and a recurrence side by side, as in Falcon-H1 and Zamba."""
 
     is_compileable = False
     supports_early_init = False
@@ -41,3 +45,24 @@ class PackedHybridLayer(PackedLayer, LinearAttentionLayer):  # type: ignore[misc
     def reorder_cache(self, beam_idx: Tensor) -> None:
         LinearAttentionLayer.reorder_cache(self, beam_idx)  # type: ignore[arg-type]
         PackedLayer.reorder_cache(self, beam_idx)
+
+
+class PackedIndexedLayer(IndexedLayer, PackedLayer):
+    """Sparse attention with an index, as in DeepSeek-V3.2. The stock class's `super()` calls reach `PackedLayer`."""
+
+    def __init__(self, index: int, layer_format: LayerFormat | None, window: int | None, shared: bool) -> None:
+        vars(self).update({name: value for name, value in vars(IndexedLayer()).items() if name not in _PROPERTIES})
+        PackedLayer.__init__(self, index, layer_format, window, shared)
+
+
+_PROPERTIES = ("keys", "values", "is_initialized")
+
+
+def own_state(layer: Any) -> dict[str, Any]:
+    """The attributes of any cache layer that transformers' own code looks after."""
+    if not isinstance(layer, PackedLayer):
+        return vars(layer)
+    ours = vars(PackedLayer(0, None, None, False)).keys() - (
+        {"record_past"} if type(layer) is not PackedLayer else set()
+    )
+    return {name: value for name, value in vars(layer).items() if name not in ours}

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import contextlib
 import copy
 import weakref
 from collections.abc import Sequence
@@ -9,15 +10,16 @@ from typing import Any
 
 import torch
 from torch import Tensor
-from transformers import CacheLayerMixin
+from transformers import DynamicLayer
 
 from kvpack.backends.call import AttentionOptions
 from kvpack.cache.config import LayerCalibration
 from kvpack.cache.layer import LayerCache
 from kvpack.cache.snapshot import moved
 from kvpack.calibration import RuinCheck
-from kvpack.integrations.transformers.chunk import Chunk, Pass
-from kvpack.integrations.transformers.padding import Gaps, padding_first, spread, with_chunk
+from kvpack.integrations.transformers import columns
+from kvpack.integrations.transformers.chunk import Chunk, Layout, Pass
+from kvpack.integrations.transformers.padding import Gaps, padding_first, with_chunk
 from kvpack.methods import LayerFormat
 
 INTERRUPTED = (
@@ -27,10 +29,8 @@ INTERRUPTED = (
 TRIM_EVERY = 16
 
 
-class PackedLayer(CacheLayerMixin):
+class PackedLayer(DynamicLayer):
     """Lengths here count the columns of the batch, padding included. The first chunk fixes the shapes and the dtype."""
-
-    is_croppable = True
 
     def __init__(self, index: int, layer_format: LayerFormat | None, window: int | None, shared: bool) -> None:
         """A format of None is the dtype of whatever arrives. `shared` says that later layers may read this one."""
@@ -39,15 +39,21 @@ class PackedLayer(CacheLayerMixin):
         self.calibration: LayerCalibration | None = None
         self.ruin_check: RuinCheck | None = None
         self.record_past = False
-        PackedLayer.reset(self)
+        self._clear()
 
     def reset(self) -> None:
+        with contextlib.suppress(RuntimeError):  # an interrupted layer can be reset too
+            self.settle()
+        self._clear()
+
+    def _clear(self) -> None:
         self.store: LayerCache | None = None
         self.length = self._trimmed_at = 0
         self.gaps: Gaps | None = None
         self.announced: Pass | None = None
         self.pending: Chunk | None = None
         self._latest: weakref.ref[Chunk] | None = None
+        self._checked: Layout | None = None
         self._writing = False
 
     def lazy_initialization(self, key_states: Tensor, value_states: Tensor) -> None:
@@ -63,16 +69,18 @@ class PackedLayer(CacheLayerMixin):
         )
 
     def update(self, key_states: Tensor, value_states: Tensor, *args: Any, **kwargs: Any) -> tuple[Tensor, Tensor]:
-        self.settle()
+        latest = self._latest
+        if self._writing or self.is_sliding or (latest is not None and latest() is not None):
+            self.settle()
         announced, self.announced = self.announced or Pass(self.length), None
         if announced.past != self.length:
             raise RuntimeError(INTERRUPTED)
-        self._check_chunk(key_states.shape, value_states.shape)
-        if self.store is None or not self.length:
-            self.lazy_initialization(key_states, value_states)
-        elif key_states.device != self.store.device:
-            self.store = moved(self.store, key_states.device)
-        chunk = Chunk(self, key_states, value_states, self.first_column(), announced)
+        layout = key_states.shape, value_states.shape, key_states.dtype, value_states.dtype, key_states.device
+        if layout != self._checked or not self.length:
+            self._admit(key_states, value_states)
+            self._checked = layout
+        first = self.first_column() if self.is_sliding else 0
+        chunk = Chunk(self, key_states, value_states, layout, first, announced)
         states = chunk.lazy_states()
         self.pending, self._latest = chunk, weakref.ref(chunk)
         return states
@@ -81,19 +89,23 @@ class PackedLayer(CacheLayerMixin):
         """Fused attention for the newest chunk, which is stored on the way unless an earlier layer did that."""
         store = self.store
         assert store is not None
-        keys, values, dtype = chunk.keys, chunk.values, store.config.dtype
-        if query.dtype is not dtype or keys.dtype is not dtype or values.dtype is not dtype:
+        keys, values, dtype, given = chunk.keys, chunk.values, store.config.dtype, query.dtype
+        if not given is chunk.layout[2] is chunk.layout[3] is dtype:
             query, keys, values = query.to(dtype), keys.to(dtype), values.to(dtype)
-        if chunk is not self.pending:
-            return store.attend(query, options)
-        self._writing, self.pending = True, None
-        out = store.step(query, keys, values, options, padding=chunk.announced.padding_counts, mask=mask)
-        self._advance(chunk)
-        if self.ruin_check is not None and mask is None and query.shape[2] > 1:
-            self.ruin_check.observe(store, query, keys, values, options, chunk.announced.padding_counts)
-        if self.is_sliding and not self.shared:
-            self._trim()
-        return out
+        if chunk is self.pending:
+            padding = chunk.announced.padding_counts
+            self._writing, self.pending = True, None
+            out = store.step(query, keys, values, options, padding=padding, mask=mask)
+            self._advance(chunk)
+            if chunk.tokens > 1 and self.ruin_check is not None and mask is None:
+                self.ruin_check.observe(store, query, keys, values, options, padding)
+            if self.is_sliding and not self.shared:
+                self._trim()
+        else:
+            if options.sinks is not None:
+                options = options._replace(sinks=options.sinks.to(store.device))
+            out = store.attend(query.to(store.device), options).to(query.device)
+        return out if given is dtype else out.to(given)
 
     def store_pending(self) -> None:
         """Store a chunk that no fused step came for."""
@@ -112,6 +124,9 @@ class PackedLayer(CacheLayerMixin):
             raise RuntimeError(INTERRUPTED)
         if self._latest is not None:
             self.store_pending()
+            if (chunk := self._latest()) is not None:
+                spares, chunk = chunk.announced.spare_pairs, None
+                spares.clear()  # they may be all that still holds it
             if (chunk := self._latest()) is not None and self.holds(chunk.first):
                 chunk.materialize()
             self._latest = None
@@ -124,15 +139,19 @@ class PackedLayer(CacheLayerMixin):
     def read_past(self, chunk: Chunk) -> tuple[Tensor, Tensor]:
         if not self.is_latest(chunk) or not self.holds(chunk.first):
             raise RuntimeError("These keys and values have left the cache. Use them before it changes again.")
-        keys, values = self._read(chunk.first)
+        assert self.store is not None
+        keys, values = columns.read(self.store, self.gaps, chunk.first, self.length)
         return keys[:, :, : chunk.past - chunk.first], values[:, :, : chunk.past - chunk.first]
+
+    def holds(self, column: int) -> bool:
+        return not self.store or not self.length or columns.are_held(self.store, self.gaps, column, self.length)
 
     def first_column(self) -> int:
         """The oldest one that the next token can see."""
         return max(self.length - self.sliding_window + 1, 0) if self.sliding_window else 0
 
     def get_seq_length(self) -> int:
-        return self.length if self.pending is None else self.length + self.pending.keys.shape[2]
+        return self.length if self.pending is None else self.length + self.pending.tokens
 
     def get_mask_sizes(self, query_length: int) -> tuple[int, int]:
         self.settle()
@@ -148,14 +167,11 @@ class PackedLayer(CacheLayerMixin):
 
     @property
     def keys(self) -> Tensor | None:  # type: ignore[override]
-        """Dequantized on every read."""
-        self.settle()
-        return self._read(self.first_column())[0] if self.length else None
+        return self._stored_states()[0]
 
     @property
     def values(self) -> Tensor | None:  # type: ignore[override]
-        self.settle()
-        return self._read(self.first_column())[1] if self.length else None
+        return self._stored_states()[1]
 
     @property
     def rows(self) -> int:
@@ -168,14 +184,13 @@ class PackedLayer(CacheLayerMixin):
         self.settle()
         if not self.sliding_window or not self.store or not 0 < length < self.length:
             return True
-        kept = [have - drop for have, drop in zip(self.store.lengths, self._tokens_from(length), strict=True)]
-        return all(not s or not n or n >= s + self.sliding_window for s, n in zip(self.store.starts, kept, strict=True))
+        return columns.keeps_window(self.store, self.gaps, length, self.length, self.sliding_window)
 
     def crop(self, tokens_to_remove: int) -> None:
         self.settle()
         if self.store and self.length:
             length = max(self.length - abs(tokens_to_remove), 0)
-            self.store.drop_last(self._tokens_from(length))
+            self.store.drop_last(columns.token_counts(self.store, self.gaps, length, self.length))
             self.length, self.gaps, self.announced = length, self.gaps and self.gaps.cut(length), None
             if self.sliding_window:
                 self.store.keep_last(self.sliding_window)
@@ -184,11 +199,21 @@ class PackedLayer(CacheLayerMixin):
     def select(self, rows: Sequence[int]) -> None:
         self.settle()
         if self.store and self.length:
+            self._checked = None
             self.store.select(rows)
             self.gaps, self.announced = self.gaps and self.gaps.select(rows), None
 
     def reorder_cache(self, beam_idx: Tensor) -> None:
         self.select(beam_idx.tolist())
+
+    def batch_repeat_interleave(self, repeats: int) -> None:
+        self.settle()
+        self.select([row for row in range(self.rows) for _ in range(repeats)])
+
+    def batch_select_indices(self, indices: Tensor) -> None:
+        self.settle()
+        if self.rows:
+            self.select(torch.arange(self.rows)[torch.as_tensor(indices).cpu()].tolist())
 
     def offload(self) -> None:
         raise ValueError("A packed cache stays on its layer's device. Use a smaller format instead of offloading.")
@@ -206,54 +231,41 @@ class PackedLayer(CacheLayerMixin):
     def __repr__(self) -> str:
         return f"{type(self).__name__}({self.format.name if self.format else 'auto'}, {self.get_seq_length()} tokens)"
 
-    def _check_chunk(self, keys: torch.Size, values: torch.Size) -> None:
-        if len(keys) != 4 or len(values) != 4 or keys[2] != values[2] or keys[0] != values[0] or keys[1] != values[1]:
+    def _stored_states(self) -> tuple[Tensor, Tensor] | tuple[None, None]:
+        """Lazy like any other pair, since some models look at the size of each layer's keys in every step."""
+        self.settle()
+        if self.store is None or not self.length:
+            return None, None
+        keys, values = columns.no_rows(self.store)
+        layout = keys.shape, values.shape, keys.dtype, values.dtype, keys.device
+        chunk = Chunk(self, keys, values, layout, self.first_column(), Pass(self.length))
+        self._latest = weakref.ref(chunk)
+        return chunk.lazy_states()
+
+    def _admit(self, key_states: Tensor, value_states: Tensor) -> None:
+        keys, values = key_states.shape, value_states.shape
+        if len(keys) != 4 or len(values) != 4 or keys[:3] != values[:3]:
             raise ValueError(
                 f"Keys and values must be [batch, heads, tokens, head_dim], not {list(keys)} and {list(values)}."
             )
-        if self.store is not None and self.length:
-            config = self.store.config
-            held = (len(self.store.lengths), config.kv_heads, config.key_dim, config.value_dim)
-            if (given := (keys[0], keys[1], keys[3], values[3])) != held:
-                shape = "a batch of {} with {} heads, keys of {} and values of {}"
-                raise ValueError(f"Layer {self.index} holds {shape.format(*held)}, but got {shape.format(*given)}.")
+        if self.store is None or not self.length:
+            self.lazy_initialization(key_states, value_states)
+            return
+        config = self.store.config
+        held = (self.rows, config.kv_heads, config.key_dim, config.value_dim)
+        if (given := (keys[0], keys[1], keys[3], values[3])) != held:
+            shape = "a batch of {} with {} heads, keys of {} and values of {}"
+            raise ValueError(f"Layer {self.index} holds {shape.format(*held)}, but got {shape.format(*given)}.")
+        if key_states.device != self.store.device:
+            self.store = moved(self.store, key_states.device)
 
     def _advance(self, chunk: Chunk) -> None:
         if chunk.announced.padding is not None:
             self.gaps = with_chunk(self.gaps, self.length, chunk.announced.padding)
-        self.length += chunk.keys.shape[2]
+        self.length += chunk.tokens
         self._writing = False
 
     def _trim(self) -> None:
         if self.length >= self._trimmed_at + TRIM_EVERY and not self.record_past and self.store and self.sliding_window:
             self.store.keep_last(self.sliding_window)
             self._trimmed_at = self.length
-
-    def _tokens_from(self, column: int) -> list[int]:
-        if self.gaps is None:
-            return [self.length - column] * self.rows
-        return (~self.gaps.between(column, self.length)).sum(1).tolist()
-
-    def holds(self, column: int) -> bool:
-        if not self.store or not self.length:
-            return True
-        spans = zip(self.store.starts, self.store.lengths, self._tokens_from(column), strict=True)
-        return all(wanted <= length - start for start, length, wanted in spans)
-
-    def _read(self, first: int) -> tuple[Tensor, Tensor]:
-        """The stored columns from `first` on, with zeros for padding."""
-        store = self.store
-        assert store is not None
-        config, columns = store.config, self.length - first
-        if any(store.lengths):
-            with torch.autocast(store.device.type, enabled=False):
-                keys, values = store.dequantize()
-        else:
-            keys, values = (
-                torch.zeros(self.rows, config.kv_heads, 0, width, dtype=config.dtype, device=store.device)
-                for width in (config.key_dim, config.value_dim)
-            )
-        if self.gaps is None:
-            return keys[:, :, keys.shape[2] - columns :], values[:, :, keys.shape[2] - columns :]
-        padding = self.gaps.between(first, self.length)
-        return spread(keys, padding), spread(values, padding)

@@ -27,11 +27,22 @@ class LazyTensor(Tensor):
         """The real tensor. It must be contiguous, as this one claims to be."""
         raise NotImplementedError
 
+    def on(self, device: torch.device) -> LazyTensor:
+        """The same tensor on another device, still lazy."""
+        raise NotImplementedError
+
+    def to(self, *args: Any, **kwargs: Any) -> Tensor:  # type: ignore[override]
+        """A model that is spread over devices moves every argument to each layer's own."""
+        like = torch.empty(0, dtype=self.dtype, device=self.device)
+        target = like.to(*args, **kwargs)
+        if target is like:
+            return self
+        if target.dtype == self.dtype and target.device != self.device and not self.requires_grad:
+            return self.on(target.device)
+        return super().to(*args, **kwargs)
+
     @classmethod
     def __torch_dispatch__(cls, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:  # type: ignore[override]
-        # In inference mode even a `.to()` that changes nothing arrives here.
-        if func.overloadpacket is torch.ops.aten.to:
-            return func.decompose(*args, **(kwargs or {}))
         args, kwargs = tree_map_only(LazyTensor, materialized, (args, kwargs or {}))
         return func(*args, **kwargs)
 

@@ -2,28 +2,21 @@
 
 from __future__ import annotations
 
-import platform
 import sys
 from collections.abc import Iterator
 from contextlib import contextmanager
 from pathlib import Path
 from typing import Any
 
-import psutil
 import torch
 import transformers
 from transformers import AutoConfig, AutoModelForCausalLM, AutoTokenizer, PreTrainedConfig
 
 from kvpack.json_files import one_line
-from kvpack.notices import logger
+from kvpack.methods import is_auto
+from kvpack.planning.detection import torch_device
+from kvpack.planning.loading_dtype import loading_dtype
 from kvpack.torch_names import choose_device, named_dtype
-
-#: The share of the free memory that weights may take when `auto` widens them.
-MEMORY_SHARE = 0.6
-_CPU_FLAGS = {
-    torch.bfloat16: {"avx512_bf16", "amx_bf16", "bf16"},
-    torch.float16: {"avx512_fp16", "amx_fp16", "asimdhp"},
-}
 
 
 def load_model(name: str, dtype: str | torch.dtype = "auto", device: str | torch.device = "auto") -> tuple[Any, Any]:
@@ -60,37 +53,7 @@ def load_weights(name: str, dtype: torch.dtype, device: torch.device) -> Any:
 
 
 def choose_dtype(config: PreTrainedConfig, dtype: str | torch.dtype, device: torch.device) -> torch.dtype:
-    """`auto` is the checkpoint's dtype, unless the device has no fast arithmetic for it."""
-    if dtype != "auto":
-        return named_dtype(dtype)
-    saved = config.dtype or config.get_text_config(decoder=True).dtype
-    if not isinstance(saved, torch.dtype) or saved not in _CPU_FLAGS:
-        return torch.float32
-    name = str(saved).removeprefix("torch.")
-    if device.type == "cuda" and saved == torch.bfloat16 and not torch.cuda.is_bf16_supported(False):
-        logger.info("Running in float16: this GPU has no bfloat16 arithmetic. --dtype overrides this.")
-        return torch.float16
-    if device.type != "cpu" or _CPU_FLAGS[saved] & _cpu_flags():
-        return saved
-    if 4 * _parameter_count(config) > MEMORY_SHARE * psutil.virtual_memory().available:
-        logger.warning("Running in %s, which is slow on this processor, because float32 would not fit in memory.", name)
-        return saved
-    logger.info("Running in float32: this processor has no %s arithmetic. --dtype %s overrides this.", name, name)
-    return torch.float32
-
-
-def _cpu_flags() -> set[str]:
-    if sys.platform == "darwin" and platform.machine() == "arm64":
-        return {"asimdhp"}
-    try:
-        return set(Path("/proc/cpuinfo").read_text().split())
-    except OSError:
-        return set()
-
-
-def _parameter_count(config: PreTrainedConfig) -> int:
-    with _refusing("the model", config.name_or_path), torch.device("meta"):
-        return AutoModelForCausalLM.from_config(config, trust_remote_code=False).num_parameters()
+    return named_dtype(loading_dtype(config, torch_device(device)) if is_auto(dtype) else dtype)
 
 
 def _location(name: str) -> str:

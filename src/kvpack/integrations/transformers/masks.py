@@ -3,23 +3,21 @@
 from __future__ import annotations
 
 from collections.abc import Callable
-from functools import partial
-from typing import Any, NamedTuple
+from functools import cached_property, partial
+from typing import Any
 
 import numpy as np
 import torch
 from torch import Tensor
-from transformers.masking_utils import causal_mask_function, eager_mask, sdpa_mask
+from transformers.masking_utils import eager_mask
 
-from kvpack.backends.call import AttentionOptions
-from kvpack.backends.partial import visibility
 from kvpack.integrations.transformers.chunk import Pass
 from kvpack.integrations.transformers.layer import PackedLayer
 from kvpack.integrations.transformers.lazy import LazyTensor
-from kvpack.integrations.transformers.padding import Flags, after_tokens
+from kvpack.integrations.transformers.padding import Flags
+from kvpack.integrations.transformers.patterns import Pattern, find_pattern
 from kvpack.notices import warn_once
 
-MASK_ENTRIES_AT_ONCE = 2**22
 UNUSUAL_MASK = (
     "The fused kernels cannot follow this attention mask, so these steps dequantize the cache, which is correct but "
     "slow. The usual causes are padding on the right, and padding inside a sliding window."
@@ -33,20 +31,16 @@ class KeyCount(int):
     announced: Pass
 
 
-class Pattern(NamedTuple):
-    """A mask that the kernels can follow: causal over the stored tokens, within these limits."""
-
-    window: int | None = None
-    chunk: int | None = None
-    within: Tensor | None = None  # bool [batch, tokens, tokens], where the new tokens are not causal among themselves
-
-
 class LazyMask(LazyTensor):
     pattern: Pattern | None
     past: int
     first: int
     build: Callable[[], Tensor]
     _built: Tensor | None = None
+
+    @cached_property
+    def device_type(self) -> str:
+        return self.device.type
 
     def materialize(self) -> Tensor:
         if self._built is None:
@@ -69,7 +63,16 @@ class LazyMask(LazyTensor):
         part.build = lambda: self.materialize()[:, :, first:]
         return part
 
+    def on(self, device: torch.device) -> LazyMask:
+        moved = LazyMask.shaped(self.shape, self.dtype, device)
+        moved.pattern, moved.past, moved.first = self.pattern, self.past, self.first
+        if self.pattern is not None and self.pattern.within is not None:
+            moved.pattern = self.pattern._replace(within=self.pattern.within.to(device))
+        moved.build = lambda: self.materialize().to(device)
+        return moved
 
+
+@torch.compiler.disable
 def make_mask(stock_mask: Callable[..., Any], **request: Any) -> Tensor | None:
     """The mask function. Without a packed cache, and for encoders, it is `stock_mask`."""
     keys = request["kv_length"]
@@ -85,7 +88,7 @@ def make_mask(stock_mask: Callable[..., Any], **request: Any) -> Tensor | None:
     dtype = request["dtype"] if stock_mask is eager_mask else torch.bool
     mask = LazyMask.shaped((request["batch_size"], 1, tokens, int(keys)), dtype, torch.device(request["device"]))
     mask.past, mask.first = past, request["kv_offset"]
-    mask.pattern = _pattern(request, padding, past) if as_stored else None
+    mask.pattern = find_pattern(request, padding, keys.layer) if as_stored else None
     if mask.pattern is None and past:
         warn_once(UNUSUAL_MASK)
     mask.build = partial(stock_mask, **request | {"allow_is_causal_skip": False})
@@ -108,6 +111,7 @@ def _announce(padding: Flags | None, layer: PackedLayer, announced: Pass) -> boo
     past = announced.past
     if past and padding is not None and len(padding) != layer.rows:
         raise ValueError(f"The batch has {len(padding)} sequences, but this cache holds {layer.rows}.")
+    announced.padding = announced.padding_counts = None
     if padding is not None and padding[:, past:].any():
         announced.padding = padding[:, past:]
         announced.padding_counts = announced.padding.sum(1).tolist()
@@ -120,55 +124,3 @@ def _announce(padding: Flags | None, layer: PackedLayer, announced: Pass) -> boo
             f"Pass a mask that covers the {past} cached columns, with their zeros, and then the new ones."
         )
     return np.array_equal(dropped, padding[:, :past])
-
-
-def _pattern(request: dict[str, Any], padding: Flags | None, past: int) -> Pattern | None:
-    function, size = request["mask_function"], request.get("local_size")
-    if request["q_offset"] != past:
-        return None
-    if function is causal_mask_function:
-        pattern: Pattern | None = Pattern()
-    elif size and request.get("allow_is_causal_skip"):
-        pattern = Pattern(window=size) if _slides(function, size, request["device"]) else Pattern(chunk=size)
-    else:
-        pattern = _measured_pattern(request, padding, past)
-    if pattern is None or padding is None:
-        return pattern
-
-    # The kernels give padding no output, which is fine unless a token is sampled from it.
-    if after_tokens(padding[:, past:]).any() or after_tokens(padding)[:, -1].any():
-        return None
-    # Windows and chunks count columns, and the kernels count tokens: they agree unless padding lies between.
-    reach = max(past + 1 - pattern.window, 0) if pattern.window else 0
-    too_long = (pattern.window or pattern.chunk or padding.shape[1]) < padding.shape[1]
-    return None if too_long and after_tokens(padding)[:, reach:].any() else pattern
-
-
-def _slides(function: Callable[..., Tensor], size: int, device: torch.device) -> bool:
-    """Only a window lets two neighbouring queries both see `size - 1` tokens back."""
-    queries = torch.tensor([size, size + 1], device=device)
-    zero = torch.zeros_like(queries)
-    return bool(function(zero, zero, queries, queries - size + 1).all())
-
-
-def _measured_pattern(request: dict[str, Any], padding: Flags | None, past: int) -> Pattern | None:
-    """Evaluate a mask with an overlay, such as image tokens that see each other, a few rows at a time."""
-    batch, tokens, first, device = request["batch_size"], request["q_length"], request["kv_offset"], request["device"]
-    options = AttentionOptions(window=request.get("local_size"))
-    columns = torch.arange(first, past + tokens, device=device)
-    real = torch.ones(batch, len(columns), dtype=torch.bool, device=device)
-    if padding is not None:
-        real = torch.from_numpy(~padding[:, first:]).to(device)
-    rows_at_once, split = max(MASK_ENTRIES_AT_ONCE // (batch * len(columns)), 1), past - first
-    within, causal = [], True
-    for begin in range(split, len(columns), rows_at_once):
-        rows = columns[begin : begin + rows_at_once]
-        block = {"q_offset": first + begin, "q_length": len(rows), "allow_is_causal_skip": False}
-        seen = sdpa_mask(**request | block)[:, 0]  # type: ignore[index]
-        differs = seen != (visibility(rows, columns, options) & real[:, None])
-        differs &= real[:, begin : begin + len(rows), None]
-        if differs[..., :split].any():
-            return None
-        causal = causal and not differs.any()
-        within.append(seen[..., split:].clone())
-    return Pattern(options.window, within=None if causal else torch.cat(within, 1))

@@ -1,7 +1,4 @@
-"""Padding is never stored, so a layer remembers where it was.
-
-transformers counts columns of the batch, and a layer cache counts each sequence's own tokens.
-"""
+"""Padding is never stored, so a layer remembers where it was."""
 
 from __future__ import annotations
 
@@ -56,12 +53,3 @@ def padding_first(states: Tensor, padding: Flags) -> Tensor:
         return states
     order = torch.from_numpy(np.argsort(~padding, 1, kind="stable")).to(states.device)
     return states.gather(2, order[:, None, :, None].expand_as(states))
-
-
-def spread(rows: Tensor, padding: Flags) -> Tensor:
-    """Lay the last of each sequence's rows into the columns that are not padding, and zeros into the rest."""
-    out = rows.new_zeros(*rows.shape[:2], padding.shape[1], rows.shape[3])
-    for sequence, flags in enumerate(padding):
-        if len(columns := np.flatnonzero(~flags)):
-            out[sequence, :, torch.from_numpy(columns).to(rows.device)] = rows[sequence, :, -len(columns) :]
-    return out

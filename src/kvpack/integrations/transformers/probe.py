@@ -16,13 +16,14 @@ from transformers import AttentionInterface, AttentionMaskInterface, DynamicCach
 from transformers.modeling_outputs import BaseModelOutput
 
 from kvpack.cache.layer import LayerCache
+from kvpack.calibration.scales import name_layers
 from kvpack.integrations.transformers import attention
 from kvpack.integrations.transformers.cache import PackedCache
 from kvpack.integrations.transformers.chunk import LazyKeys
 from kvpack.integrations.transformers.recipe import Recipe
 from kvpack.json_files import one_line
-from kvpack.methods.spec import layer_ranges
 from kvpack.planning import Plan
+from kvpack.planning.engines.native import STOCK
 
 PROBE_TOKENS = 4
 # Scores of about this size make soft-capping and the like stand out.
@@ -38,6 +39,7 @@ class Findings:
 def probe(model: Any, configs: list[Any], recipe: Recipe) -> Findings | None:
     """None for a model that does not run on token ids alone. Raises if it only fails with kvpack's cache."""
     cache, findings = PackedCache(model.config, recipe), Findings()
+    count = len(cache.layers)
     for layer in cache.packed_layers:
         layer.findings = findings  # type: ignore[attr-defined]
     try:
@@ -49,6 +51,8 @@ def probe(model: Any, configs: list[Any], recipe: Recipe) -> Findings | None:
         except Exception:
             return None
         raise ValueError(f"kvpack cannot run {type(model).__name__}: {one_line(error)}") from error
+    if len(cache.layers) != count:
+        raise ValueError(f"kvpack cannot run {type(model).__name__}: it adds layers of its own to the cache.")
     findings.stored = {layer.index for layer in cache.packed_layers if layer.get_seq_length()}
     return findings
 
@@ -66,17 +70,13 @@ def amended(plan: Plan, findings: Findings) -> tuple[Plan, list[str]]:
         layers[index] = replace(layers[index], backend="torch")
     warnings = []
     if stock:
-        warnings.append(f"Left unquantized, because the model keeps its own kind of cache there: {_named(stock)}.")
+        warnings.append(f"Left unquantized, because the model keeps its own kind of cache there: {name_layers(stock)}.")
     if unforeseen:
         warnings.append(
-            f"Packed but slow, because the model's own attention reads them dequantized: {_named(unforeseen)}."
+            f"Packed but slow, because the model's own attention reads them dequantized: {name_layers(unforeseen)}."
         )
-    backend = "torch" if slow and not findings.fused else plan.backend
+    backend = plan.backend if findings.fused else "torch" if slow else STOCK
     return replace(plan, layers=tuple(layers), backend=backend, warnings=plan.warnings + warnings), warnings
-
-
-def _named(indices: list[int]) -> str:
-    return f"layer{'s' if len(indices) > 1 else ''} {', '.join(layer_ranges(indices))}"
 
 
 @torch.no_grad()

@@ -27,6 +27,10 @@ class SavedPrompt:
     tokens: list[int]
     facts: dict[str, Any]
 
+    @property
+    def has_document(self) -> bool:
+        return bool(self.facts.get("has_document"))
+
     def check_settings(self, plan: Plan) -> None:
         """Refuse a file whose keys were made in another way than these would be. This needs no weights."""
         for flag, wanted in _settings(plan).items():
@@ -42,13 +46,16 @@ class SavedPrompt:
             raise refusal(self.path, f"it was saved with other scales or calibration. Pass those, or {_ELSEWHERE}")
 
 
-def save_prompt(path: FilePath, cache: PackedCache, tokens: list[int], recipe: Recipe, fingerprint: str) -> None:
+def save_prompt(
+    path: FilePath, cache: PackedCache, tokens: list[int], recipe: Recipe, fingerprint: str, *, has_document: bool
+) -> None:
     file = cache_to_file(cache)
     file.tensors["prompt.tokens"] = torch.tensor(tokens, dtype=torch.int32)
     file.contents["prompt"] = _settings(recipe.plan) | {
         "model": recipe.plan.checkpoint.name,
         "weights": fingerprint,
         "calibration": _calibration_fingerprint(recipe),
+        "has_document": has_document,
     }
     write_cache_file(path, file)
 
@@ -65,7 +72,7 @@ def load_prompt(path: FilePath, config: PreTrainedConfig, device: torch.device) 
 
 
 def weights_fingerprint(model: torch.nn.Module) -> str:
-    """Covers every bit of every weight at the speed of memory, by hashing the sums of rows and of columns as integers."""
+    """Covers every bit of every weight at the speed of memory: it hashes integer sums of rows and of columns."""
     digest = hashlib.sha256()
     for tensor in model.state_dict().values():
         if isinstance(tensor, torch.Tensor) and tensor.numel():

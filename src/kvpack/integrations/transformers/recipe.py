@@ -17,8 +17,9 @@ from kvpack import planning
 from kvpack.cache.config import LayerCalibration
 from kvpack.cache.file import FilePath
 from kvpack.calibration import RuinCheck, load_calibration
-from kvpack.integrations.transformers.hybrid import PackedHybridLayer
+from kvpack.integrations.transformers.hybrid import IndexedLayer, PackedHybridLayer, PackedIndexedLayer
 from kvpack.integrations.transformers.layer import PackedLayer
+from kvpack.json_files import quoted
 from kvpack.methods import is_auto
 from kvpack.planning import Plan
 
@@ -46,7 +47,7 @@ class Recipe:
         calibration: FilePath | None = None,
     ) -> Recipe:
         if isinstance(kv_cache_dtype, Plan):
-            plan = kv_cache_dtype
+            check_plan_fits(plan := kv_cache_dtype, config)
         else:
             # A config is on no device. A named format runs on any, and `auto` asks those of this machine.
             devices = None if is_auto(kv_cache_dtype) else "cpu"
@@ -57,27 +58,36 @@ class Recipe:
         )
         return cls(plan, layers, follows_model(kv_cache_dtype, plan), own_scales)
 
+    @property
+    def packs(self) -> bool:
+        return any(layer.format is not None for layer in self.plan.layers)
+
     def pack(self, stock_layers: Sequence[Any]) -> list[Any]:
         """The layers of a new `DynamicCache`, with packed ones wherever the plan names a format."""
         planned = self.plan.layers
         shared = any(layer.geometry.kind == "shared" for layer in planned)
         layers = list(stock_layers)
         for index, (stock, layer_plan) in enumerate(zip(stock_layers, planned, strict=False)):
-            if layer_plan.format is None or not can_pack(stock):
+            if layer_plan.format is None or type(stock) not in (*_PLAIN, *_HYBRID, IndexedLayer):
                 continue
             layer_format = None if self.follows_model else layer_plan.format
             window = getattr(stock, "sliding_window", None)
             if type(stock) in _HYBRID:
                 layer: PackedLayer = PackedHybridLayer(index, layer_format, window, shared, stock.number_of_states)
             else:
-                layer = PackedLayer(index, layer_format, window, shared)
+                kind = PackedLayer if type(stock) in _PLAIN else PackedIndexedLayer
+                layer = kind(index, layer_format, window, shared)
             layer.calibration, layer.ruin_check = self.calibration[index], self.ruin_check
             layers[index] = layer
         return layers
 
 
-def can_pack(stock_layer: Any) -> bool:
-    return type(stock_layer) in _PLAIN + _HYBRID
+def check_plan_fits(plan: Plan, config: PreTrainedConfig) -> None:
+    own = planning.plan(config, devices="cpu", kv_cache_dtype="float32", dtype="float32", log=False)
+    if plan.engine != own.engine:
+        raise ValueError(f"This plan is for {plan.engine}. Make one with engine='{own.engine}'.")
+    if [layer.geometry for layer in plan.layers] != [layer.geometry for layer in own.layers]:
+        raise ValueError(f"This plan was made for another model, {quoted(plan.checkpoint.name)}, with other layers.")
 
 
 def follows_model(kv_cache_dtype: object, plan: Plan) -> bool:

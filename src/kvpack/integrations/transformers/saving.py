@@ -8,13 +8,12 @@ from typing import Any
 import torch
 from torch import Tensor
 from transformers import PreTrainedConfig
-from transformers.cache_utils import LinearAttentionLayer
 
 from kvpack import planning
 from kvpack.cache.file import CacheFile, FilePath, refusal
 from kvpack.cache.snapshot import restore, snapshot
 from kvpack.integrations.transformers.cache import PackedCache
-from kvpack.integrations.transformers.hybrid import PackedHybridLayer
+from kvpack.integrations.transformers.hybrid import own_state
 from kvpack.integrations.transformers.layer import PackedLayer
 from kvpack.integrations.transformers.padding import Gaps
 from kvpack.integrations.transformers.recipe import Recipe
@@ -24,9 +23,6 @@ from kvpack.methods import CacheSpec, LayerFormat
 from kvpack.planning import Plan
 from kvpack.torch_names import DTYPES, choose_device
 
-# What a recurrent layer gains once it records its past.
-_RECORDING = ("recurrent_states_to_keep", "recurrent_states_history")
-
 
 def cache_to_file(cache: PackedCache) -> CacheFile:
     cache.check_whole()
@@ -34,7 +30,7 @@ def cache_to_file(cache: PackedCache) -> CacheFile:
     layers = []
     for index, layer in enumerate(cache.layers):
         name = f"layers.{index}"
-        entry: dict[str, Any] = {"stock": encoded_state(_stock_state(layer), tensors, f"{name}.stock")}
+        entry: dict[str, Any] = {"stock": encoded_state(own_state(layer), tensors, f"{name}.stock")}
         if isinstance(layer, PackedLayer):
             entry |= {"format": cache.plan.spec.for_layer(index).name, "length": layer.length}
             if layer.store is not None and layer.length:
@@ -83,13 +79,6 @@ def _identity(config: PreTrainedConfig, plan: Plan) -> dict[str, Any]:
     return facts
 
 
-def _stock_state(layer: Any) -> dict[str, Any]:
-    if isinstance(layer, PackedHybridLayer):
-        recurrent = (*vars(LinearAttentionLayer()), *_RECORDING)
-        return {name: value for name, value in vars(layer).items() if name in recurrent}
-    return {} if isinstance(layer, PackedLayer) else vars(layer)
-
-
 def _empty_cache(entries: list[dict[str, Any]], config: PreTrainedConfig, plain: Plan) -> PackedCache:
     # Never `CacheSpec.parse`, which would open any path that the file names.
     formats = [LayerFormat.parse(entry["format"]) if "format" in entry else None for entry in entries]
@@ -112,10 +101,13 @@ def _fill(cache: PackedCache, file: CacheFile, device: torch.device) -> None:
             by_layer.setdefault(index, {})[key] = tensor
     used: set[str] = set()
     for index, (layer, entry) in enumerate(zip(cache.layers, file.contents["layers"], strict=True)):
-        known = {*_stock_state(layer), *_RECORDING, "device", "dtype"}
-        for name, value in decoded_state(entry["stock"], file.tensors, device, used).items():
-            if name not in known:
-                raise ValueError(f"its layer {index} holds {quoted(name)}, which this transformers does not know")
+        known, state = own_state(layer).keys(), decoded_state(entry["stock"], file.tensors, device, used)
+        if lacking := known - state.keys():
+            raise ValueError(f"its layer {index} lacks {quoted(min(lacking))}: another transformers may have saved it")
+        for name, value in state.items():
+            # A layer gains attributes as it fills, but none may replace a method or the packed state.
+            if name not in known and hasattr(layer, name):
+                raise ValueError(f"it is corrupted: its layer {index} sets {quoted(name)}")
             if isinstance(present := getattr(layer, name, None), dict):
                 present.update(value)  # it may be a defaultdict
             else:

@@ -20,7 +20,7 @@ class Session:
         self.model, self.cache, self.tokens = model, cache, tokens or []
 
     def rewind(self, prompt: list[int]) -> int:
-        """Keep the longest prefix in common with `prompt`, or nothing if the cache cannot go back. Returns its length."""
+        """Keep the prefix in common with `prompt`, or nothing if the cache cannot go back. Returns its length."""
         kept = common_prefix(self.tokens, prompt)
         switch = rotary_switch(self.model.config)
         same_rotation = switch is None or (len(self.tokens) > switch) == (kept > switch) == (len(prompt) > switch)

@@ -15,8 +15,8 @@ from kvpack.cache.file import FilePath
 from kvpack.calibration import RuinCheck, load_calibration
 from kvpack.integrations.transformers import hooks
 from kvpack.integrations.transformers.attention import NAME_FOR, UNFUSED
-from kvpack.integrations.transformers.probe import amended, probe
-from kvpack.integrations.transformers.recipe import Recipe, follows_model
+from kvpack.integrations.transformers.probe import Findings, amended, probe
+from kvpack.integrations.transformers.recipe import Recipe, check_plan_fits, follows_model
 from kvpack.notices import logger
 from kvpack.planning import Plan
 
@@ -35,7 +35,10 @@ def enable(
     A model that cannot be run is refused with a ValueError, and is left as it was. Enabling again changes the format.
     """
     model = _pretrained(model)
-    plan = kv_cache_dtype if isinstance(kv_cache_dtype, Plan) else planning.plan(model, kv_cache_dtype=kv_cache_dtype)
+    if isinstance(kv_cache_dtype, Plan):
+        check_plan_fits(plan := kv_cache_dtype, model.config)
+    else:
+        plan = planning.plan(model, kv_cache_dtype=kv_cache_dtype)
     layers = load_calibration(
         plan,
         quantization_param_path=quantization_param_path,
@@ -114,16 +117,18 @@ def _switch_attention(model: Any, state: hooks.Enabled) -> None:
 
 def _verify(model: Any, state: hooks.Enabled) -> None:
     name, plan = type(model).__name__, state.recipe.plan
-    if getattr(model, "can_generate", bool)() and not model._supports_default_dynamic_cache():
-        raise ValueError(f"kvpack cannot run {name}: it keeps its state in a cache of its own kind.")
-    findings = probe(model, [config for config, _ in state.attention_names], state.recipe)
+    if model.can_generate() and not model._supports_default_dynamic_cache():
+        findings: Findings | None = Findings()
+    else:
+        findings = probe(model, [config for config, _ in state.attention_names], state.recipe)
     if findings is None:
         warnings = [f"{name} does not run on token ids alone, so kvpack could not check its layers beforehand."]
         plan = replace(plan, warnings=plan.warnings + warnings)
         state.fused_layers = [layer.index for layer in plan.layers if layer.format is not None]
-    elif not findings.stored and not state.recipe.follows_model:
+    elif not findings.stored and plan.kv_cache_dtype != plan.model_dtype:
         raise ValueError(
-            f"kvpack cannot store {plan.kv_cache_dtype} for {name}: none of its layers keeps plain keys and values."
+            f"kvpack cannot store {plan.kv_cache_dtype} for {name}: it keeps a cache of its own kind in every layer. "
+            f"Only {plan.model_dtype} runs, on that cache."
         )
     else:
         plan, warnings = amended(plan, findings)

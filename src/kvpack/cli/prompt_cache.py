@@ -1,0 +1,64 @@
+"""What `--prompt-cache` takes from its file, and when it writes that file."""
+
+from __future__ import annotations
+
+import os
+from typing import Any
+
+import torch
+from transformers import PreTrainedConfig
+
+from kvpack.integrations.transformers import PackedCache
+from kvpack.integrations.transformers.prompt_file import load_prompt, save_prompt, weights_fingerprint
+from kvpack.integrations.transformers.recipe import Recipe
+from kvpack.integrations.transformers.session import Session, common_prefix
+from kvpack.json_files import one_line
+from kvpack.notices import logger
+
+
+class PromptCache:
+    """Only the first prompt of a run is saved."""
+
+    def __init__(self, path: str, config: PreTrainedConfig, device: torch.device, document: list[int]) -> None:
+        """`document` is how the prompt begins whatever the question, or empty without a prompt file."""
+        self.path, self.document = path, document
+        self.saved = load_prompt(path, config, device) if os.path.exists(path) else None
+        self._is_settled = False
+
+    def open_session(self, model: Any, recipe: Recipe) -> Session:
+        self._recipe, self._fingerprint = recipe, weights_fingerprint(model)
+        saved, self.saved = self.saved, None
+        if saved is None:
+            return Session(model, PackedCache(model.config, recipe))
+        saved.check_source(recipe, self._fingerprint)
+        if self.document:
+            # A new question alone is not worth writing the whole file again.
+            covers = common_prefix(saved.tokens, self.document) == len(self.document)
+            self._is_settled = covers and saved.cache.can_crop(len(saved.tokens) - len(self.document))
+        elif saved.has_document:
+            self._is_settled = True
+            logger.warning(
+                f"'{one_line(self.path)}' holds a document that is not in this prompt, so the model does not see it. "
+                "Pass its --prompt-file again to ask about it. The file stays as it is."
+            )
+        return Session(model, saved.cache, saved.tokens)
+
+    def part_to_save(self, prompt: list[int], session: Session) -> list[int]:
+        """A cache that cannot go back is saved where the document ends, so that it serves any question."""
+        is_settled, self._is_settled = self._is_settled, True
+        if is_settled:
+            return []
+        return prompt[: common_prefix(prompt, self.document)] if self.document and session.forgets() else prompt
+
+    def save(self, session: Session) -> None:
+        try:
+            save_prompt(
+                self.path,
+                session.cache,
+                session.tokens,
+                self._recipe,
+                self._fingerprint,
+                has_document=bool(self.document),
+            )
+        except (ValueError, OSError) as error:  # the answer is still worth having
+            logger.warning("The prompt was not saved. %s", error)

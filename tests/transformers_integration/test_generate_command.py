@@ -1,0 +1,251 @@
+"""`kvpack generate`, on tiny models with a tokenizer of single letters."""
+
+import io
+import json
+import os
+import signal
+import sys
+
+import pytest
+import torch
+from support.generation import generate, letter_tokenizer
+from support.tiny_models import tiny_config, tiny_model
+
+from kvpack import PackedCache
+from kvpack.cli import terminal
+from kvpack.cli.main import main
+from kvpack.integrations.transformers import loading
+
+DOCUMENT = "".join(f"Line {number} of a long document.\n" for number in range(12))
+
+
+@pytest.fixture(scope="module")
+def folder(tmp_path_factory):
+    made = {}
+
+    def make(family="llama", seed=0, chat=True):
+        if (key := (family, seed, chat)) not in made:
+            made[key] = tmp_path_factory.mktemp(family)
+            tiny_model(family, seed=seed).save_pretrained(made[key])
+            (letter_tokenizer() if chat else letter_tokenizer(None)).save_pretrained(made[key])
+        return made[key]
+
+    return make
+
+
+@pytest.fixture
+def document(tmp_path):
+    (tmp_path / "document.txt").write_text(DOCUMENT)
+    return tmp_path / "document.txt"
+
+
+@pytest.fixture
+def run(capsys, monkeypatch):
+    def command(model, *words, stdin="", code=0):
+        monkeypatch.setattr(sys, "stdin", io.TextIOWrapper(io.BytesIO(stdin.encode())))
+        capsys.readouterr()
+        try:
+            status = main(["generate", str(model), "--max-new-tokens", "6", "--device", "cpu", *map(str, words)])
+        except SystemExit as refusal:
+            status = refusal.code
+        output = capsys.readouterr()
+        assert status == code, output.err
+        return output
+
+    return command
+
+
+@pytest.fixture
+def report(run):
+    return lambda *words, **options: json.loads(run(*words, "--json", **options).out)
+
+
+def stock_answer(text, family="llama"):
+    ids = torch.tensor([list(text.encode())])
+    return generate(tiny_model(family), ids, 6).sequences[0, len(text) :].tolist()
+
+
+def test_the_file_comes_before_the_question_inside_the_chat_template(folder, document, report):
+    result = report(
+        folder(), "--prompt-file", document, "--prompt", "Why?", "--system", "Be brief.", "--chunk-tokens", 50
+    )
+    text = f"[system]Be brief.\n[user]{DOCUMENT}\nWhy?\n[assistant]"
+    assert (result["prompt_tokens"], result["token_ids"]) == (len(text), stock_answer(text))
+
+
+def test_plain_text_without_a_template(folder, report):
+    for words in ([folder(), "--no-chat-template"], [folder(chat=False)]):
+        assert report(*words, "--prompt", "A")["token_ids"] == stock_answer("A")
+
+
+def test_the_answer_goes_to_stdout_and_the_summary_to_stderr(folder, document, run, report):
+    words = (folder(), "--kv-cache-dtype", " Pack4", "--prompt-file", document)
+    output, result = run(*words), report(*words)
+    assert output.out == result["text"] + "\n"
+    assert all(part in output.err for part in ("pack4", f"{result['backend']} backend", "at 16 bits", "tokens/s"))
+    assert result["cache_bytes_16bit"] == result["cache_tokens"] * 4 * 2 * 2 * 16 * 2
+
+
+def test_model_output_cannot_steer_the_terminal(capsys):
+    terminal.Printer(letter_tokenizer()).on_finalized_text("\x1b[2Jgone")
+    assert capsys.readouterr().out == "\\x1b[2Jgone"
+
+
+@pytest.mark.parametrize("encoding", ["utf-8-sig", "utf-16"])
+def test_any_encoding_and_stdin_give_the_same_answer(folder, document, report, encoding):
+    document.write_bytes(DOCUMENT.replace("\n", "\r\n").encode(encoding))
+    from_stdin = report(folder(), "--prompt-file", "-", stdin=DOCUMENT)
+    assert report(folder(), "--prompt-file", document)["token_ids"] == from_stdin["token_ids"]
+
+
+def test_sampling(folder, report):
+    def tokens(*words):
+        return report(folder(), "--prompt", "Hi", *words)["token_ids"]
+
+    greedy, hot = tokens(), ("--temperature", 3)
+    assert tokens(*hot, "--seed", 1) == tokens(*hot, "--seed", 1) != tokens(*hot, "--seed", 2) != greedy
+    assert tokens("--temperature", 0) == tokens(*hot, "--top-k", 1) == tokens(*hot, "--top-p", 1e-6) == greedy
+    assert tokens("--repetition-penalty", 0.01) != greedy
+
+
+@pytest.mark.parametrize(
+    ("words", "message"),
+    [
+        ([], "prompt is empty"),
+        (["--prompt", ""], "prompt is empty"),
+        (["--prompt", "\udcff"], "not valid UTF-8"),
+        (["--prompt-file", "missing.txt"], "missing.txt"),
+        (["--prompt-file", "-"], "is empty"),
+        (["--prompt-file", "-", "--interactive"], "must name a file"),
+        (["--prompt", "a", "--kv-cache-dtype", "pack5"], "Unknown KV cache quantization method: 'pack5'"),
+        (["--prompt", "a", "--kv-cache-dtype", "pack4,9:int8"], "layer 9"),
+        (["--prompt", "a", "--dtype", "int8"], "float32"),
+        (["--prompt", "a", "--device", "abacus"], "abacus"),
+        (["--prompt", "a", "--threads", "1000000"], "at most"),
+        (["--prompt", "a", "--temperature", "nan"], "expected a number"),
+        (["--prompt", "a", "--top-p", "2"], "at most 1"),
+        (["--prompt", "a", "--max-new-tokens", "0"], "at least 1"),
+        (["--prompt", "a", "--system", "b", "--no-chat-template"], "needs a chat template"),
+        (["--prompt", "a", "--calibration", "missing.json"], "missing.json"),
+        (["--prompt", "a", "--prompt-cache", "missing/cache"], "does not exist"),
+        (["--prompt", "a", "--prompt-cache", __file__], "not a kvpack cache"),
+    ],
+)
+def test_bad_input_is_refused_before_the_weights_load(folder, run, monkeypatch, words, message):
+    monkeypatch.setattr(loading, "load_weights", lambda *args: pytest.fail("the weights were loaded"))
+    output = run(folder(), *words, code=2)
+    assert message in output.err
+    assert not output.out
+
+
+def test_models_that_cannot_be_loaded(run, tmp_path):
+    assert "not found" in run(tmp_path / "nowhere", "--prompt", "a", code=2).err
+    tiny_config("llama").save_pretrained(tmp_path)
+    assert "tokenizer" in run(tmp_path, "--prompt", "a", code=2).err
+    letter_tokenizer().save_pretrained(tmp_path)
+    assert "Cannot load the weights" in run(tmp_path, "--prompt", "a", code=2).err
+
+
+def test_a_checkpoints_code_is_never_run(run, tmp_path):
+    config = tiny_config("llama").to_dict() | {"model_type": "own", "auto_map": {"AutoConfig": "own.Config"}}
+    (tmp_path / "config.json").write_text(json.dumps(config))
+    (tmp_path / "own.py").write_text(f"open({str(tmp_path / 'ran')!r}, 'w')")
+    assert "never runs a checkpoint's code" in run(tmp_path, "--prompt", "a", stdin="y\n", code=2).err
+    assert not (tmp_path / "ran").exists()
+
+
+def test_the_end_of_a_table_of_positions(folder, run, report):
+    model = folder("gpt2", chat=False)
+    assert "takes 1,024" in run(model, "--prompt", "a" * 1024, code=2).err
+    assert report(model, "--prompt", "a" * 1022)["new_tokens"] == 2
+
+
+@pytest.mark.parametrize("family", ["llama", "gemma2", "qwen3_next"])
+def test_a_saved_prompt_serves_other_questions(folder, document, report, tmp_path, family):
+    words = (folder(family), "--prompt-file", document, "--prompt-cache", tmp_path / "cache", "--prompt")
+    assert report(*words, "What is " + "very " * 60 + "long?")["reused_tokens"] == 0
+    second = report(*words, "Who?")
+    assert len(DOCUMENT) <= second["reused_tokens"] <= len(f"[user]{DOCUMENT}\nWh")
+    assert second["token_ids"] == stock_answer(f"[user]{DOCUMENT}\nWho?\n[assistant]", family)
+
+
+def test_the_same_prompt_is_not_read_again(folder, document, report, tmp_path):
+    words = (folder(), "--kv-cache-dtype", "pack2", "--prompt-file", document, "--prompt-cache", tmp_path / "cache")
+    first, written = report(*words), (tmp_path / "cache").stat().st_ino
+    second = report(*words)
+    assert (second["reused_tokens"], second["token_ids"]) == (first["prompt_tokens"] - 1, first["token_ids"])
+    assert (tmp_path / "cache").stat().st_ino == written
+    assert PackedCache.load(tmp_path / "cache", tiny_config("llama")).get_seq_length() == second["reused_tokens"]
+
+
+def test_a_saved_document_is_kept_and_lends_its_format(folder, document, run, report, tmp_path):
+    words = (folder(), "--prompt-cache", tmp_path / "cache")
+    run(*words, "--prompt-file", document, "--kv-cache-dtype", "pack3,1:int8", "--prompt", "What?")
+    before = (tmp_path / "cache").read_bytes()
+    assert report(*words, "--prompt-file", document, "--prompt", "Who?")["kv_cache_dtype"] == "pack3,1:int8"
+    assert "Pass its --prompt-file again" in run(*words, "--prompt", "Who?").err
+    assert (tmp_path / "cache").read_bytes() == before
+
+
+@pytest.mark.parametrize("family", ["llama", "gemma2"])
+def test_a_document_that_grows_is_read_from_where_it_ended(folder, document, report, tmp_path, family):
+    words = (folder(family), "--prompt-file", document, "--prompt-cache", tmp_path / "cache", "--prompt", "Who?")
+    report(*words)
+    document.write_text(DOCUMENT * 2)
+    assert len(DOCUMENT) <= report(*words)["reused_tokens"] < len(DOCUMENT) + 9
+    assert report(*words)["reused_tokens"] >= 2 * len(DOCUMENT)
+
+
+def test_interactive_reads_and_saves_the_document_before_any_question(folder, document, run, report, tmp_path):
+    words = (folder(), "--prompt-file", document, "--prompt-cache", tmp_path / "cache")
+    assert not run(*words, "--interactive").out
+    assert report(*words, "--prompt", "Who?")["reused_tokens"] >= len(DOCUMENT)
+
+
+def test_the_summary_tells_an_answer_that_was_cut_off(folder, run, report, tmp_path):
+    assert "cut off by --max-new-tokens" in run(folder(), "--prompt", "Hi").err
+    model = tiny_model("llama")
+    model.generation_config.eos_token_id = report(folder(), "--prompt", "Hi")["token_ids"][-1]
+    model.save_pretrained(tmp_path)
+    letter_tokenizer().save_pretrained(tmp_path)
+    assert report(tmp_path, "--prompt", "Hi")["finish_reason"] == "stop"
+
+
+def test_a_file_from_other_weights_or_settings_is_refused_and_kept(folder, run, tmp_path):
+    words = ("--prompt", "Hello", "--prompt-cache", tmp_path / "cache")
+    run(folder(), *words)
+    before, tuned = (tmp_path / "cache").read_bytes(), tiny_model("llama")
+    with torch.no_grad():
+        tuned.model.layers[2].mlp.up_proj.weight[17, 5] += 1e-4
+    tuned.save_pretrained(tmp_path / "tuned")
+    letter_tokenizer().save_pretrained(tmp_path / "tuned")
+    for model, more, message in (
+        (tmp_path / "tuned", (), "another model"),
+        (folder("gemma2"), (), "another model"),
+        (folder(), ("--kv-cache-dtype", "pack4"), "saved with --kv-cache-dtype float32"),
+        (folder(), ("--dtype", "bf16"), "saved with --dtype float32"),
+    ):
+        assert message in run(model, *words, *more, code=2).err
+    assert (tmp_path / "cache").read_bytes() == before
+
+
+@pytest.mark.parametrize("family", ["llama", "qwen3_next"])
+def test_interactive_keeps_the_cache_between_turns(folder, document, run, family):
+    output = run(folder(family), "--interactive", "--json", "--prompt-file", document, stdin="One?\n\nTwo?\n")
+    first, second = map(json.loads, output.out.splitlines())
+    earlier = f"[user]{DOCUMENT}\nOne?\n[assistant]" + "".join(map(chr, first["token_ids"]))
+    assert second["reused_tokens"] == first["cache_tokens"]
+    assert second["token_ids"] == stock_answer(f"{earlier}\n[user]Two?\n[assistant]", family)
+
+
+def test_ctrl_c_ends_an_answer_and_not_the_conversation(folder, run, monkeypatch):
+    show = terminal.Printer.put
+
+    def interrupt_once(printer, tokens):
+        monkeypatch.setattr(terminal.Printer, "put", show)
+        os.kill(os.getpid(), signal.SIGINT)
+        show(printer, tokens)
+
+    monkeypatch.setattr(terminal.Printer, "put", interrupt_once)
+    summaries = run(folder(), "--interactive", stdin="One?\nTwo?\n").err
+    assert [line.split()[1] for line in summaries.splitlines() if line.startswith("answer")] == ["1", "6"]
