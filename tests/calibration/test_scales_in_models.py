@@ -5,7 +5,7 @@ import logging
 
 import pytest
 import torch
-from support.measuring import SMOL, save_with_tokenizer, small_model
+from support.measuring import SMOL, report, save_with_tokenizer, small_model
 from transformers import AutoModelForCausalLM, AutoTokenizer, DynamicCache
 
 import kvpack
@@ -81,6 +81,17 @@ def test_another_format_gets_unrounded_rows_and_disable_brings_the_rounding_back
         assert torch.equal(loaded(IDS, use_cache=True).cache.layers[0].keys, exact)
     kvpack.disable(loaded)
     assert torch.equal(exact_cache(loaded, IDS).layers[0].keys, rounded(exact, key_scale))
+
+
+def test_eval_compares_with_the_model_before_its_own_rounding(tmp_path, capsys):
+    plain, produced = (save_with_tokenizer(small_model(), tmp_path / name) for name in ("plain", "produced"))
+    produce(small_model(), IDS, "attn_head", produced)
+    words = ["--kv-cache-dtype", "auto", "--no-baselines", "--passages", 1, "--steps", 32]
+    before, after = (report(capsys, "eval", folder, *words) for folder in (plain, produced))
+    assert after["exact"]["perplexity"] == pytest.approx(before["exact"]["perplexity"], rel=1e-6)
+    (unrounded,), (fp8,) = before["results"], after["results"]
+    assert (unrounded["kv_cache_dtype"], fp8["kv_cache_dtype"]) == ("float32", "fp8_e4m3")
+    assert unrounded["kl_mean"] < 1e-9 and fp8["kl_mean"] > 1e-5
 
 
 def scales_file(path, scale):

@@ -54,6 +54,16 @@ def test_heads_that_ggml_blocks_do_not_divide(capsys, tmp_path):
     assert len(report(capsys, "eval", folder, *formats("pack4"), *QUICK)["results"]) == 1
 
 
+def test_a_half_precision_model(folder, capsys):
+    found = report(capsys, "eval", folder, *formats("pack8", "pack2"), "--dtype", "bf16", *QUICK)
+    assert (found["dtype"], found["exact"]["bits_per_value"]) == ("bfloat16", 16)
+    assert found["results"][0]["kl_mean"] < found["results"][1]["kl_mean"] / 10
+
+
+def test_another_models_tokenizer_is_refused(capsys, tmp_path, no_weights):
+    assert "the model has 64" in refusal(capsys, "eval", save_with_tokenizer(small_model(vocab_size=64), tmp_path))
+
+
 def test_encodings_and_line_endings_give_the_same_figures(folder, capsys, tmp_path):
     def kl(text, encoding):
         (tmp_path / "text").write_bytes(text.encode(encoding))

@@ -17,8 +17,9 @@ def output(tmp_path):
     return tmp_path / "plan.json"
 
 
-def test_bits_go_to_the_layer_that_matters(folder, capsys, output):
-    tuned = report(capsys, "tune", folder, "--bits", 3.625, "--output", output, *QUICK)
+@pytest.mark.parametrize("dtype", ["float32", "bfloat16"])
+def test_bits_go_to_the_layer_that_matters(folder, capsys, output, dtype):
+    tuned = report(capsys, "tune", folder, "--bits", 3.625, "--dtype", dtype, "--output", output, *QUICK)
     assert tuned["uniform"]["kv_cache_dtype"] == "pack3" and tuned["kl_mean"] < 0.5 * tuned["uniform"]["kl_mean"]
     plan = kvpack.plan(folder, "cpu", output)
     assert plan.kv_cache_dtype == tuned["kv_cache_dtype"]

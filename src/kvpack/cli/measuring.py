@@ -79,10 +79,14 @@ class Subject:
         return planning.plan(self._args.model, devices, kv_cache_dtype, dtype=self.dtype_name, log=log)
 
     def passages(self, text: Text, most: int, least: int = 1, context: int | None = None) -> list[list[int]]:
-        limit = getattr(self.config.get_text_config(decoder=True), "max_position_embeddings", None)
+        config = self.config.get_text_config(decoder=True)
+        limit = getattr(config, "max_position_embeddings", None)
         limit = limit if isinstance(limit, int) and limit > 0 else None
         context = context or self._args.context
-        return cut_passages(text, self._tokenizer, context=context, limit=limit, most=most, least=least)
+        passages = cut_passages(text, self._tokenizer, context=context, limit=limit, most=most, least=least)
+        if (largest := max(map(max, passages))) >= (known := getattr(config, "vocab_size", None) or math.inf):
+            raise ValueError(f"The tokenizer is not this model's: it gave the id {largest}, and the model has {known}.")
+        return passages
 
     def steps(self, context: int, default: int) -> int:
         steps = self._args.steps or min(default, context // 2)

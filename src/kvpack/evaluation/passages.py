@@ -27,7 +27,7 @@ class Text:
 
     @classmethod
     def read(cls, path: str | Path, name: str | None = None) -> Text:
-        text = unicodedata.normalize("NFC", read_text(path))
+        text = unicodedata.normalize("NFC", read_text(path)).rstrip()
         return cls(name or f"'{one_line(path)}'", tuple(filter(str.strip, text.split("\f"))))
 
     @classmethod
