@@ -7,27 +7,17 @@ set(CMAKE_CXX_STANDARD 17)
 set(CMAKE_CXX_STANDARD_REQUIRED ON)
 set(CMAKE_POSITION_INDEPENDENT_CODE ON)
 set(CMAKE_CXX_VISIBILITY_PRESET hidden)
+set(CMAKE_VISIBILITY_INLINES_HIDDEN ON)
 
 find_package(Python 3.10 REQUIRED COMPONENTS Interpreter Development.Module)
-find_package(nanobind CONFIG REQUIRED)
-find_package(OpenMP)
 
-add_library(flags INTERFACE)
-target_include_directories(flags INTERFACE csrc)
+include_directories(csrc)
 # Fusing only where the source says so keeps the standard formats' bytes the same with every compiler.
-target_compile_options(flags INTERFACE
-  -Wall -Wextra -Wno-psabi -ffp-contract=off -fno-math-errno $<$<BOOL:${KVPACK_WERROR}>:-Werror>)
+add_compile_options(-Wall -Wextra -Wno-psabi -ffp-contract=off -fno-math-errno $<$<BOOL:${KVPACK_WERROR}>:-Werror>)
 
-nanobind_add_module(_processor NB_SUPPRESS_WARNINGS csrc/processor_module.cpp csrc/processor.cpp)
-nanobind_add_module(_native NB_SUPPRESS_WARNINGS NOMINSIZE
-  csrc/module.cpp csrc/attend.cpp csrc/isa.cpp csrc/processor.cpp csrc/run.cpp csrc/store.cpp)
-target_link_libraries(_processor PRIVATE flags)
-target_link_libraries(_native PRIVATE flags)
-if(OpenMP_CXX_FOUND)
-  target_link_libraries(_native PRIVATE OpenMP::OpenMP_CXX)
-else()
-  message(WARNING "OpenMP was not found, so kvpack's CPU kernels will use one thread.")
-endif()
+Python_add_library(_native MODULE csrc/module.cpp csrc/attend.cpp csrc/isa.cpp csrc/run.cpp csrc/store.cpp)
+set_target_properties(_native PROPERTIES SUFFIX .abi3.so)
+target_compile_definitions(_native PRIVATE Py_LIMITED_API=0x030A0000)
 
 # One kernel source, once for each instruction set. Further arguments are its compiler flags.
 function(add_kernels isa)
@@ -35,10 +25,8 @@ function(add_kernels isa)
   add_library(${isa} OBJECT csrc/kernels/kernels.cpp)
   target_compile_definitions(${isa} PRIVATE KVPACK_ISA=${isa} KVPACK_VECTOR_HEADER="kernels/vector/${isa}.h")
   target_compile_options(${isa} PRIVATE ${ARGN})
-  target_link_libraries(${isa} PRIVATE flags)
   target_link_libraries(_native PRIVATE ${isa})
   target_compile_definitions(_native PRIVATE KVPACK_HAS_${upper})
-  target_compile_definitions(_processor PRIVATE KVPACK_HAS_${upper})
 endfunction()
 
 add_kernels(portable)
@@ -49,4 +37,4 @@ elseif(CMAKE_SYSTEM_PROCESSOR MATCHES "aarch64|arm64")
   add_kernels(neon -march=armv8.2-a+dotprod)
 endif()
 
-install(TARGETS _native _processor LIBRARY DESTINATION kvpack)
+install(TARGETS _native LIBRARY DESTINATION kvpack)

@@ -29,6 +29,7 @@ lint: .venv/.checked
 	$(BIN)/ruff check .
 	$(BIN)/ruff format --check .
 	$(BIN)/mypy
+	$(BIN)/lint-imports
 	$(BIN)/clang-format --dry-run --Werror $(CXX_FILES)
 
 format: .venv/.tools
@@ -51,7 +52,7 @@ $(BIN)/pip:
 	$(PYTHON) -m venv .venv
 
 .venv/.builder: requirements-dev.txt | $(BIN)/pip
-	$(BIN)/pip install --quiet -c requirements-dev.txt torch nanobind scikit-build-core cmake ninja
+	$(BIN)/pip install --quiet -c requirements-dev.txt torch scikit-build-core cmake ninja
 	touch $@
 
 .venv/.tools: .venv/.builder
@@ -59,7 +60,7 @@ $(BIN)/pip:
 	touch $@
 
 .venv/.installed: .venv/.builder pyproject.toml $(NATIVE)
-	PATH="$(CURDIR)/$(BIN):$$PATH" $(BIN)/pip install --quiet -c requirements-dev.txt $(BUILD) -e .
+	PATH="$(CURDIR)/$(BIN):$$PATH" $(BIN)/pip install --quiet -c requirements-dev.txt $(BUILD) -e ".[transformers]"
 	touch $@
 
 # As .installed, but a compiler warning is an error.

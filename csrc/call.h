@@ -36,10 +36,8 @@ static constexpr bool is_fp4(Format format) { return format >= Format::kNvfp4 &&
 static constexpr int fp4_block(Format format) { return format == Format::kMxfp4 ? 32 : 16; }
 static constexpr int moment_size(int width) { return width * (width + 16) / 2; }
 
-static constexpr int code_bits(Format format) {
-  constexpr int bits[] = {32, 16, 16, 8, 8, 8, 4, 4, 4, 8, 4, 3, 2};
-  return bits[static_cast<int>(format)];
-}
+constexpr int kCodeBits[] = {32, 16, 16, 8, 8, 8, 4, 4, 4, 8, 4, 3, 2};
+static constexpr int code_bits(Format format) { return kCodeBits[static_cast<int>(format)]; }
 
 // Every page starts with its codes; the scales follow.
 static constexpr int code_bytes(Format format, int width) { return kPageTokens * width * code_bits(format) / 8; }

@@ -12,16 +12,8 @@ git clone --quiet "$root" source
 "${PYTHON:-python3}" -m venv env
 for package in dist/*.whl dist/*.tar.gz "git+file://$root"; do
   env/bin/pip install --quiet -c "$root/requirements-dev.txt" "$package"
-  env/bin/kvpack methods >/dev/null
-  env/bin/python - <<'PYTHON'
-import torch, kvpack
-layer = kvpack.LayerCache("pack4", kv_heads=2, head_dim=64)
-rows = torch.randn(1, 2, 300, 64)
-layer.append(rows, rows)
-wanted = torch.nn.functional.scaled_dot_product_attention(rows[:, :, -1:], *layer.dequantize())
-assert layer.backend == "cpu" and (layer.attend(rows[:, :, -1:]) - wanted).norm() < 0.025 * wanted.norm()
-assert kvpack.plan({"model_type": "llama"}, devices="A100").bytes_per_token > 0
-PYTHON
+  env/bin/kvpack --version
+  env/bin/python source/scripts/check_install.py >/dev/null
   env/bin/pip uninstall --quiet --yes kvpack
   echo "installs and runs: $package"
 done

@@ -1,4 +1,5 @@
 import pytest
+import support.triton_mode  # noqa: F401  (must come before anything imports triton)
 import torch
 
 

@@ -6,7 +6,7 @@ import numpy as np
 import pytest
 import torch
 
-from kvpack import _native
+from kvpack.backends.cpu import read_memory
 from kvpack.backends.isa import runnable_instruction_sets
 from kvpack.bench import attention, machine, timing
 from kvpack.cli.main import main
@@ -22,9 +22,10 @@ def small_processor_cache(monkeypatch):
 
 @pytest.mark.parametrize("isa", runnable_instruction_sets())
 @pytest.mark.parametrize("streams", machine.STREAM_COUNTS)
-def test_the_memory_test_reads_every_byte(isa, streams):
+def test_the_memory_test_reads_every_byte(isa, streams, monkeypatch):
+    monkeypatch.setenv("KVPACK_CPU_ISA", isa)
     parts = torch.randint(256, (3, 4096), dtype=torch.uint8)
-    assert _native.read_memory(isa, parts, streams, 2) == np.bitwise_xor.reduce(parts.numpy().view(np.uint32), None)
+    assert read_memory(parts, streams) == np.bitwise_xor.reduce(parts.numpy().view(np.uint32), None)
 
 
 def test_candidates_take_turns_and_the_first_round_is_not_counted(monkeypatch):

@@ -37,8 +37,11 @@ inline void begin_query(const Call& call, const Tile& tile, int row, bool reads_
   }
   Uints peak = {};
   for (int c = 0; c < width; c += kLanes) peak = max_magnitude(peak, load<Floats>(numbers + c));
-  round_weights<Weights::kSignedBytes>(numbers, width, step_for<Weights::kSignedBytes>(peak), query.coarse);
   round_weights<Weights::kWords>(numbers, width, step_for<Weights::kWords>(peak), query.fine);
+  if (const int bits = code_bits(kv.keys.format); bits < 8 && is_pack(kv.keys.format)) {
+    const Floats step = step_for_query_bytes(numbers, width, (1 << bits) - 1, peak);
+    round_weights<Weights::kSignedBytes>(numbers, width, step, query.coarse);
+  }
   if (!is_fp4(kv.keys.format)) return;
   const Floats inverse = inverse_of(splat(query.fine.step));
   for (int block = fp4_block(kv.keys.format), c = 0; c < width; c += block) {

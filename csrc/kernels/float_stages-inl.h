@@ -21,7 +21,7 @@ struct FloatRows {
 
 // Sets the scores in the rows' range, and leaves the others.
 template <Format kFormat, int kRows>
-void score_floats(const FloatRows rows, Query* queries) {
+KVPACK_STAGE void score_floats(const FloatRows rows, Query* queries) {
   constexpr int kTokens = kRows <= 2 ? 4 : kAccumulators / kBlockRows;
   const Range range = rows.range;
   const int width = rows.width;
@@ -60,7 +60,7 @@ void score_floats(const FloatRows rows, Query* queries) {
 }
 
 template <Format kFormat, int kRows>
-void sum_floats(const FloatRows rows, Query* queries) {
+KVPACK_STAGE void sum_floats(const FloatRows rows, Query* queries) {
   constexpr int kFitting = kAccumulators / (kStripVectors * (kRows == 3 ? 4 : kRows)),
                 kMost = kFitting < 4 ? kFitting : 4;
   const Range range = rows.range;

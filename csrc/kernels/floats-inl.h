@@ -17,7 +17,7 @@ KVPACK_INLINE void load_strip(const uint8_t* row, int channel, Floats* out) {
   } else if constexpr (kFormat == Format::kBFloat16) {
     for (int i = 0; i < kStripVectors; i++) out[i] = Floats(load_high_words(at + 2 * kLanes * i));
   } else if constexpr (kFormat == Format::kFloat16) {
-    widen_halves(load<Words>(at), out);
+    for (int i = 0; i < kStripVectors; i++) out[i] = load_halves(at + 2 * kLanes * i);
   } else if constexpr (kFormat == Format::kFp8E5M2) {
     widen_halves(load_bytes(at) << 8, out);
   } else {

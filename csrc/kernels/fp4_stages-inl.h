@@ -27,7 +27,7 @@ KVPACK_INLINE void load_block_scales(const IntegerPage& page, int block, Floats 
 
 // Sets all 64 scores. These keys are neither balanced nor rotated, so a query in bytes would be too coarse.
 template <int kRows>
-void score_fp4(const IntegerPage page, Query* queries) {
+KVPACK_STAGE void score_fp4(const IntegerPage page, Query* queries) {
   constexpr int kVectors = lane_vectors(kRows), kStride = 4 * kPageTokens;
   const int block = fp4_block(page.format);
   page.prefetch_scales(true);
@@ -56,7 +56,7 @@ void score_fp4(const IntegerPage page, Query* queries) {
 
 // Each block of channels has its own weights, the probabilities times its scales, but all share one step.
 template <bool kFine, int kRows>
-void sum_fp4(const IntegerPage page, Range range, Query* queries) {
+KVPACK_STAGE void sum_fp4(const IntegerPage page, Range range, Query* queries) {
   constexpr Weights kWeights = kFine ? Weights::kWords : Weights::kUnsignedBytes;
   using Dots = LaneDots<4, kWeights, kRows, 16 / kLanes, true>;
   const int block = fp4_block(page.format), blocks = page.width / block;
@@ -70,7 +70,7 @@ void sum_fp4(const IntegerPage page, Range range, Query* queries) {
   alignas(64) float shares[kRows][kPageTokens];  // the probabilities, in steps
   float units[kRows];
   for (int r = 0; r < kRows; r++) {
-    const Floats step = step_for<kWeights>(scale_probabilities(queries[r], largest, shares[r])),
+    const Floats step = scale_probabilities<kWeights, 2 * kE2M1Zero>(queries[r], largest, shares[r]),
                  inverse = inverse_of(step);
     for (int i = 0; i < kPageTokens; i += kLanes) store(shares[r] + i, load<Floats>(queries[r].scores + i) * inverse);
     units[r] = step[0] * page.static_scale / 2;
@@ -83,7 +83,7 @@ void sum_fp4(const IntegerPage page, Range range, Query* queries) {
     for (int r = 0; r < kRows; r++) {
       const auto scale = [&](int token) { return scales[index][token / kLanes]; };
       offsets[r] = kE2M1Zero * round_weights<kWeights>(shares[r], kPageTokens, scale, queries[r].probabilities.slots) -
-                   Dots::missing(kPageTokens / 4);
+                   Dots::kMissing;
     }
     for (int channel = index * block; channel < (index + 1) * block; channel += 16) {
       Dots dots;

@@ -53,7 +53,7 @@ KVPACK_INLINE void score_mean(const IntegerPage& page, const Query* queries, Flo
 
 // Sets all 64 scores.
 template <int kBits, bool kFine, int kRows>
-void score_integers(const IntegerPage page, Query* queries) {
+KVPACK_STAGE void score_integers(const IntegerPage page, Query* queries) {
   constexpr int kVectors = lane_vectors(kRows), kStride = 4 * kPageTokens;
   constexpr auto kRounded = kFine ? &Query::fine : &Query::coarse;
   page.prefetch_scales(true);
@@ -68,7 +68,7 @@ void score_integers(const IntegerPage page, Query* queries) {
   uintptr_t ahead = page.ahead;
   for (int token = 0; token < kPageTokens; token += kVectors * kLanes) {
     LaneDots<kBits, kFine ? Weights::kWords : Weights::kSignedBytes, kRows, kVectors> dots;
-    dots.add(page.codes + 4 * token, kStride, slots, quads, ahead);
+    if (kBits != 3 || quads) dots.add(page.codes + 4 * token, kStride, slots, quads, ahead);
     if constexpr (kBits == 3) {
       if (4 * quads < page.width) dots.add_folded(page.codes + quads * kStride * 3 / 8, token, slots + 4 * quads);
     }
@@ -85,21 +85,27 @@ KVPACK_INLINE void hide_outside(Range range, Floats (&scales)[kPageVectors]) {
   for (int i = 0; i < kPageVectors; i++) scales[i] = lanes_within(i, range) ? scales[i] : Floats{};
 }
 
-// Returns the largest of the products, lane by lane. They are never negative, and as bits NaN is the largest.
-KVPACK_INLINE Uints scale_probabilities(const Query& query, const Floats (&scales)[kPageVectors], float* products) {
+// Returns the step for rounding the products. They are never negative, and as bits NaN is the largest.
+template <Weights kWeights, int kLargestCode>
+KVPACK_INLINE Floats scale_probabilities(const Query& query, const Floats (&scales)[kPageVectors], float* products) {
+  constexpr float kPeakPerSum = largest_weight(kWeights) * step_per_sum(kPageTokens, kLargestCode, UINT16_MAX);
+  constexpr bool kCouldOverflow = kNarrowSums && kWeights != Weights::kWords && kPeakPerSum * kPageTokens / 2 > 1;
   Uints peak = {};
+  Floats sum = {};
   KVPACK_UNROLL
   for (int i = 0; i < kPageVectors; i++) {
     const Floats product = load<Floats>(query.scores + i * kLanes) * scales[i];
     store(products + i * kLanes, product);
-    peak = max(peak, Uints(product));
+    peak = max(peak, Uints(product)), sum = i ? sum + product : product;
   }
-  return peak;
+  // Each half takes in kLanes / 2 of these lanes.
+  if (kCouldOverflow) peak = max(peak, Uints(sum * (kPeakPerSum * kLanes / 2)));
+  return step_for<kWeights>(peak);
 }
 
 // Adds the values of the tokens in `range`. The scales of the others may be anything, even NaN.
 template <int kBits, bool kFine, int kRows>
-void sum_integers(const IntegerPage page, Range range, Query* queries) {
+KVPACK_STAGE void sum_integers(const IntegerPage page, Range range, Query* queries) {
   constexpr Weights kWeights = kFine ? Weights::kWords : Weights::kUnsignedBytes;
   page.prefetch_scales(false);
   Floats scales[kPageVectors];
@@ -108,13 +114,13 @@ void sum_integers(const IntegerPage page, Range range, Query* queries) {
   alignas(64) float weights[kRows][kPageTokens];
   Floats steps[kRows];
   KVPACK_UNROLL
-  for (int r = 0; r < kRows; r++) steps[r] = step_for<kWeights>(scale_probabilities(queries[r], scales, weights[r]));
+  for (int r = 0; r < kRows; r++)
+    steps[r] = scale_probabilities<kWeights, (1 << kBits) - 1>(queries[r], scales, weights[r]);
   float offsets[kRows];
   KVPACK_UNROLL
   for (int r = 0; r < kRows; r++) {
     round_weights<kWeights>(weights[r], kPageTokens, steps[r], queries[r].probabilities);
-    offsets[r] =
-        page.zero_code() * queries[r].probabilities.sum - LaneDots<kBits, kWeights, 1, 1>::missing(kPageTokens / 4);
+    offsets[r] = page.zero_code() * queries[r].probabilities.sum - LaneDots<kBits, kWeights, 1, 1>::kMissing;
   }
 
   const auto target = is_pack(page.format) ? &Query::rotated_sum : &Query::sum;

@@ -52,8 +52,7 @@ KVPACK_INLINE Uints unpack_quad(const uint8_t* words, int64_t stride, int quad) 
 template <int kBits, Weights kWeights, int kRows, int kVectors, bool kE2M1 = false>
 struct LaneDots {
   static constexpr bool kWidens = kNarrowSums && kWeights != Weights::kWords;
-  // How many quads a 16-bit sum can take: twice the largest code times 255, that often, is under 2^16.
-  static constexpr int kRunQuads = !kWidens ? kMaxWidth : kE2M1 ? 4 : 128 >> kBits;
+  static constexpr int kRunQuads = (kWidens ? kRunWeights : kMaxWidth) / 4;
   // Sums of unsigned weights use all 16 bits by starting at the most negative number.
   static constexpr uint32_t kStart = kWidens && kWeights == Weights::kUnsignedBytes ? 0x80008000 : 0;
   static constexpr int kHalves = kWeights == Weights::kWords ? 2 : 1;
@@ -62,11 +61,12 @@ struct LaneDots {
 
   Uints sums[kRows][kVectors] = {};
 
+  // `quads` is not zero.
   KVPACK_INLINE void add(const uint8_t* codes, int64_t stride, const uint32_t* slots, int quads, uintptr_t& ahead) {
-    for (int first = 0; first < quads; first += kRunQuads) {
+    const auto add_run = [&](int count) __attribute__((always_inline)) {
       Uints run[kRows][kVectors];
       begin(run);
-      const uint32_t* const end = slots + 4 * min(kRunQuads, quads - first);
+      const uint32_t* const end = slots + 4 * count;
       do {
         read_ahead<group_words(kBits) * kVectors * kLanes * 4>(ahead);
         add_quads<0, group_quads(kBits)>(run, codes, stride, slots);
@@ -74,7 +74,10 @@ struct LaneDots {
         slots += 4 * group_quads(kBits);
       } while (slots < end);
       finish(run);
-    }
+    };
+    // The first run stands apart, so that `sums` takes no registers while it lasts. It is mostly the only one.
+    add_run(min(quads, kRunQuads));
+    while (kWidens && (quads -= kRunQuads) > 0) add_run(min(quads, kRunQuads));
   }
 
   // The last 16 channels of 3-bit keys, for the tokens from `token` on.
@@ -138,8 +141,8 @@ struct LaneDots {
     }
   }
 
-  // What `sums` lacks after `quads` quads, because each run's two halves started below zero.
-  static constexpr float missing(int quads) { return kStart ? 0x1p16f * ((quads + kRunQuads - 1) / kRunQuads) : 0; }
+  // What `sums` lacks after a page's tokens, because the run's two halves started below zero.
+  static constexpr float kMissing = kStart ? 0x1p16f : 0;
 };
 
 }  // namespace kvpack::KVPACK_ISA

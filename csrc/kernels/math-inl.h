@@ -11,7 +11,11 @@
 #include KVPACK_VECTOR_HEADER
 
 // Arrays of accumulators only stay in registers if the loops over them are gone.
+#ifndef KVPACK_UNROLL
 #define KVPACK_UNROLL _Pragma("GCC unroll 16")
+#endif
+// A stage needs all the registers, which it would have to share with a caller that took it in.
+#define KVPACK_STAGE __attribute__((noinline))
 
 namespace kvpack::KVPACK_ISA {
 

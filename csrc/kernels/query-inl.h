@@ -52,6 +52,35 @@ KVPACK_INLINE Floats step_for(Uints peak) {
   return Floats(max_lanes(peak)) * (1 / largest_weight(kWeights));
 }
 
+// With kNarrowSums, a run of this many byte weights is summed in the two 16-bit halves of a lane. The step is raised,
+// in the rare case that it has to be, until no codes could overflow them.
+constexpr int kRunWeights = 128;
+
+// The least step, for each unit that the magnitudes in one half of a run of `count` weights add up to.
+constexpr float step_per_sum(int count, int largest_code, int largest_sum) {
+  return largest_code / (largest_sum - count / 2.f * largest_code);  // rounding adds less than 1 to each weight
+}
+
+// Weights 0 and 1 of each quad meet in one half, and weights 2 and 3 in the other.
+KVPACK_INLINE Floats sum_halves(Floats x) {
+  static_assert(!kNarrowSums || kLanes <= 8);
+  if constexpr (kLanes > 4) x += shuffle<Swap<4 % kLanes>>(x, x);
+  return x + shuffle<Swap<1>>(x, x);
+}
+
+inline Floats step_for_query_bytes(const float* numbers, int width, int largest_code, Uints peak) {
+  Uints step = Uints(step_for<Weights::kSignedBytes>(peak));
+  for (int first = 0; kNarrowSums && first < width; first += kRunWeights) {
+    Floats above = {}, below = {};
+    for (int c = first; c < min(first + kRunWeights, width); c += kLanes) {
+      above += max(load<Floats>(numbers + c), Floats{}), below += max(-load<Floats>(numbers + c), Floats{});
+    }
+    const Floats sums = max(sum_halves(above), sum_halves(below));
+    step = max(step, max_lanes(Uints(sums * step_per_sum(kRunWeights, largest_code, INT16_MAX))));
+  }
+  return Floats(step);
+}
+
 KVPACK_INLINE Floats inverse_of(Floats step) { return 1 / at_least(1e-36f, step); }
 
 // Rounds numbers[i] * factor(i) into slots, and returns the sum of the weights.

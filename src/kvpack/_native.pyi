@@ -1,35 +1,36 @@
-from torch import Size, Tensor
+_Tensor = tuple[int, int, tuple[int, ...], tuple[int, ...]] | None  # address, type, shape and strides
+# Format, width, address, blocks, block stride, head stride, address of the scales, exact rows and page bytes.
+_Pool = tuple[int, int, int, int, int, int, int, _Tensor, int]
 
-_Description = tuple[int, int, Size, tuple[int, ...]] | None
-
-def read_memory(isa: str, parts: Tensor, streams: int, threads: int) -> int: ...
-
-class Pool:
-    def __init__(self, format: int, width: int, pages: Tensor, scale: Tensor, exact: _Description) -> None: ...
-
-class Cache:
-    def __init__(
-        self,
-        isa: str,
-        keys: Pool,
-        values: Pool,
-        block_table: Tensor,
-        spans: Tensor,
-        balance: Tensor | None,
-        moment: Tensor | None,
-    ) -> None: ...
-    def run(
-        self,
-        q: _Description,
-        k: _Description,
-        v: _Description,
-        out: _Description,
-        lse: int,
-        scale: float,
-        softcap: float,
-        window: int,
-        chunk: int,
-        sinks: int,
-        ahead: bool,
-        threads: int,
-    ) -> None: ...
+def can_run(isa: str, /) -> bool: ...
+def share_threads(gomp_parallel: int, /) -> None: ...
+def bind(
+    isa: str,
+    keys: _Pool,
+    values: _Pool,
+    kv_heads: int,
+    sequences: int,
+    table_width: int,
+    block_table: int,
+    spans: int,
+    balance: int,
+    moment: int,
+    /,
+) -> object: ...
+def run(
+    bound: object,
+    q: _Tensor,
+    k: _Tensor,
+    v: _Tensor,
+    out: _Tensor,
+    lse: int,
+    scale: float,
+    softcap: float,
+    window: int,
+    chunk: int,
+    sinks: int,
+    ahead: bool,
+    threads: int,
+    /,
+) -> None: ...
+def read_memory(isa: str, data: int, parts: int, part_bytes: int, streams: int, threads: int, /) -> int: ...

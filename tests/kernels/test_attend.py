@@ -87,6 +87,22 @@ def test_one_strong_token_does_not_hide_its_faint_neighbours(bind, name):
     check_attend(rig, name, [torch.ones(1, 1, 64)])
 
 
+@pytest.mark.parametrize(
+    ("name", "largest_codes"), [("pack4", 0xFF), ("pack3", 0xFF), ("pack2", 0xFF), ("nvfp4", 0x77)]
+)
+@pytest.mark.parametrize("width", [128, 320])
+def test_the_largest_codes_under_the_largest_weights_do_not_overflow(bind, name, largest_codes, width):
+    rig = Rig(bind, name, 1, width, 1600)
+    rig.store([torch.randn(1, 1600, width)], [torch.ones(1, 1600, width)])
+    for pool in (rig.kv.keys, rig.kv.values):
+        pool.pages[:-1, :, : 8 * width * int(name[-1])] = largest_codes
+    key = rig.stored()[0][:, 100:101]
+    # The stored keys are parallel, so a query along them has equal weights in their basis, and attends evenly.
+    along = key if rig.kv.balance is None else key / rig.kv.balance[0, :, None] ** 2
+    for sign in (1, -1):
+        check_attend(rig, name, [sign * 0.3 * width**0.5 * along / (along * key).sum()])
+
+
 @pytest.mark.parametrize("name", ["fp8_e4m3", "pack4"])
 def test_sequences_share_blocks(bind, name):
     rig = filled(bind, name, [320, 400])

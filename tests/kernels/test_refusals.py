@@ -84,7 +84,7 @@ def test_tensors_that_the_binding_cannot_read(tensor, message):
 
 def test_arrays_are_never_copied_to_make_them_fit():
     kv = prepared(cpu.bind)[0].kv
-    with pytest.raises(TypeError):
+    with pytest.raises(ValueError, match="dense"):
         cpu.bind(replace(kv, balance=torch.zeros(1, 2, 64)[..., ::2]))
     with pytest.raises(ValueError, match="page_bytes"):
         cpu.bind(replace(kv, keys=replace(kv.keys, pages=kv.keys.pages[..., :-1])))

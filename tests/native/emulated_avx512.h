@@ -23,3 +23,6 @@ inline Whole join_halves(Half low, Half high) {
 #define _mm512_maskz_cvtepu16_epi32(mask, x)                             \
   join_halves<__m512i>(_mm256_cvtepu16_epi32(_mm256_castsi256_si128(x)), \
                        _mm256_cvtepu16_epi32(_mm256_extracti128_si256(x, 1)))
+
+// Inlined into every unrolled loop, the emulation takes many minutes to compile.
+#define KVPACK_UNROLL

@@ -8,6 +8,10 @@
 #include <vector>
 
 #include "operations.h"
+#include "parallel.h"
+
+// Null in the builds that link no OpenMP runtime, which then use one thread.
+extern "C" __attribute__((weak)) void GOMP_parallel(void (*)(void*), void*, unsigned, unsigned);
 
 namespace kvpack::KVPACK_ISA {
 extern const Kernels kKernels;
@@ -64,6 +68,7 @@ Call read_call() {
 }  // namespace
 
 int main() {
+  run_team = GOMP_parallel;
   while (true) {
     buffers.clear();
     buffers.resize(read());

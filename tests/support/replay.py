@@ -20,7 +20,7 @@ from kvpack.backends.isa import runnable_instruction_sets
 ROOT = Path(__file__).resolve().parents[2]
 SOURCES = [*(f"csrc/{name}.cpp" for name in ("attend", "run", "store", "kernels/kernels")), "tests/native/replay.cpp"]
 FLAGS = "-std=c++17 -Wall -Wextra -Werror -Wno-psabi -ffp-contract=off -fno-math-errno -Icsrc -Itests/native"
-SANITIZERS = "-O1 -fopenmp -fsanitize=address,undefined -fno-sanitize-recover=all"
+SANITIZERS = "-Og -DKVPACK_UNROLL= -Wl,--no-as-needed -lgomp -fsanitize=address,undefined -fno-sanitize-recover=all"
 AVX2 = "-mavx2 -mfma -mf16c"
 
 
@@ -42,7 +42,7 @@ BUILDS = {
         "neon", "-O2 -static -march=armv8.2-a+dotprod", "aarch64-linux-gnu-g++", ("qemu-aarch64", "-cpu", "max")
     ),
     "avx512-emulated": Build(
-        "avx512", f"-O1 {AVX2} -DKVPACK_AVX512_INTRINSICS=<emulated_avx512.h>", needs=("/usr/include/simde",)
+        "avx512", f"-Og {AVX2} -DKVPACK_AVX512_INTRINSICS=<emulated_avx512.h>", needs=("/usr/include/simde",)
     ),
     "avx2-sanitized": Build("avx2", f"{SANITIZERS} {AVX2}"),
     "portable-sanitized": Build("portable", SANITIZERS),

@@ -25,6 +25,7 @@ KVPACK_INLINE Uints e2m1_levels(Uints codes) {
 
 KVPACK_INLINE Floats at_least(float floor, Floats x) { return _mm256_max_ps(_mm256_set1_ps(floor), x); }
 
+KVPACK_INLINE Floats load_halves(const void* from) { return _mm256_cvtph_ps(load<__m128i>(from)); }
 KVPACK_INLINE void widen_halves(Words halves, Floats* out) {
   out[0] = _mm256_cvtph_ps(_mm256_castsi256_si128(__m256i(halves)));
   out[1] = _mm256_cvtph_ps(_mm256_extracti128_si256(__m256i(halves), 1));

@@ -21,6 +21,7 @@ constexpr uint16_t kAllLanes = 0xFFFF;
 
 KVPACK_INLINE Floats fma(Floats a, Floats b, Floats c) { return _mm512_fmadd_ps(a, b, c); }
 KVPACK_INLINE Words load_bytes(const void* from) { return Words(_mm256_cvtepi8_epi16(load<__m128i>(from))); }
+KVPACK_INLINE Floats load_halves(const void* from) { return _mm512_maskz_cvtph_ps(kAllLanes, load<__m256i>(from)); }
 KVPACK_INLINE void widen_halves(Words halves, Floats* out) {
   out[0] = _mm512_maskz_cvtph_ps(kAllLanes, __m256i(halves));
 }

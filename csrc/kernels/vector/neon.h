@@ -21,6 +21,7 @@ KVPACK_INLINE Uints e2m1_levels(Uints codes) {
 }
 KVPACK_INLINE Floats at_least(float floor, Floats x) { return vmaxq_f32(vdupq_n_f32(floor), x); }
 
+KVPACK_INLINE Floats load_halves(const void* from) { return vcvt_f32_f16(load<float16x4_t>(from)); }
 KVPACK_INLINE void widen_halves(Words halves, Floats* out) {
   out[0] = vcvt_f32_f16(vget_low_f16(vreinterpretq_f16_u16(halves)));
   out[1] = vcvt_high_f32_f16(vreinterpretq_f16_u16(halves));

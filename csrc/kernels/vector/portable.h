@@ -33,14 +33,16 @@ KVPACK_INLINE Uints e2m1_levels(Uints codes) {
 
 KVPACK_INLINE Floats at_least(float floor, Floats x) { return floor > x ? floor - Floats{} : x; }
 
+KVPACK_INLINE Floats load_halves(const void* from) {
+  const Uints half = load_high_words(from) >> 16;
+  const Ints magnitude = Ints(half & 0x7FFF);
+  const Ints normal = (magnitude << 13) + (112 << 23) + ((magnitude >= 0x7C00) & (112 << 23));
+  const Ints subnormal = Ints(__builtin_convertvector(magnitude, Floats) * 0x1p-24f);
+  return Floats(Uints(magnitude < 0x400 ? subnormal : normal) | (half & 0x8000) << 16);
+}
+
 KVPACK_INLINE void widen_halves(Words halves, Floats* out) {
-  for (int i = 0; i < kStripVectors; i++) {
-    const Uints half = load_high_words(reinterpret_cast<const char*>(&halves) + 2 * kLanes * i) >> 16;
-    const Ints magnitude = Ints(half & 0x7FFF);
-    const Ints normal = (magnitude << 13) + (112 << 23) + ((magnitude >= 0x7C00) & (112 << 23));
-    const Ints subnormal = Ints(__builtin_convertvector(magnitude, Floats) * 0x1p-24f);
-    out[i] = Floats(Uints(magnitude < 0x400 ? subnormal : normal) | (half & 0x8000) << 16);
-  }
+  for (int i = 0; i < kStripVectors; i++) out[i] = load_halves(reinterpret_cast<const char*>(&halves) + 2 * kLanes * i);
 }
 
 KVPACK_INLINE void add_product(Floats& sum, Floats a, Floats b) { sum = fma(a, b, sum); }

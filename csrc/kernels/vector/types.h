@@ -8,6 +8,7 @@
 //   load_bytes       kStrip bytes, extended with their signs
 //   e2m1_levels      looks each byte up in kE2M1Levels
 //   at_least         the larger of a number and each lane, which stays NaN if it is
+//   load_halves      kLanes float16 numbers as floats
 //   widen_halves     kStrip float16 numbers as floats
 //   dot_bytes        adds to each lane the dot product of its 4 codes (under 128) and 4 signed or unsigned weights.
 //                    With kNarrowSums, each half of the lane gets two of the products, wrapping around.

@@ -6,7 +6,7 @@ import sys
 from functools import cache
 from pathlib import Path
 
-from kvpack import _processor
+from kvpack import _native
 from kvpack.notices import warn_once
 
 # Each set, and what it falls back on.
@@ -21,7 +21,7 @@ FALLBACKS = {
 @cache
 def runnable_instruction_sets() -> tuple[str, ...]:
     """Best first."""
-    return tuple(name for name in FALLBACKS if _processor.runs(name))
+    return tuple(name for name in FALLBACKS if _native.can_run(name))
 
 
 def instruction_set() -> str:

@@ -9,7 +9,7 @@ import psutil
 import torch
 
 import kvpack
-from kvpack import _native
+from kvpack.backends.cpu import read_memory
 from kvpack.backends.isa import instruction_set, processor_name
 from kvpack.cache.memory import HUGE_PAGE, ReservedMemory
 
@@ -47,5 +47,4 @@ def memory_readers(device: torch.device) -> tuple[int, dict[str, Callable[[], ob
     memory = ReservedMemory((1, HUGE_PAGE))  # the same kind of memory as the pools
     memory.grow(parts)
     buffer = memory.blocks[:parts, 0].fill_(1)
-    read = partial(_native.read_memory, instruction_set(), buffer, threads=torch.get_num_threads())
-    return buffer.nbytes, {f"{streams} streams": partial(read, streams=streams) for streams in STREAM_COUNTS}
+    return buffer.nbytes, {f"{streams} streams": partial(read_memory, buffer, streams) for streams in STREAM_COUNTS}

@@ -12,6 +12,13 @@ from kvpack.cache.config import LayerConfig
 MAX_TOKENS = 2**31 - 2**10  # positions are int32
 
 
+def layout_of(x: Tensor) -> object:
+    """All that the checks ask of a tensor, or an object that equals no other. Comparing is quicker than checking."""
+    if type(x) is Tensor and x.layout is torch.strided and not x.is_neg():
+        return x.shape, x.stride(), x.dtype, x.device
+    return object()
+
+
 def checked_tensor(name: str, x: Tensor, width: int, config: LayerConfig, device: torch.device) -> Tensor:
     """`x`, copied only if its last axis is not dense."""
     if not isinstance(x, Tensor):
@@ -38,12 +45,15 @@ def check_chunk(k: Tensor, v: Tensor, config: LayerConfig) -> None:
         )
 
 
-def check_queries(q: Tensor, k: Tensor | None, options: AttentionOptions, config: LayerConfig) -> None:
+def check_queries(q: Tensor, k: Tensor | None, config: LayerConfig) -> None:
     batch, heads, tokens, _ = q.shape
     if heads % config.kv_heads:
         raise ValueError(f"q has {heads} heads, which is not a multiple of kv_heads={config.kv_heads}.")
     if k is not None and (batch != k.shape[0] or tokens != k.shape[2]):
         raise ValueError(f"q has the shape {list(q.shape)}, but must have the batch and tokens of k, {list(k.shape)}.")
+
+
+def check_options(options: AttentionOptions, q: Tensor) -> None:
     scale, window, chunk, softcap, sinks = options
     if scale is not None and not abs(scale) < torch.inf:
         raise ValueError(f"The attention scale must be finite, not {scale}.")
@@ -53,6 +63,7 @@ def check_queries(q: Tensor, k: Tensor | None, options: AttentionOptions, config
         if size is not None and not (isinstance(size, int) and 0 < size < MAX_TOKENS):
             raise ValueError(f"The attention {name} must be None or from 1 to {MAX_TOKENS - 1} tokens, not {size}.")
     if sinks is not None:
+        heads = q.shape[1]
         fits = sinks.shape == (heads,) and sinks.dtype == torch.float32 and sinks.device == q.device
         if not (fits and sinks.is_contiguous()):
             given = f"{sinks.dtype} {list(sinks.shape)} on {sinks.device}"

@@ -12,7 +12,16 @@ from torch import Tensor
 from kvpack.backends.call import AttentionOptions, Kernels, Span
 from kvpack.backends.prompt import attend_prompt, is_plain_prompt
 from kvpack.backends.selection import MODEL_DTYPES, Request, select_backend
-from kvpack.cache.checks import MAX_TOKENS, RefuseGradients, check_chunk, check_queries, checked_counts, checked_tensor
+from kvpack.cache.checks import (
+    MAX_TOKENS,
+    RefuseGradients,
+    check_chunk,
+    check_options,
+    check_queries,
+    checked_counts,
+    checked_tensor,
+    layout_of,
+)
 from kvpack.cache.config import LayerCalibration, LayerConfig
 from kvpack.cache.storage import Storage
 from kvpack.methods import KVCacheQuantMethodBase, LayerFormat
@@ -97,19 +106,23 @@ class LayerCache:
         `padding` counts each row's leading tokens that belong to no sequence: they are not stored, and get zeros.
         `mask`, bool [batch, tokens, tokens], replaces causality within the chunk.
         """
-        k, v = self._checked_chunk(k, v)
-        q = self._checked_queries(q, k, options)
+        if (layout_of(q), layout_of(k), layout_of(v)) != self._step_layouts:
+            k, v = self._checked_chunk(k, v)
+            q = self._checked_queries(q, k)
+            self._step_layouts = layout_of(q), layout_of(k), layout_of(v)
+        if options is not PLAIN_ATTENTION:
+            check_options(options, q)
         if torch.is_grad_enabled() and (q.requires_grad or k.requires_grad or v.requires_grad):
             with torch.no_grad():
                 out = self.step(q, k, v, options, padding=padding, mask=mask)
             return RefuseGradients.apply(out, q, k, v)
-        batch, _, tokens, _ = q.shape
+        batch, heads, tokens, _ = q.shape
         if mask is not None and (mask.dtype != torch.bool or mask.shape != (batch, tokens, tokens)):
             raise ValueError(f"mask must be bool {[batch, tokens, tokens]}, not {mask.dtype} {list(mask.shape)}.")
 
         storage = self._storage_for(batch)
         if not tokens:
-            return self._new_output(q, padded=False)
+            return self._new_output(q, batch, heads, tokens, padded=False)
         with storage.pool.lock:
             spans, kernels = self._begin_write(storage, tokens, padding)
             if mask is not None or is_plain_prompt(q, v, spans, options):
@@ -117,7 +130,7 @@ class LayerCache:
                 self._torn = True
                 kernels.store(k, v, q)
             else:
-                out = self._new_output(q, padded=padding is not None)
+                out = self._new_output(q, batch, heads, tokens, padded=padding is not None)
                 self._torn = True
                 kernels.step(q, k, v, out, options)
             storage.table.commit(spans)
@@ -130,7 +143,7 @@ class LayerCache:
     ) -> None:
         """Store a chunk without attending. With its `queries`, the stored bytes are those that `step` would leave."""
         k, v = self._checked_chunk(k, v)
-        q = None if queries is None else self._checked_queries(queries, k, PLAIN_ATTENTION)
+        q = None if queries is None else self._checked_queries(queries, k)
         storage = self._storage_for(k.shape[0])
         if not k.shape[2]:
             return
@@ -144,14 +157,15 @@ class LayerCache:
     def attend(self, q: Tensor, options: AttentionOptions = PLAIN_ATTENTION) -> Tensor:
         """Causal attention of queries that are the last stored tokens. Changes nothing."""
         storage = self._filled_storage()
-        q = self._checked_queries(q, None, options)
+        q = self._checked_queries(q, None)
+        check_options(options, q)
         if torch.is_grad_enabled() and q.requires_grad:
             return RefuseGradients.apply(self.attend(q.detach(), options), q)
-        lengths, tokens = self.lengths, q.shape[2]
-        self._storage_for(q.shape[0])
+        lengths, (batch, heads, tokens, _) = self.lengths, q.shape
+        self._storage_for(batch)
         if not 0 < tokens <= max(lengths):
             raise ValueError(f"q has {tokens} tokens, but must have from 1 to the {max(lengths)} that the cache holds.")
-        out = self._new_output(q, padded=tokens > min(lengths))
+        out = self._new_output(q, batch, heads, tokens, padded=tokens > min(lengths))
         with storage.pool.lock:
             storage.kernels_for(storage.table.read_spans(tokens)).attend(q, out, None, options, False)
         return out
@@ -224,6 +238,7 @@ class LayerCache:
         request = Request(self.config.format, self.config.key_dim, self.config.value_dim, device.type, capability)
         self._backend, rejections = select_backend(request, self._requested_backend)
         self.device = device
+        self._step_layouts: object = None  # of the last step's tensors, which passed the checks
         for rejection in rejections:
             warn_once(f"Using the torch backend, which is the slow path, because {rejection}.")
 
@@ -235,9 +250,9 @@ class LayerCache:
         check_chunk(k, v, self.config)
         return k, v
 
-    def _checked_queries(self, q: Tensor, k: Tensor | None, options: AttentionOptions) -> Tensor:
+    def _checked_queries(self, q: Tensor, k: Tensor | None) -> Tensor:
         q = checked_tensor("q", q, self.config.key_dim, self.config, self.device)
-        check_queries(q, k, options, self.config)
+        check_queries(q, k, self.config)
         return q
 
     def _usable_storage(self) -> Storage | None:
@@ -271,9 +286,8 @@ class LayerCache:
         spans = storage.table.write_spans(tokens, pads)
         return spans, storage.kernels_for(spans)
 
-    def _new_output(self, q: Tensor, padded: bool) -> Tensor:
-        batch, heads, tokens, _ = q.shape
-        out = q.new_empty((batch, heads, tokens, self.config.value_dim))
+    def _new_output(self, q: Tensor, batch: int, heads: int, tokens: int, padded: bool) -> Tensor:
+        out = q.new_empty(batch, heads, tokens, self.config.value_dim)
         return out.zero_() if padded else out
 
 

@@ -9,6 +9,7 @@ from importlib import import_module
 
 import kvpack
 from kvpack.cli.output import printable
+from kvpack.extras import MissingExtra, require_transformers
 from kvpack.notices import logger
 
 REFUSED = 2
@@ -25,6 +26,7 @@ COMMANDS = {
     "calibrate": "Measure a model's cache scales and head statistics",
     "tune": "Find the smallest mix of formats within a quality budget",
 }
+RUN_MODELS = ("generate", "bench", "eval", "calibrate", "tune")
 
 
 class NoticeFormatter(logging.Formatter):
@@ -59,13 +61,15 @@ def main(argv: Sequence[str] | None = None) -> int:
     logger.setLevel(logging.DEBUG if "--verbose" in words else logging.INFO)
     try:
         args = build_parser(words[0] if words else None).parse_args(words)
+        if args.command in RUN_MODELS and args.model:
+            require_transformers()
         args.run(args)
         sys.stdout.flush()
     except BrokenPipeError:
         # Python would otherwise complain once more while it flushes stdout at exit.
         os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stdout.fileno())
         return BROKEN_PIPE
-    except (ValueError, OSError, MemoryError) as error:
+    except (ValueError, OSError, MemoryError, MissingExtra) as error:
         logger.debug("The refusal came from here:", exc_info=True)
         print(f"kvpack: error: {printable(str(error) or type(error).__name__)}", file=sys.stderr)
         return REFUSED
