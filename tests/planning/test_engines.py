@@ -14,7 +14,7 @@ def test_vllm_fp8_without_flashinfer():
     assert kvpack.plan(LLAMA, "A100", "fp8", "vllm").backend == "FLASHINFER"
     plan = kvpack.plan(LLAMA, "L40S", "fp8", "vllm", without="FlashInfer")
     assert plan.backend == "TRITON_ATTN" and {"FLASH_ATTN", "FLASHINFER"} <= set(plan.rejected)
-    with pytest.raises(ValueError, match=r"sm_89.*would work: bfloat16, int8\.$"):
+    with pytest.raises(ValueError, match=r"sm_89.*would work: bfloat16, int8, pack8, pack4, pack3, pack2\.$"):
         kvpack.plan(LLAMA, "A100", "fp8", "vllm", without=["flashinfer"])
     assert kvpack.plan(FP8, "A100", engine="vllm", without="flashinfer").kv_cache_dtype == "bfloat16"
 
@@ -50,13 +50,20 @@ def test_vllm_flags():
         "--kv-cache-dtype int8_per_token_head --kv-cache-dtype-skip-layers 0 3 --attention-backend TRITON_ATTN"
     )
     assert flags(LLAMA, "cpu", engine="vllm") == "--kv-cache-dtype bfloat16"
+    assert flags(LLAMA, "2xA100", "pack4", "vllm") == "--kv-cache-dtype pack4 --tensor-parallel-size 2"
     assert "--attention-backend" not in flags({**MLA, "index_topk": 2048}, "H100", engine="vllm")
 
 
 @pytest.mark.parametrize(
     ("config", "devices", "name", "engine", "cause"),
     [
-        (LLAMA, "H100", "pack4", "vllm", "no format with the numerics"),
+        (LLAMA, "H100", "mxfp4", "vllm", "no format with the numerics"),
+        (LLAMA, "H100", "pack4/pack2", "vllm", "one format"),
+        (LLAMA, "H100", "pack4,0:bf16", "vllm", "some layers in another format"),
+        (MLA, "H100", "pack4", "vllm", "latent attention"),
+        ({**LLAMA, "head_dim": 72}, "H100", "pack4", "vllm", "72"),
+        ({**LLAMA, "layer_types": ["linear_attention", "full_attention"] * 2}, "H100", "pack4", "vllm", "recurrent"),
+        (compressed(strategy="attn_head"), "H100", "pack4", "vllm", "scales for each head"),
         (LLAMA, "H100", "bf16/fp8", "vllm", "one format"),
         (LLAMA, "H100", "fp8,0:int8", "vllm", "one quantized format"),
         (LLAMA, "H100", "float16", "vllm", "--dtype float16.*would work: bfloat16"),

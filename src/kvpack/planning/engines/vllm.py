@@ -7,9 +7,10 @@ from kvpack.methods import CacheSpec
 from kvpack.planning.engines import base
 from kvpack.planning.engines.base import Case, Engine, Route, Situation, Unsupported
 from kvpack.planning.engines.vllm_backends import FP8, candidates
+from kvpack.planning.engines.vllm_pack import PACK_FORMATS, pack_route
 
 SPELLINGS = {
-    **{name: name for name in ("float16", "bfloat16", *FP8, "nvfp4")},
+    **{name: name for name in ("float16", "bfloat16", *FP8, "nvfp4", *PACK_FORMATS)},
     "int8": "int8_per_token_head",
     "float32": "auto",
 }
@@ -50,6 +51,11 @@ class Vllm(Engine):
             raise Unsupported(f"vLLM needs sm_70 or newer, not {old}")
 
         cases = base.cases_of(situation, spec)
+        if name in PACK_FORMATS:
+            route = pack_route(situation, spec, name)
+            route.args += base.common_args(situation, _PARALLEL_FLAGS)
+            _add_cautions(situation, cases, name, route)
+            return route
         backend, rejected = base.first_backend(candidates(vendor, cases), cases)
         # Never "auto" where a name exists: vLLM's layers would go back to a compressed-tensors checkpoint's FP8.
         route = Route(backend, ["--kv-cache-dtype", SPELLINGS[name]], rejected)

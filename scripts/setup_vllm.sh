@@ -1,0 +1,31 @@
+#!/usr/bin/env bash
+# Builds vLLM's official source release, without its compiled kernels, in .venv-vllm. A finished one is reused.
+# Usage: scripts/setup_vllm.sh [KVPACK_WHEEL]
+set -euo pipefail
+
+VLLM=0.35.0
+TORCH=2.13.0
+root=$(cd "$(dirname "$0")/.." && pwd)
+venv=$root/.venv-vllm
+python=$venv/bin/python
+recipe=$(cksum <"$0")
+
+install() { "$venv/bin/uv" pip install --quiet --python "$python" --excludes "$venv/excludes.txt" "$@"; }
+
+if [[ $(cat "$venv/finished" 2>/dev/null) != "$recipe" ]]; then
+  [[ -x $venv/bin/pip ]] || "${PYTHON:-python3}" -m venv "$venv"
+  # pip, unlike uv, follows the configuration that leads to a CPU build. Everything after it must keep that torch.
+  "$python" -m pip install --quiet --no-compile "torch==$TORCH" uv
+  # vLLM pins a newer torch, and xgrammar asks for triton, which it uses only on GPUs.
+  printf '%s\n' torch torchvision torchaudio triton >"$venv/excludes.txt"
+  install "setuptools>=77,<81" setuptools-scm setuptools-rust wheel jinja2 packaging regex
+  # With no Rust compiler, the build leaves out vLLM's optional second front end.
+  VLLM_TARGET_DEVICE=empty VLLM_VERSION_OVERRIDE=$VLLM RUSTC=false CARGO=false \
+    install --no-binary vllm --no-build-isolation-package vllm "vllm==$VLLM" pytest numba
+  echo "$recipe" >"$venv/finished"
+fi
+
+if (($#)); then
+  # Requirements that vLLM's own packages already meet, transformers among them, are left as they are.
+  install --reinstall-package kvpack "$1"
+fi

@@ -1,0 +1,138 @@
+"""`kvpack serve`: plans for vLLM, says why, and replaces itself with `vllm serve`."""
+
+import argparse
+import os
+import shutil
+import sysconfig
+from typing import Any
+
+from kvpack.cli.arguments import positive_int
+from kvpack.cli.output import print_json
+from kvpack.cli.plan import shell_word
+from kvpack.integrations.vllm.plugin import TESTED_RANGE, why_not_vllm
+from kvpack.json_files import one_line
+from kvpack.notices import logger
+from kvpack.planning import Plan, plan
+from kvpack.planning.engines import ENGINES
+from kvpack.planning.engines.vllm_pack import CALIBRATION_KEY, PACK_FORMATS
+
+EXAMPLE = "kvpack serve Qwen/Qwen3-8B --kv-cache-dtype pack4 --max-num-seqs 64 --host 127.0.0.1"
+
+_SIZES = {"tensor_parallel_size": "-tp", "pipeline_parallel_size": "-pp", "data_parallel_size": "-dp"}
+_PLANNED = ("kv_cache_dtype", "dtype", "revision", *_SIZES)
+
+
+def add_arguments(parser: argparse.ArgumentParser) -> None:
+    add = parser.add_argument
+    add("model", metavar="MODEL", help="a hub name or a folder; arguments that are not listed here go to `vllm serve`")
+    add("--kv-cache-dtype", metavar="FORMAT", help="auto (default), a format, or a plan file")
+    add("--calibration", metavar="FILE", help="head statistics for a pack format (default: measure them at start-up)")
+    add("--devices", help="the devices of all machines, such as 2xV100,T4 (default: detect this machine's)")
+    for name, short in _SIZES.items():
+        add(_flag(name), short, type=positive_int, metavar="N", help="as in vLLM; with no size, all devices take part")
+    add("--without", action="append", metavar="LIBRARY", help="a library that vLLM lacks, such as flashinfer")
+    add("--dtype", help="what the model runs in: auto (default), float16, bfloat16 or float32")
+    add("--revision", help="a branch, tag or commit of a hub model")
+    add("--dry-run", action="store_true", help="print the command instead of running it")
+    add("--json", action="store_true", help="as --dry-run, but print the plan and the command as JSON")
+    parse = parser.parse_known_args
+
+    def keep_the_rest(words: list[str], namespace: Any = None) -> tuple[argparse.Namespace, list[str]]:
+        args, rest = parse([_dashed(word) for word in words], namespace)
+        args.rest = [word for word in rest if word != "--"]
+        return args, []
+
+    # An abbreviation of ours could be a flag of vLLM's.
+    vars(parser).update(parse_known_args=keep_the_rest, allow_abbrev=False)
+
+
+def run(args: argparse.Namespace) -> None:
+    saved = _read_config(_value_of(args.rest, "--config"))
+    options = {name: getattr(args, name) or saved.get(name) for name in _PLANNED}
+    cards = _value_of(args.rest, "--device-ids") or saved.get("device_ids")
+    devices = args.devices or (
+        cards and [f"cuda:{index}" for index in str(cards).strip("[]").replace(",", " ").split()]
+    )
+    if not args.devices and str(_value_of(args.rest, "--nnodes", "-n") or saved.get("nnodes", 1)) != "1":
+        raise ValueError("With --nnodes, give every machine the same --devices for the whole cluster, such as 16xH100.")
+    options["kv_cache_dtype"] = options["kv_cache_dtype"] or "auto"
+    decided = plan(args.model, devices, engine="vllm", without=args.without, log=False, **options)
+
+    flags = _flags(decided, args, chooses_backend="attention_backend" in saved)
+    model = decided.checkpoint.name
+    command = ENGINES["vllm"].command(os.path.join(".", model) if model.startswith("-") else model, flags + args.rest)
+    line = " ".join(map(shell_word, command))
+    for reason in decided.reasons:
+        (logger.warning if reason in decided.warnings else logger.info)("%s", reason)
+    if args.json:
+        print_json(decided.to_dict() | {"command": line})
+    elif args.dry_run:
+        print(line)
+    else:
+        program = _find_vllm(decided)
+        logger.info("Running %s", line)
+        os.execv(program, command)
+
+
+def _flags(decided: Plan, args: argparse.Namespace, chooses_backend: bool) -> list[str]:
+    flags = list(decided.engine_args)
+    chooses_backend |= any(word.startswith(("--attention-backend", "--attention-config", "-ac")) for word in args.rest)
+    if chooses_backend and "--attention-backend" in flags:
+        at = flags.index("--attention-backend")
+        del flags[at : at + 2]
+        logger.warning("Your attention settings replace the plan's backend, %s, and are not checked.", decided.backend)
+    if "--dtype" not in flags and (args.dtype or decided.model_dtype == "float32"):  # vLLM's own default has 16 bits
+        flags += ["--dtype", decided.model_dtype]
+    for name in _SIZES:
+        flags += [_flag(name), "1"] if getattr(args, name) == 1 else []
+    flags += ["--revision", args.revision] if args.revision else []
+    if args.calibration is not None:
+        if decided.kv_cache_dtype not in PACK_FORMATS:
+            raise ValueError(f"In vLLM, --calibration serves {', '.join(PACK_FORMATS)}, not {decided.kv_cache_dtype}.")
+        if "--additional-config" in (word.partition("=")[0] for word in args.rest):
+            raise ValueError(f"--calibration would replace your --additional-config. Add '{CALIBRATION_KEY}' to that.")
+        if not os.path.isfile(args.calibration):
+            raise ValueError(f"There is no calibration file '{one_line(args.calibration)}'. Run `kvpack calibrate`.")
+        flags += [f"--additional-config.{CALIBRATION_KEY}={os.path.abspath(args.calibration)}"]
+    return flags
+
+
+def _find_vllm(decided: Plan) -> str:
+    if beside_us := shutil.which("vllm", path=sysconfig.get_path("scripts")):
+        if decided.kv_cache_dtype in PACK_FORMATS and (problem := why_not_vllm()):
+            raise ValueError(f"Cannot serve {decided.kv_cache_dtype}: {problem}.")
+        return beside_us
+    if elsewhere := shutil.which("vllm"):
+        return elsewhere
+    raise ValueError(f"The vllm command was not found. Install it with: pip install 'vllm{TESTED_RANGE}'")
+
+
+def _read_config(path: str | None) -> dict[str, Any]:
+    """vLLM's file of flags. Those on the command line win, so the plan must not overlook it."""
+    if path is None:
+        return {}
+    import yaml  # type: ignore[import-untyped]
+
+    try:
+        with open(path, "rb") as file:
+            return {str(key).replace("-", "_"): value for key, value in (yaml.safe_load(file) or {}).items()}
+    except (yaml.YAMLError, AttributeError, RecursionError):
+        raise ValueError(f"--config '{one_line(path)}' is not a YAML mapping such as 'port: 8000'.") from None
+
+
+def _value_of(words: list[str], *flags: str) -> str | None:
+    for word, following in zip(words, [*words[1:], ""], strict=False):
+        flag, joined, value = word.partition("=")
+        if flag in flags:
+            return value if joined else following
+    return None
+
+
+def _flag(name: str) -> str:
+    return f"--{name.replace('_', '-')}"
+
+
+def _dashed(word: str) -> str:
+    """vLLM takes underscores for dashes in a flag's name."""
+    name = word.partition("=")[0].partition(".")[0]
+    return name.replace("_", "-") + word[len(name) :] if word.startswith("--") else word

@@ -1,0 +1,63 @@
+"""What the plugin decides without vLLM's help."""
+
+import logging
+from importlib import metadata
+from types import SimpleNamespace
+from unittest.mock import MagicMock
+
+import pytest
+
+from kvpack.integrations.vllm import limits, plugin
+from kvpack.integrations.vllm.statistics import heads_of_rank
+from kvpack.planning.engines.vllm import Vllm
+
+
+@pytest.fixture
+def register(monkeypatch):
+    """Returns the levels and the text of what was logged."""
+
+    def register(version, install):
+        monkeypatch.setattr(metadata, "version", lambda name: version)
+        monkeypatch.setattr(plugin, "import_module", lambda name: SimpleNamespace(install=install))
+        records, handler = [], logging.Handler()
+        handler.emit = records.append
+        monkeypatch.setattr(plugin.logger, "handlers", [handler])
+        plugin.register()
+        return [record.levelno for record in records], " ".join(record.getMessage() for record in records)
+
+    return register
+
+
+@pytest.mark.parametrize("version", [Vllm.version, "0.35.2+cpu", "0.35.1rc1"])
+def test_the_tested_versions_load_in_silence(register, version):
+    install = MagicMock()
+    assert register(version, install) == ([], "")
+    install.assert_called_once()
+
+
+@pytest.mark.parametrize("version", ["0.34.9", "0.36.0", "0.350.0", "1.35.0", "dev"])
+def test_another_version_is_left_alone_with_a_warning(register, version):
+    install = MagicMock()
+    levels, text = register(version, install)
+    assert levels == [logging.WARNING] and version in text and ">=0.35.0,<0.36" in text
+    install.assert_not_called()
+
+
+def test_a_failure_to_load_is_a_warning(register):
+    levels, text = register(Vllm.version, MagicMock(side_effect=AttributeError("no such hook")))
+    assert levels == [logging.WARNING] and "no such hook" in text
+
+
+@pytest.mark.parametrize(
+    ("method", "tokens", "refused"), [("ngram", 16, None), ("ngram", 17, "17 speculative"), ("eagle3", 3, "by eagle3")]
+)
+def test_only_short_drafts_from_the_text_are_verified(method, tokens, refused):
+    reason = limits.refused_drafts(SimpleNamespace(method=method, num_speculative_tokens=tokens))
+    assert (refused in reason) if refused else reason is None
+
+
+@pytest.mark.parametrize(
+    ("ranks", "heads"), [(1, [[0, 1, 2, 3]]), (2, [[0, 1], [2, 3]]), (8, [[0], [0], [1], [1], [2], [2], [3], [3]])]
+)
+def test_ranks_split_or_copy_the_heads(ranks, heads):
+    assert [[0, 1, 2, 3][heads_of_rank(4, rank, ranks)] for rank in range(ranks)] == heads
