@@ -32,7 +32,7 @@ KVPACK_INLINE void add_product(Floats& sum, Floats a, Floats b) { sum = fma(a, b
 template <bool kSigned>
 KVPACK_INLINE void dot_bytes(Uints& sum, Uints codes, Uints weights) {
   sum = kSigned ? Uints(vdotq_s32(int32x4_t(sum), int8x16_t(codes), int8x16_t(weights)))
-                : vdotq_u32(sum, uint8x16_t(codes), uint8x16_t(weights));
+                : Uints(vdotq_u32(sum, uint8x16_t(codes), uint8x16_t(weights)));
 }
 
 KVPACK_INLINE void dot_words(Uints& sum, Uints a, Uints b) {
