@@ -80,7 +80,12 @@ class Candidate:
 
 @torch.no_grad()
 def measure_case(
-    case: Case, formats: Sequence[LayerFormat], dtype: torch.dtype, device: torch.device, rounds: int
+    case: Case,
+    formats: Sequence[LayerFormat],
+    dtype: torch.dtype,
+    device: torch.device,
+    rounds: int,
+    other_peers: Callable[[Tensor, Tensor, Tensor], list[Candidate]] = lambda q, k, v: [],
 ) -> CaseResult:
     check_case(case, formats, device)
     with using_threads(case.threads):
@@ -89,6 +94,7 @@ def measure_case(
         q = noise(case.batch, case.query_heads, 1, case.head_dim)
         k, v = (noise(case.batch, case.kv_heads, case.context, case.head_dim) for _ in range(2))
         peers = [_torch_peer(name, q, k, v) for name in PEER_DTYPES.get(device.type, ("float16",))]
+        peers += other_peers(q, k, v)
         ours = [_packed(layer_format, case, q, k, v) for layer_format in formats]
         read_bytes, readers = memory_readers(device)
         seconds = median_seconds({each.name: each.run for each in peers + ours} | readers, rounds, device)
@@ -133,9 +139,9 @@ def _torch_peer(dtype_name: str, q: Tensor, k: Tensor, v: Tensor) -> Candidate:
     # With its group folded into the token axis, each key is read once. That is much faster than enable_gqa.
     folded = q.to(dtype).view(k.shape[0], k.shape[1], -1, q.shape[3])
     nbytes = 2 * k.numel() * dtype.itemsize
-    caches = [(k.to(dtype, copy=True), v.to(dtype, copy=True)) for _ in range(_layer_count(nbytes, q.device))]
+    caches = [(k.to(dtype, copy=True), v.to(dtype, copy=True)) for _ in range(layer_count(nbytes, q.device))]
     layers: list[Callable[[], Tensor]] = [partial(scaled_dot_product_attention, folded, *cache) for cache in caches]
-    error = _error(layers[0]().reshape(q.shape), folded.view(q.shape), *caches[0])
+    error = kernel_error(layers[0]().reshape(q.shape), folded.view(q.shape), *caches[0])
     return Candidate(f"torch {dtype_name}", "sdpa", layers, nbytes, nbytes, error)
 
 
@@ -146,9 +152,9 @@ def _packed(layer_format: LayerFormat, case: Case, q: Tensor, k: Tensor, v: Tens
         return cache
 
     first, payload = filled(), _payload(layer_format, case)
-    count = SLOW_PATH_LAYERS if first.backend == "torch" else _layer_count(payload, q.device)
+    count = SLOW_PATH_LAYERS if first.backend == "torch" else layer_count(payload, q.device)
     caches = [first, *(filled() for _ in range(count - 1))]
-    error = _error(first.attend(q), q, *first.dequantize(torch.float32))
+    error = kernel_error(first.attend(q), q, *first.dequantize(torch.float32))
     layers: list[Callable[[], Tensor]] = [partial(cache.attend, q) for cache in caches]
     return Candidate(layer_format.name, first.backend, layers, first.nbytes, payload, error)
 
@@ -158,12 +164,12 @@ def _payload(layer_format: LayerFormat, case: Case) -> float:
     return page * case.batch * case.kv_heads * case.context / PAGE_TOKENS
 
 
-def _layer_count(layer_bytes: float, device: torch.device) -> int:
+def layer_count(layer_bytes: float, device: torch.device) -> int:
     """As in a real model, a layer's cache has left the processor by the time that it is read again."""
     return min(int(cold_bytes(device) // layer_bytes) + 1, MAX_LAYERS)
 
 
-def _error(out: Tensor, q: Tensor, k: Tensor, v: Tensor) -> float:
+def kernel_error(out: Tensor, q: Tensor, k: Tensor, v: Tensor) -> float:
     group = q.shape[1] // k.shape[1]
     queries, keys, values, got = (x.cpu().double() for x in (q[0, :group, 0], k[0, 0], v[0, 0], out[0, :group, 0]))
     exact = (queries @ keys.T * q.shape[3] ** -0.5).softmax(-1) @ values

@@ -98,7 +98,7 @@ def _bench_attention(args: argparse.Namespace) -> None:
     else:
         _print_machine(machine)
         for result in results:
-            _print_case(result)
+            print_case(result)
     if args.plot:
         plot_attention(args.plot, results, machine["device"])
 
@@ -154,7 +154,7 @@ def _print_machine(machine: dict[str, str]) -> None:
     print(f"{printable(machine['device'])}{kernels}, torch {machine['torch']}")
 
 
-def _print_case(result: CaseResult) -> None:
+def print_case(result: CaseResult) -> None:
     case = result.case
     print(
         f"\n{case.shape}, {case.context:,} tokens, batch {case.batch}, {case.threads} threads; "
