@@ -26,7 +26,7 @@ class Rounder {
       x = usable_ ? x / peak : splat(1);
       power = fma(x, x, power);
     }
-    choose_steps(bits, power / float(width), shaping != nullptr);
+    choose_steps(bits, power / float(width));
 
     energy_ = Floats{};
     for (int n = 0; n < kCandidates; n++) along_[n] = residual_[n] = Floats{};
@@ -55,13 +55,12 @@ class Rounder {
   // Each channel has every candidate's rounding error, and then the number itself.
   static constexpr int kInput = kCandidates, kStreams = kCandidates + 1;
 
-  void choose_steps(int bits, Floats mean_power, bool shaped) {
+  void choose_steps(int bits, Floats mean_power) {
     const float gaussian_step = bits == 2 ? 0.9957f : bits == 3 ? 0.5860f : 0.3352f;
     Floats deviation = {};
     for (int lane = 0; lane < kLanes; lane++) deviation[lane] = __builtin_sqrtf(mean_power[lane]);
     for (int n = 0; n < kCandidates; n++) {
-      steps_[n] = bits == 8 ? splat((1 + 0.01f * n) / 128)
-                            : deviation * (gaussian_step * ((shaped ? 0.95f : 0.82f) + 0.1f * n));
+      steps_[n] = bits == 8 ? splat((1 + 0.01f * n) / 128) : deviation * (gaussian_step * (0.82f + 0.1f * n));
       inverse_steps_[n] = 1 / steps_[n];
     }
     top_level_ = ((1 << bits) - 1) / 2.f;

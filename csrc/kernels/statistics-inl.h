@@ -6,7 +6,7 @@
 
 namespace kvpack::KVPACK_ISA {
 
-constexpr float kKeyPowerFloor = 0x1p-8f, kQueryPowerFloor = 0x1p-14f, kDamping = 0.05f;
+constexpr float kKeyPowerFloor = 0x1p-8f, kQueryPowerFloor = 0x1p-14f, kChannelDamping = 0.3f, kDamping = 0x1p-8f;
 constexpr int kObservedAtOnce = 32;
 
 // The tokens of one sequence and head that have no codes yet: they are in the exact rows or in the new chunk.
@@ -87,13 +87,16 @@ inline void observe(const Call& call, int sequence, int head, void* scratch) {
   }
 }
 
-inline void make_relative(float* power, int width, float floor) {
+// Returns whether there was any power, and all of it finite.
+inline bool make_relative(float* power, int width, float floor) {
   float mean = 0;
   for (int c = 0; c < width / 2; c++) {
     power[c] = power[c + width / 2] = power[c] + power[c + width / 2];
     mean += power[c] / (width / 2);
   }
-  for (int c = 0; c < width; c++) power[c] = mean > 0 && mean < kInfinity ? max(power[c] / mean, floor) : 1;
+  const bool usable = mean > 0 && mean < kInfinity;
+  for (int c = 0; c < width; c++) power[c] = usable ? max(power[c] / mean, floor) : 1;
+  return usable;
 }
 
 inline void set_balance(const Unencoded& keys, const float* moment, float* balance) {
@@ -108,8 +111,10 @@ inline void set_balance(const Unencoded& keys, const float* moment, float* balan
   }
   for (int c = 0; c < width; c++) query_power[c] = moment[moment_row_start(c) + c];
   make_relative(key_power, width, kKeyPowerFloor);
-  make_relative(query_power, width, kQueryPowerFloor);
-  for (int c = 0; c < width; c++) balance[c] = __builtin_sqrtf(__builtin_sqrtf(key_power[c] / query_power[c]));
+  const float key_exponent = make_relative(query_power, width, kQueryPowerFloor) ? 3 / 8.f : 1 / 4.f;
+  for (int c = 0; c < width; c++) {
+    balance[c] = __builtin_powf(key_power[c], key_exponent) / __builtin_powf(query_power[c], 1 / 16.f);
+  }
 }
 
 // Factors a symmetric matrix as U diag(d) U^T. Row k ends up with column k of U before its diagonal, and d[k] on it.
@@ -134,15 +139,20 @@ inline void prepare_seal(const Call& call, int sequence, int head, float* shapin
   float* const balance = kv.balance + head_index(kv, sequence, head) * width;
   if (balance[0] == 0) set_balance({kv.keys, call.k, kv.spans[sequence], head}, moment, balance);
 
+  const auto power = [&](int c) { return moment[moment_row_start(c) + c]; };
+  const auto damped = [&](int c) {
+    return power(c) + kChannelDamping * (power(c) + power((c + width / 2) % width)) / 2;
+  };
   float mean_power = 0;
-  for (int c = 0; c < width; c++) mean_power += moment[moment_row_start(c) + c] * balance[c] * balance[c] / width;
+  for (int c = 0; c < width; c++) mean_power += damped(c) * balance[c] * balance[c] / width;
   shaping[0] = 0;
   if (!(mean_power > 0 && mean_power < kInfinity)) return;
 
   // Into the basis of the codes: rotate the rows, and then the columns.
   float* const row = static_cast<float*>(scratch);
   for (int i = 0; i < width; i++) {
-    for (int j = 0; j <= i; j++) row[j] = moment[moment_row_start(i) + j];
+    for (int j = 0; j < i; j++) row[j] = moment[moment_row_start(i) + j];
+    row[i] = damped(i);
     for (int j = i + 1; j < width; j++) row[j] = moment[moment_row_start(j) + i];
     for (int j = 0; j < width; j++) row[j] = row[j] * balance[i] * balance[j] / mean_power;
     rotate(row, width);

@@ -16,7 +16,7 @@ from kvpack.codecs.floats import saturating_cast
 from kvpack.codecs.lanes import pack_codes, unpack_codes
 from kvpack.codecs.rotation import rotation_matrix
 from kvpack.codecs.rounding import round_rows, shaping_for
-from kvpack.codecs.statistics import page_means
+from kvpack.codecs.statistics import expected_moment, page_means
 from kvpack.pages import PAGE_TOKENS, SINK_TOKENS
 
 NAN_SCALE = 0xFF80
@@ -52,7 +52,7 @@ class PackCodec(Codec):
             rows = (rows - means[0].float()) / context.balance
             if context.query_moment is not None:
                 query_basis = context.balance[:, 0].mT * rotation
-                shaping = shaping_for(query_basis.mT @ context.query_moment @ query_basis)
+                shaping = shaping_for(query_basis.mT @ expected_moment(context.query_moment) @ query_basis)
         rows = torch.where((context.positions >= SINK_TOKENS)[..., None], rows, 0)
         codes, scales = round_rows(rows @ rotation, self.bits, shaping)
         return [codes, narrow_scales(scales)]

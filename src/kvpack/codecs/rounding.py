@@ -11,8 +11,8 @@ from torch import Tensor
 # The best uniform step for a Gaussian, in units of its deviation. Eight bits have room for the largest value instead.
 GAUSSIAN_STEP = {2: 0.9957, 3: 0.5860, 4: 0.3352}
 CANDIDATES = 5
-# Added to the normalized moment's diagonal: later queries will also look where earlier ones did not.
-DAMPING = 0.05
+# Added to the normalized moment's diagonal, so that it can be factored even if some channels are always zero.
+DAMPING = 2.0**-8
 SMALLEST_ROW = 1e-30
 
 
@@ -24,7 +24,7 @@ class Shaping(NamedTuple):
 
 
 def shaping_for(moment: Tensor) -> Shaping | None:
-    """None unless every head has seen queries. `moment` is [heads, width, width], in the basis of the codes."""
+    """None if no head has seen queries. `moment` is [heads, width, width], in the basis of the codes."""
     mean_power = moment.diagonal(dim1=-2, dim2=-1).mean(-1)[:, None, None]
     usable = (mean_power > 0) & mean_power.isfinite()
     if not usable.any():
@@ -49,7 +49,7 @@ def round_rows(rows: Tensor, bits: int, shaping: Shaping | None) -> tuple[Tensor
 
     best_levels, best_scale, least = torch.zeros_like(unit), torch.zeros_like(peak), torch.full_like(peak, torch.inf)
     for candidate in range(CANDIDATES):
-        step = _step(unit, bits, candidate, shaping is not None)
+        step = _step(unit, bits, candidate)
         levels, residue = _round(unit, step, bits, shaping)
         along = (weights * seen * residue).sum(-1, keepdim=True)
         gain = energy / (energy - along)
@@ -62,12 +62,10 @@ def round_rows(rows: Tensor, bits: int, shaping: Shaping | None) -> tuple[Tensor
     return codes, torch.where(usable, best_scale * peak, torch.where(peak.isfinite(), 0, torch.nan))
 
 
-def _step(unit: Tensor, bits: int, candidate: int, shaped: bool) -> Tensor:
+def _step(unit: Tensor, bits: int, candidate: int) -> Tensor:
     if bits == 8:
         return torch.full_like(unit[..., :1], (1 + 0.01 * candidate) / 128)
-    # Feedback widens what is rounded, so shaped rows want wider steps.
-    stretch = (0.95 if shaped else 0.82) + 0.1 * candidate
-    return unit.square().mean(-1, keepdim=True).sqrt() * (GAUSSIAN_STEP[bits] * stretch)
+    return unit.square().mean(-1, keepdim=True).sqrt() * (GAUSSIAN_STEP[bits] * (0.82 + 0.1 * candidate))
 
 
 def _round(unit: Tensor, step: Tensor, bits: int, shaping: Shaping | None) -> tuple[Tensor, Tensor]:
