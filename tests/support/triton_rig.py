@@ -21,11 +21,11 @@ class GuardedKernels:
     """Runs each call on copies that lie on the device between canaries, then copies everything back."""
 
     def __init__(self, kv):
-        self.kv = kv
+        self.kv, self.copies = kv, {}
 
     def __getattr__(self, method):
         def call(*arguments):
-            self.copies = {}
+            self.copies.clear()
             kv, *moved = self.move((self.kv, *arguments))
             getattr(BACKENDS["triton"].bind(kv), method)(*moved)
             for home, copy in self.copies.values():

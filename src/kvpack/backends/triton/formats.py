@@ -48,6 +48,12 @@ def format_of(name: str, side: Side, width: int, dtype: torch.dtype, architectur
         operand=getattr(tl, operand),
         precision="tf32x3" if tf32 else "ieee",
         split_queries=not exact_queries,
-        hardware_fp8=architecture.hardware_fp8,
+        reads_fp8=architecture.reads_fp8,
+        writes_fp8=architecture.writes_fp8,
+        transposed=False,
     )
     return Format(*map(tl.constexpr, constants))
+
+
+def transposed(fmt: Format) -> Format:
+    return fmt._replace(transposed=tl.constexpr(True))

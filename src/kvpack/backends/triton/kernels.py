@@ -51,9 +51,10 @@ def memory_of(kv: PagedKV) -> Memory:
     )
     if not all(tensor is None or tensor.is_contiguous() for tensor in dense):
         raise ValueError("Scales, exact rows, statistics, spans and each row of the block table must be contiguous.")
-    formats = (keys.method.kernel_format, values.method.kernel_format)
-    pools = (keys.pages, values.pages, keys.scale, values.scale, keys.exact, values.exact)
-    return Memory(*formats, *pools, kv.balance, kv.moment, kv.block_table, kv.sequences)
+    return Memory(
+        *(keys.method.kernel_format, values.method.kernel_format, keys.pages, values.pages, keys.scale, values.scale),
+        *(keys.exact, values.exact, kv.balance, kv.moment, kv.block_table, kv.sequences),
+    )
 
 
 def bind(kv: PagedKV) -> TritonKernels:

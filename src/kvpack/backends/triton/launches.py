@@ -11,12 +11,13 @@ from kvpack.backends.triton.device.arguments import Format, Pool, Rows
 from kvpack.backends.triton.device.attention import attend_pages, finish_attention
 from kvpack.backends.triton.device.statistics import update_statistics
 from kvpack.backends.triton.device.write import write_chunk
-from kvpack.backends.triton.formats import format_of
-from kvpack.backends.triton.tuning import Architecture, query_rows, tiling
+from kvpack.backends.triton.formats import format_of, transposed
+from kvpack.backends.triton.tuning import Architecture, Tiling, code_tiling, query_rows, resident_programs, tiling
 from kvpack.pages import PAGE_TOKENS, Side, pages_for
 
-# Enough programs that each processor has several to switch between while they wait for memory.
-PROGRAMS_PER_PROCESSOR = 4
+# Contexts are split until the programs fill the card this many times, so that long sequences even out with short ones.
+WAVES = 2
+WRITERS_PER_PROCESSOR = 4
 MAX_SPLITS = 64
 UNLIMITED = 2**31 - 1
 
@@ -65,21 +66,19 @@ def attention_launches(
     group, value_width = heads // kv_heads, out.shape[3]
     keys, values = _pools(card, memory, key_width, value_width, q.dtype)
     padded = max(keys.format.padded.value, values.format.padded.value)
+    wide = _is_wide(keys.format, values.format, keys.exact_format)
     queries = _divide_up(batch * tokens, max(sequences, batch)) * group
-    paged_wide, exact_wide = _is_wide(keys.format, values.format), _is_wide(keys.exact_format)
-    wide = paged_wide or exact_wide
     rows = query_rows(card.architecture, queries, padded, wide)
-    paged = tiling(card.architecture, rows, padded, paged_wide)
-    finishing = tiling(card.architecture, rows, padded, wide)
+    paged, finishing = _page_tiling(card, keys, values, rows, padded), tiling(card.architecture, rows, padded, wide)
+    read = [pool._replace(format=transposed(pool.format)) if paged.transposed else pool for pool in (keys, values)]
 
     tiles_each = _divide_up(tokens * group, rows)
     tiles = sequences * tiles_each
     if (ragged := batch * tokens * group // rows + sequences) < tiles:
         tiles, tiles_each = ragged, 0
+    window, chunk_tokens = (min(int(limit or UNLIMITED), UNLIMITED) for limit in (options.window, options.chunk))
+    splits = _splits(card, memory, paged, tiles * kv_heads, min(window, chunk_tokens))
     least_share = card.architecture.least_share
-    reach = min(memory.block_table.shape[1] * PAGE_TOKENS, (options.window or UNLIMITED) + least_share)
-    wanted = card.processors * PROGRAMS_PER_PROCESSOR // (tiles * kv_heads)
-    splits = max(min(wanted, _divide_up(reach, least_share), MAX_SPLITS), 1)
 
     partial_lse = q.new_empty(tiles * kv_heads * splits * rows, dtype=torch.float32)
     partial_out = partial_lse.new_empty(partial_lse.shape[0], value_width)
@@ -87,7 +86,7 @@ def attention_launches(
         *(memory.sequences, memory.block_table, partial_out, partial_lse),
         *(float(options.scale_for(key_width)), float(options.softcap or 0)),
         *(memory.block_table.stride(0), sequences, tokens, group, tiles_each, splits, int(ahead)),
-        *(int(options.window or UNLIMITED), int(options.chunk or UNLIMITED), rows),
+        *(window, chunk_tokens, rows),
     )
     # What is absent gets a stand-in of the same type and a flag, so that one compiled kernel serves every call.
     k, v = chunk or (q, q)
@@ -99,14 +98,14 @@ def attention_launches(
         Launch(
             attend_pages,
             (tiles, kv_heads, splits),
-            (_rows(q), keys, values, memory.balance, *shared, paged.tile, least_share, paged.stages),
-            {"num_warps": 4, "num_stages": paged.stages, **limit},
+            (_rows(q), *read, memory.balance, *shared, paged.tile, least_share, paged.stages),
+            {"num_warps": paged.warps, "num_stages": paged.stages, **limit},
         ),
         Launch(
             finish_attention,
             (tiles, kv_heads),
             (*map(_rows, (q, k, v, out)), *optional, *flags, keys, values, *shared, finishing.tile, least_share),
-            {"num_warps": 4, "num_stages": min(finishing.stages, 2), **limit},
+            {"num_warps": finishing.warps, "num_stages": min(finishing.stages, 2), **limit},
         ),
     ]
 
@@ -123,10 +122,10 @@ def store_launches(card: Card, memory: Memory, k: Tensor, v: Tensor, q: Tensor |
         square = min(keys.format.padded.value, 64)
         group = 0 if q is None else q.shape[1] // kv_heads
         grid = (sequences, kv_heads, 1 + (_divide_up(key_width, square) ** 2 if group else 0))
-        tensors = (_rows(k if q is None else q), _rows(k), keys, memory.balance, memory.moment, memory.sequences)
-        launches.append(Launch(update_statistics, grid, (*tensors, tokens, group, max(key_tile, 16), square), options))
+        seen = (_rows(k if q is None else q), _rows(k), keys, memory.balance, memory.moment, memory.sequences)
+        launches.append(Launch(update_statistics, grid, (*seen, tokens, group, max(key_tile, 16), square), options))
 
-    writers = min(pages_for(tokens), _divide_up(card.processors * PROGRAMS_PER_PROCESSOR, sequences * kv_heads))
+    writers = min(pages_for(tokens), _divide_up(card.processors * WRITERS_PER_PROCESSOR, sequences * kv_heads))
     tensors = (_rows(k), _rows(v), keys, values, memory.balance, memory.sequences, memory.block_table)
     sizes = (memory.block_table.stride(0), tokens, key_tile, value_tile)
     return [*launches, Launch(write_chunk, (sequences, kv_heads, 2 * writers), (*tensors, *sizes), options)]
@@ -142,6 +141,22 @@ def _pools(card: Card, memory: Memory, key_width: int, value_width: int, dtype: 
         pool(memory.key_format, "keys", key_width, memory.key_pages, memory.key_scale, memory.key_exact),
         pool(memory.value_format, "values", value_width, memory.value_pages, memory.value_scale, memory.value_exact),
     )
+
+
+def _page_tiling(card: Card, keys: Pool, values: Pool, rows: int, padded: int) -> Tiling:
+    wide = _is_wide(keys.format, values.format)
+    if wide or any(pool.format.family.value in ("float", "fp8") for pool in (keys, values)):
+        return tiling(card.architecture, rows, padded, wide)
+    return code_tiling(card.architecture, rows, padded, keys.format.split_queries.value)
+
+
+def _splits(card: Card, memory: Memory, paged: Tiling, programs: int, reach: int) -> int:
+    """The lengths are on the device, so the block table's width stands in for them."""
+    page_bytes = memory.key_pages.shape[2] + memory.value_pages.shape[2]
+    wanted = WAVES * card.processors * resident_programs(card.architecture, paged, page_bytes) // programs
+    least_share = card.architecture.least_share
+    longest = min(memory.block_table.shape[1] * PAGE_TOKENS, reach + least_share)
+    return max(min(wanted, _divide_up(longest, least_share), MAX_SPLITS), 1)
 
 
 def _rows(tensor: Tensor) -> Rows:

@@ -6,6 +6,7 @@ from typing import NamedTuple
 from kvpack.pages import PAGE_TOKENS
 
 KIB = 1024
+RESIDENT_WARPS = 8  # at 255 registers each
 
 
 @dataclass(frozen=True)
@@ -15,7 +16,9 @@ class Architecture:
     stages: int  # of the loop over pages. The block table takes every other one, so 3 buffers one tile and 5 two.
     operands: tuple[str, ...] = ("float16", "bfloat16")  # the 16-bit types that its matrix cores take
     tf32: bool = True
-    hardware_fp8: bool = False  # it converts e4m3fn and e5m2 exactly as the codecs do
+    narrow_products: bool = True  # its matrix instruction is only 8 wide
+    reads_fp8: bool = False  # it converts e4m3fn and e5m2 in hardware, exactly as the codecs do
+    writes_fp8: bool = False
     # Without a limit, ptxas picks a lower one of its own and spills a few registers to meet it.
     register_limit: int | None = 255
     tile_bytes: int = 16 * KIB  # of keys or values, as operands
@@ -24,21 +27,21 @@ class Architecture:
 
 
 # Triton uses no tensor cores below sm_80, so padding the queries to more rows would multiply the work.
-_TURING = Architecture(64 * KIB, (4, 8), stages=1, operands=(), tf32=False)
+_TURING = Architecture(64 * KIB, (4, 8), stages=1, operands=(), tf32=False, narrow_products=False)
 _AMPERE = Architecture(99 * KIB, (8, 16, 32), stages=3)
-_HOPPER = Architecture(227 * KIB, (8, 16, 64), stages=5, hardware_fp8=True)
+_HOPPER = Architecture(227 * KIB, (8, 16, 32), stages=5, reads_fp8=True, writes_fp8=True)
 # gfx942's FP8 is the "fnuz" variant, which has another bias, so AMD cards convert in software.
-_CDNA = Architecture(64 * KIB, (16, 32), stages=1, tf32=False, register_limit=None)
+_CDNA = Architecture(64 * KIB, (16, 32), stages=1, tf32=False, narrow_products=False, register_limit=None)
 
 ARCHITECTURES = {
     "sm_70": replace(_TURING, shared_bytes=96 * KIB),
     "sm_75": _TURING,
     "sm_80": replace(_AMPERE, shared_bytes=163 * KIB, stages=5),
     "sm_86": _AMPERE,
-    "sm_89": replace(_AMPERE, hardware_fp8=True),
+    "sm_89": replace(_AMPERE, reads_fp8=True),  # Triton would write by way of float16, and so round twice
     "sm_90": _HOPPER,
     "sm_100": _HOPPER,
-    "sm_120": replace(_AMPERE, hardware_fp8=True),
+    "sm_120": replace(_AMPERE, reads_fp8=True, writes_fp8=True),
     "gfx90a": _CDNA,
     "gfx942": _CDNA,
 }
@@ -50,9 +53,10 @@ INTERPRETER = Architecture(
 
 
 class Tiling(NamedTuple):
-    rows: int  # queries
     tile: int  # tokens
     stages: int
+    warps: int = 4
+    transposed: bool = False
 
 
 def architecture_named(name: str) -> Architecture:
@@ -64,7 +68,7 @@ def architecture_named(name: str) -> Architecture:
     if name.startswith("gfx"):
         return _CDNA
     capability = int(name.removeprefix("sm_"))
-    return ARCHITECTURES["sm_75" if capability < 80 else "sm_86" if capability < 89 else "sm_120"]
+    return ARCHITECTURES["sm_75" if capability < 80 else "sm_86" if capability < 90 else "sm_120"]
 
 
 def query_rows(architecture: Architecture, queries: int, padded: int, float32: bool) -> int:
@@ -78,5 +82,24 @@ def tiling(architecture: Architecture, rows: int, padded: int, float32: bool) ->
     row_bytes = padded * (4 if float32 else 2)
     tile = min(max(architecture.tile_bytes // row_bytes, 16), PAGE_TOKENS)
     if tile * row_bytes > architecture.tile_bytes:
-        return Tiling(rows, tile, 1)
-    return Tiling(rows, tile, min(architecture.stages, 3) if rows > 16 else architecture.stages)
+        return Tiling(tile, 1)
+    return Tiling(tile, min(architecture.stages, 3) if rows > 16 else architecture.stages)
+
+
+def code_tiling(architecture: Architecture, rows: int, padded: int, split_queries: bool) -> Tiling:
+    """For pages of integer or FP4 codes, where the instructions that a page takes matter as much as its bytes.
+
+    NVIDIA's matrix instruction is 16 high and 8 wide, so a few queries waste least as its columns. And a warp that has
+    a page to itself needs no other warp for its softmax. Together these halve the instructions.
+    """
+    plain = tiling(architecture, rows, padded, float32=False)
+    if not architecture.narrow_products or rows > 16 or rows * padded > 2048:
+        return plain
+    alone = rows == 8 and padded <= 128 and not split_queries
+    return plain._replace(warps=1 if alone else 2, transposed=True)
+
+
+def resident_programs(architecture: Architecture, chosen: Tiling, page_bytes: int) -> int:
+    """About how many programs a processor holds at once. `page_bytes` counts keys and values."""
+    buffers = max(chosen.stages // 2, 1) * page_bytes * chosen.tile // PAGE_TOKENS
+    return max(min(RESIDENT_WARPS // chosen.warps, architecture.shared_bytes // (buffers + 4 * KIB)), 1)

@@ -28,7 +28,9 @@ class Format(NamedTuple):
     operand: tl.constexpr  # the type that `tl.dot` is given
     precision: tl.constexpr  # its `input_precision`
     split_queries: tl.constexpr  # one operand is too coarse for the queries, so a second holds the rest
-    hardware_fp8: tl.constexpr
+    reads_fp8: tl.constexpr  # in hardware
+    writes_fp8: tl.constexpr
+    transposed: tl.constexpr  # the tile is the left operand of `tl.dot`, and the queries or weights the right one
 
 
 class Pool(NamedTuple):

@@ -7,15 +7,28 @@ chunk and the sinks. No two programs write the same address, and none reads what
 import triton
 import triton.language as tl
 
-from kvpack.backends.triton.device.arguments import Pool, Rows, load_rows, load_sequence, row_addresses, store_rows
+from kvpack.backends.triton.device.arguments import (
+    Format,
+    Pool,
+    Rows,
+    load_rows,
+    load_sequence,
+    row_addresses,
+    store_rows,
+)
 from kvpack.backends.triton.device.numbers import narrow, widen
 from kvpack.backends.triton.device.queries import find_tile, paged_range, query_tile
 from kvpack.backends.triton.device.rotation import unrotate
-from kvpack.backends.triton.device.softmax import LOG2_E, Partial, merge
+from kvpack.backends.triton.device.softmax import LOG2_E, Partial, merge, merge_all
 from kvpack.backends.triton.device.sweep import Reader, sweep_chunk, sweep_exact_rows, sweep_pages
 
 # Triton would compile again whenever one of these became 1 or a multiple of 16.
 SIZES = ["table_stride", "sequences", "row_tokens", "group", "tiles_each", "splits", "ahead", "window", "chunk"]
+
+
+@triton.constexpr_function
+def _splits_at_once(numbers: int) -> int:
+    return min(max(8192 // numbers, 1), 8)
 
 
 @triton.jit
@@ -23,6 +36,24 @@ def _partial_rows(split: tl.tensor, splits: tl.tensor, rows: tl.constexpr) -> tl
     """The workspace is [query tiles, KV heads, splits, rows]."""
     program = tl.program_id(0).to(tl.int64) * tl.num_programs(1) + tl.program_id(1)
     return (program * splits + split) * rows + tl.arange(0, rows)
+
+
+@triton.jit
+def _merge_splits(
+    result: Partial, outs: tl.tensor, lses: tl.tensor, used: tl.tensor, splits: tl.tensor, real: tl.tensor, fmt: Format
+) -> Partial:
+    """Several at a time, because each turn waits for memory."""
+    rows: tl.constexpr = real.shape[0]
+    count: tl.constexpr = _splits_at_once(rows * fmt.padded)
+    channels = tl.arange(0, fmt.padded)[None, None, :]
+    for first in range(0, used, count):
+        split = first + tl.arange(0, count)[:, None]
+        places, wanted = _partial_rows(split, splits, rows), (split < used) & real[None, :]
+        out = tl.load(
+            outs + places[:, :, None] * fmt.width + channels, wanted[:, :, None] & (channels < fmt.width), 0.0
+        )
+        result = merge(result, merge_all(Partial(out, tl.load(lses + places, wanted, -float("inf")))))
+    return result
 
 
 @triton.jit(do_not_specialize=SIZES)
@@ -107,10 +138,8 @@ def finish_attention(
         result = Partial(tl.full((rows, values.format.padded), 0.0, tl.float32), sink * LOG2_E)
 
         _, last, origin, share = paged_range(keys, values, sequence, queries, splits, least_share)
-        for split in tl.range(tl.where(last > origin, (last - origin - 1) // share + 1, 0), num_stages=3):
-            places = _partial_rows(split, splits, rows)
-            part = load_rows(partial_out + places * values.format.width, queries.real, values.format)
-            result = merge(result, Partial(part, tl.load(partial_lse + places, queries.real, 0.0)))
+        used = tl.where(last > origin, (last - origin - 1) // share + 1, 0)
+        result = _merge_splits(result, partial_out, partial_lse, used, splits, queries.real, values.format)
         if values.format.family == "pack":
             result = Partial(unrotate(result.out, values.format), result.lse)
 

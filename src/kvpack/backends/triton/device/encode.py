@@ -24,7 +24,7 @@ def encode_tile(
         rows = page.to(tl.pointer_type(float_type(fmt.name))) + tokens * fmt.width
         store_rows(rows, narrow(x, float_type(fmt.name)), fresh, fmt)
     elif fmt.family == "fp8":
-        codes = to_fp8(tl.div_rn(x, scale), 3 if fmt.name == "fp8_e4m3" else 2, fmt.hardware_fp8)
+        codes = to_fp8(tl.div_rn(x, scale), 3 if fmt.name == "fp8_e4m3" else 2, fmt.writes_fp8)
         store_rows(page + tokens * fmt.width, codes, fresh, fmt)
     elif fmt.family == "int8":
         scales = tl.div_rn(largest_magnitude(x, 1), 127.0)
@@ -48,8 +48,8 @@ def _encode_fp4(
     amax = largest_magnitude(blocks, 2)
     finite = amax < float("inf")
     if fmt.name == "nvfp4":
-        scale_bytes = tl.where(finite, to_fp8(tl.div_rn(amax, 6.0 * scale), 3, fmt.hardware_fp8), 0x7F).to(tl.uint8)
-        scales = from_e4m3(scale_bytes, fmt.hardware_fp8).to(tl.float32) * scale
+        scale_bytes = tl.where(finite, to_fp8(tl.div_rn(amax, 6.0 * scale), 3, fmt.writes_fp8), 0x7F).to(tl.uint8)
+        scales = from_e4m3(scale_bytes, fmt.reads_fp8).to(tl.float32) * scale
         scaled = tl.where(scales > 0, tl.div_rn(blocks, scales), 0.0)
     else:
         if fmt.name == "mxfp4":

@@ -6,8 +6,8 @@ import triton.language as tl
 from kvpack.backends.triton.device.arguments import PAGE, Format
 from kvpack.backends.triton.device.numbers import halves
 
-# `load_levels` returns the levels of a pack format divided by this.
-PACK_GAIN = tl.constexpr(512.0)
+# `load_levels` returns the levels of int8 and the pack formats divided by this.
+LEVEL_GAIN = tl.constexpr(512.0)
 
 
 @triton.constexpr_function
@@ -54,45 +54,67 @@ def _places(first: tl.tensor, fmt: Format, tile: tl.constexpr, step: tl.constexp
 
 
 @triton.jit
-def _half_group_quads(quad: tl.tensor, stride: tl.tensor, tokens: tl.tensor) -> tl.tensor:
-    """In the group of the 16 channels left over, the second half of the page has quads 4-7."""
-    late = (stride < PAGE) & (tokens[:, None] >= PAGE // 2)
-    return tl.where(late[:, :, None], quad ^ 4, quad)
+def _is_late(stride: tl.tensor, tokens: tl.tensor) -> tl.tensor:
+    """[lanes, groups]. In the group of the 16 channels left over, the second half of the page has quads 4-7."""
+    return (stride < PAGE) & (tokens[:, None] >= PAGE // 2)
+
+
+@triton.jit
+def in_operand_order(x: tl.tensor, fmt: Format) -> tl.tensor:
+    """Reorder the depths of [n, depth] as `load_levels` has them, if this format has codes in lanes.
+
+    A dot product does not care about the order. In this one, each word is unpacked by one thread, straight into the
+    register pairs that tensor cores take.
+    """
+    if fmt.family == "float" or fmt.family == "fp8":
+        return x
+    else:
+        depth: tl.constexpr = _group_depth(fmt.bits) if _group_depth(fmt.bits) < x.shape[1] else x.shape[1]
+        by_byte = tl.reshape(x, (x.shape[0], x.shape[1] // depth, depth // 4, 2, 2))
+        return tl.reshape(tl.permute(by_byte, (0, 2, 1, 4, 3)), x.shape)
 
 
 @triton.jit
 def load_levels(page: tl.tensor, first: tl.tensor, fmt: Format, tile: tl.constexpr) -> tl.tensor:
-    """float16 [depth, lanes] for `tile` tokens from `first` on. Padded channels hold arbitrary finite numbers."""
+    """float16 [lanes, depth] for `tile` tokens from `first` on. Padded channels hold arbitrary finite numbers."""
     addresses, stride, exists = _word_addresses(page, first, fmt, tile)
     word = tl.load(addresses, exists, 0)
+    quad = tl.permute(_places(first, fmt, tile, 4), (0, 2, 1)) // 4
     if fmt.bits == 8:
-        quads = word
+        levels = _unpack(word, tl.full((1, 1), 0, tl.uint32), fmt)
     elif fmt.bits != 3:
-        quads = word[:, :, None] >> (tl.arange(0, 8 // fmt.bits) * fmt.bits).to(tl.uint32)[None, None, :]
+        levels = _unpack(word[:, None, :], quad * fmt.bits, fmt)
     else:
         second, third = tl.load(addresses + stride, exists, 0), tl.load(addresses + 2 * stride, exists, 0)
-        quad = _places(first, fmt, tile, 4) // 4
-        if _has_half_group(fmt.side, fmt.bits, fmt.width):
-            quad = _half_group_quads(quad, stride, first + tl.arange(0, tile))
         q6 = (word >> 6 & 0x03030303) | (third >> 4 & 0x04040404)
         q7 = (second >> 6 & 0x03030303) | (third >> 5 & 0x04040404)
-        fourth = q6 | q7 << 3
-        low = tl.where(quad < 2, word[:, :, None], second[:, :, None])
-        quads = tl.where(quad < 4, low, tl.where(quad < 6, third[:, :, None], fourth[:, :, None])) >> quad % 2 * 3
-    quads = tl.reshape(quads, (word.shape[0], (fmt.padded if fmt.side == "keys" else tile) // 4))
+        fourth, lowest_bit = q6 | q7 << 3, quad % 2 * 3
+        if _has_half_group(fmt.side, fmt.bits, fmt.width):
+            quad = tl.where(_is_late(stride, first + tl.arange(0, tile))[:, None, :], quad ^ 4, quad)
+        low = tl.where(quad < 2, word[:, None, :], second[:, None, :])
+        levels = _unpack(
+            tl.where(quad < 4, low, tl.where(quad < 6, third[:, None, :], fourth[:, None, :])), lowest_bit, fmt
+        )
+    return tl.reshape(levels, (word.shape[0], fmt.padded if fmt.side == "keys" else tile))
 
-    # Integer-to-float instructions are slow, so codes are put straight into the mantissa of a float16.
-    pairs = quads[:, :, None] >> (tl.arange(0, 2) * 8).to(tl.uint32)[None, None, :]
-    mask: tl.constexpr = (2**fmt.bits - 1) * 0x00010001
-    if fmt.family == "int8":
-        levels = halves((pairs & mask) | 0x64006400) - (1024.0 + 128.0)
-    elif fmt.family == "fp4":
+
+@triton.jit
+def _unpack(words: tl.tensor, lowest_bit: tl.tensor, fmt: Format) -> tl.tensor:
+    """[...] to [..., 2, 2]: the codes at `lowest_bit` of bytes 0 and 2, then those of bytes 1 and 3.
+
+    Integer-to-float instructions are slow, so codes are put straight into the bits of a float16, two at a time.
+    """
+    pairs = tl.expand_dims(words, -1) >> (tl.arange(0, 2) * 8).to(tl.uint32)
+    # Everything has one shape from here on. Otherwise Triton sends the unpacked tile through shared memory.
+    pairs, lowest_bit = tl.broadcast(pairs, tl.expand_dims(lowest_bit, -1))
+    if fmt.family == "fp4":
         # E2M1 in the top bit and the lowest exponent bits of a float16 is its value / 2**14.
-        levels = halves((pairs << 9 & 0x0E000E00) | (pairs << 12 & 0x80008000)) * 16384.0
+        return halves((pairs << 9 - lowest_bit & 0x0E000E00) | (pairs << 12 - lowest_bit & 0x80008000)) * 16384.0
     else:
-        subnormal = halves(pairs & mask)  # code * 2**-24
-        levels = subnormal * (2**24 / PACK_GAIN) - (2**fmt.bits - 1) / 2 / PACK_GAIN
-    return tl.trans(levels)
+        subnormal = halves(pairs & ((2**fmt.bits - 1) * 0x00010001 << lowest_bit))  # code * 2**(lowest_bit - 24)
+        factor = halves((30 - lowest_bit) * 0x04000400)  # 2**(15 - lowest_bit)
+        zero: tl.constexpr = 128 if fmt.family == "int8" else (2**fmt.bits - 1) / 2
+        return subnormal * factor - zero / LEVEL_GAIN
 
 
 @triton.jit
@@ -110,7 +132,7 @@ def store_codes(page: tl.tensor, first: tl.tensor, codes: tl.tensor, fresh: tl.t
     addresses, stride, exists = _word_addresses(page, first, fmt, tile)
     quad = place // 4
     if _has_half_group(fmt.side, fmt.bits, fmt.width):
-        quad = _half_group_quads(quad, stride, first + tl.arange(0, tile))
+        quad = tl.where(_is_late(stride, first + tl.arange(0, tile))[:, :, None], quad ^ 4, quad)
     for word in tl.static_range(3 if fmt.bits == 3 else 1):
         if fmt.bits != 3:
             pieces = matrix << quad * fmt.bits

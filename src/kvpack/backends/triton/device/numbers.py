@@ -96,9 +96,5 @@ def from_e4m3(codes: tl.tensor, hardware: tl.constexpr) -> tl.tensor:
 
 @triton.jit
 def halves(pairs: tl.tensor) -> tl.tensor:
-    """uint32 [rows, words, n] to float16 [rows, words * 2 * n]: for each word the n low halves, then the n high ones.
-
-    Unpacking two numbers with each 32-bit operation halves the integer work, which is what limits narrow formats.
-    """
-    both = tl.permute(tl.join(pairs.to(tl.uint16), (pairs >> 16).to(tl.uint16)), (0, 1, 3, 2))
-    return tl.reshape(both, (pairs.shape[0], pairs.shape[1] * 2 * pairs.shape[2])).to(tl.float16, bitcast=True)
+    """The two float16 numbers in each uint32, along a new last axis."""
+    return tl.join(pairs.to(tl.uint16), (pairs >> 16).to(tl.uint16)).to(tl.float16, bitcast=True)

@@ -11,6 +11,7 @@ import triton.language as tl
 
 from kvpack.backends.triton.device.arguments import Format
 from kvpack.backends.triton.device.decode import has_token_scales
+from kvpack.backends.triton.device.lanes import in_operand_order
 from kvpack.backends.triton.device.numbers import largest_magnitude, power_of_two
 
 LOG2_E = tl.constexpr(1.4426950408889634)
@@ -41,6 +42,7 @@ class Partial(NamedTuple):
 
 @triton.jit
 def as_operands(q: tl.tensor, factor: tl.tensor, fmt: Format) -> Operands:
+    q = in_operand_order(q, fmt)
     factors = tl.full((q.shape[0], 1), LOG2_E, tl.float32) * factor
     if fmt.operand == tl.float16:
         exponent = (largest_magnitude(q, 1).to(tl.int32, bitcast=True) >> 23) - 127
@@ -52,14 +54,23 @@ def as_operands(q: tl.tensor, factor: tl.tensor, fmt: Format) -> Operands:
 
 
 @triton.jit
+def _multiply(rows: tl.tensor, tile: tl.tensor, sums: tl.tensor, fmt: Format) -> tl.tensor:
+    """sums + rows @ tile.T"""
+    if fmt.transposed:
+        return tl.trans(tl.dot(tile, tl.trans(rows), tl.trans(sums), input_precision=fmt.precision))
+    else:
+        return tl.dot(rows, tl.trans(tile), sums, input_precision=fmt.precision)
+
+
+@triton.jit
 def score(q: Operands, keys: tl.tensor, scales: tl.tensor, fmt: Format) -> tl.tensor:
     if fmt.operand == tl.float32 and fmt.precision == "ieee":
         # The keys pass through shared memory. Left to itself, Triton waits for them only after each thread has
         # fetched whole rows of queries, which spills.
         tl.debug_barrier()
-    products = tl.dot(q.high, keys, input_precision=fmt.precision)
+    products = _multiply(q.high, keys, tl.full((q.high.shape[0], keys.shape[0]), 0.0, tl.float32), fmt)
     if fmt.split_queries:
-        products = tl.dot(q.low, keys, products)
+        products = _multiply(q.low, keys, products, fmt)
     scores = products * q.factor
     if has_token_scales(fmt.name):
         scores *= scales[None, :]
@@ -101,7 +112,7 @@ def accumulate(running: Running, scores: tl.tensor, values: tl.tensor, scales: t
         weights *= inverse[:, None]
     if fmt.operand == tl.float16:
         weights *= LIFT
-    sums = tl.dot(weights.to(fmt.operand), values, running.sums * decay[:, None], input_precision=fmt.precision)
+    sums = _multiply(in_operand_order(weights.to(fmt.operand), fmt), values, running.sums * decay[:, None], fmt)
     return Running(peak, totals, unit, sums)
 
 
@@ -121,3 +132,14 @@ def merge(one: Partial, other: Partial) -> Partial:
     inverse = tl.where(total == 0.0, 0.0, 1.0 / total)
     out = one.out * (weight * inverse)[:, None] + other.out * (other_weight * inverse)[:, None]
     return Partial(out, base + tl.log2(total))
+
+
+@triton.jit
+def merge_all(parts: Partial) -> Partial:
+    """`merge` along the first axis."""
+    peak = tl.max(parts.lse, 0)
+    base = tl.where(peak == -float("inf"), 0.0, peak)
+    weights = tl.exp2(parts.lse - base[None, :])
+    total = tl.sum(weights, 0)
+    inverse = tl.where(total == 0.0, 0.0, 1.0 / total)
+    return Partial(tl.sum(parts.out * weights[:, :, None], 0) * inverse[:, None], base + tl.log2(total))

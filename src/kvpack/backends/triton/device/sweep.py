@@ -136,8 +136,8 @@ def sweep_chunk(
         wanted, tokens = positions < queries.last, positions - sequence.length
         keys = as_operand(load_rows(row_addresses(k, sequence, sequence.head, tokens), wanted, key_format), key_format)
         values = load_rows(row_addresses(v, sequence, sequence.head, tokens), wanted, value_format)
-        scores = _restrict(reader, score(operands, tl.trans(keys), None, key_format), positions, wanted)
-        running = accumulate(running, scores, as_operand(values, value_format), None, value_format)
+        scores = _restrict(reader, score(operands, keys, None, key_format), positions, wanted)
+        running = accumulate(running, scores, tl.trans(as_operand(values, value_format)), None, value_format)
     return settle(running, 1.0, value_format)
 
 
@@ -148,7 +148,7 @@ def _exact_or_paged(
     if pool.format.family == "pack":
         rows = load_rows(exact_addresses(pool, reader.sequence, positions), wanted, pool.format)
         rows = as_operand(rows, pool.exact_format)
-        return (tl.trans(rows) if pool.format.side == "keys" else rows), wanted.to(tl.float32)
+        return (rows if pool.format.side == "keys" else tl.trans(rows)), wanted.to(tl.float32)
     else:
         return decode_tile(
             page_address(pool, reader.blocks, reader.sequence, origin),

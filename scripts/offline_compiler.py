@@ -1,0 +1,162 @@
+"""Compiles the triton backend's own launches for a card that is not there, and reads what the code needs."""
+
+import re
+import subprocess
+import tempfile
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any, NamedTuple
+
+import torch
+import triton
+from triton.backends.compiler import GPUTarget
+
+from kvpack.backends.call import AttentionOptions
+from kvpack.backends.triton.launches import Card, Launch, Memory, attention_launches, store_launches
+from kvpack.backends.triton.tuning import architecture_named
+from kvpack.codecs.statistics import moment_size
+from kvpack.methods import LayerFormat
+from kvpack.pages import EXACT_ROWS
+
+KV_HEADS = 8
+POOL_BLOCKS = 2**19  # every pool passes 2**31 bytes, which rules out AMD's 32-bit buffer addressing
+
+
+class Case(NamedTuple):
+    target: str
+    format: str
+    head_dim: int
+    dtype: str
+    group: int = 4
+    tokens: int = 1
+
+    def __str__(self) -> str:
+        return f"{self.target} {self.format} head {self.head_dim} {self.dtype} group {self.group} tokens {self.tokens}"
+
+
+@dataclass(frozen=True)
+class Resources:
+    kernel: str
+    registers: int
+    spilled_bytes: int
+    shared_bytes: int
+    wide_loads: int  # instructions that read 16 bytes of global memory for each thread
+    narrow_tiles: tuple[str, ...]  # those that are loaded in smaller pieces than they could be
+    narrow_strides: tuple[str, ...]  # those that are multiplied in 32 bits
+    matrix_instructions: int
+    fp8_conversions: tuple[str, ...]  # the hardware's, by name
+
+
+class AbsentDriver:
+    """As much of a driver as Triton asks for in order to specialize and compile a launch."""
+
+    def __init__(self, target: str) -> None:
+        self.target = target
+
+    def get_current_device(self) -> str:
+        return self.target
+
+    def get_current_stream(self, device: str) -> int:
+        return 0
+
+    def get_current_target(self) -> GPUTarget:
+        if self.target.startswith("gfx"):
+            return GPUTarget("hip", self.target, 64 if self.target.startswith("gfx9") else 32)
+        return GPUTarget("cuda", int(self.target.removeprefix("sm_")), 32)
+
+
+def launches_of(case: Case) -> list[Launch]:
+    """Those of one step, on tensors that have a shape and no memory."""
+
+    def tensor(*shape: int, dtype: torch.dtype = torch.float32) -> torch.Tensor:
+        return torch.empty(shape, dtype=dtype, device="meta")
+
+    layer, width, dtype, batch = LayerFormat.parse(case.format), case.head_dim, getattr(torch, case.dtype), 16
+    keys, values = layer.keys, layer.values
+    exact = tensor(batch, KV_HEADS, EXACT_ROWS, width, dtype=dtype)
+    memory = Memory(
+        key_format=keys.name,
+        value_format=values.name,
+        key_pages=tensor(POOL_BLOCKS, KV_HEADS, keys.page_bytes(width, "keys"), dtype=torch.uint8),
+        value_pages=tensor(POOL_BLOCKS, KV_HEADS, values.page_bytes(width, "values"), dtype=torch.uint8),
+        key_scale=tensor(KV_HEADS),
+        value_scale=tensor(KV_HEADS),
+        key_exact=exact if keys.exact_rows else None,
+        value_exact=exact if values.exact_rows else None,
+        balance=tensor(batch, KV_HEADS, width) if keys.statistics else None,
+        moment=tensor(batch, KV_HEADS, moment_size(width)) if keys.statistics else None,
+        block_table=tensor(batch, 512, dtype=torch.int32),
+        sequences=tensor(batch, 7, dtype=torch.int32),
+    )
+    q = tensor(batch, KV_HEADS * case.group, case.tokens, width, dtype=dtype)
+    k = tensor(batch, KV_HEADS, case.tokens, width, dtype=dtype)
+    card = Card(architecture_named(case.target), processors=100)
+    attention = attention_launches(card, memory, q, (k, k), q, None, AttentionOptions(), ahead=True)
+    return attention + store_launches(card, memory, k, k, q)
+
+
+def compile_launch(launch: Launch, target: str) -> Any:
+    triton.runtime.driver.set_active(AbsentDriver(target))
+    return launch.kernel.warmup(*launch.arguments, grid=launch.grid, **launch.options)
+
+
+def resources_of(compiled: Any) -> Resources:
+    if "amdgcn" in compiled.asm:
+        code = compiled.asm["amdgcn"]
+        registers, spilled = (
+            _number(r"\.vgpr_count:\s+(\d+)", code),
+            _number(r"\.private_segment_fixed_size:\s+(\d+)", code),
+        )
+        wide, matrix, fp8 = r"(?:global|buffer)_load_(?:dwordx4|b128)", r"v_mfma|v_wmma", r"v_cvt\w*_(?:fp8|bf8)\w*"
+    else:
+        # Instructions are counted in the PTX, because the disassembler that Triton ships cannot read sm_70.
+        code, usage = compiled.asm["ptx"], _resource_usage(compiled.asm["cubin"])
+        registers, spilled = _number(r"REG:(\d+)", usage), _number(r"STACK:(\d+)", usage)
+        wide = r"ld\.global\S*\.(?:v4\.b32|v2\.b64)|cp\.async\.cg"
+        matrix, fp8 = r"mma\.sync|wgmma\.mma_async|tcgen05\.mma", r"cvt\S*\.e[45]m[23]x2\S*"
+    return Resources(
+        kernel=compiled.name,
+        registers=registers,
+        spilled_bytes=spilled,
+        shared_bytes=compiled.metadata.shared,
+        wide_loads=len(re.findall(wide, code)),
+        narrow_tiles=_narrow_tiles(compiled),
+        narrow_strides=narrow_strides(compiled.asm["ttir"]),
+        matrix_instructions=len(re.findall(matrix, code)),
+        fp8_conversions=tuple(sorted(set(re.findall(fp8, code)))),
+    )
+
+
+def _narrow_tiles(compiled: Any) -> tuple[str, ...]:
+    """A thread should load at least 8 bytes at once, or its whole share of a tile if that is less."""
+    source, threads = compiled.asm["ttgir"], compiled.metadata.num_warps * compiled.metadata.target.warp_size
+    layouts = re.findall(r"(#blocked\d*) = #ttg.blocked<{sizePerThread = \[(\d+), (\d+)\]", source)
+    runs = {name: max(int(rows), int(columns)) for name, rows, columns in layouts}
+    loads = r"(?:tt\.load|async_copy_global_to_local) [^\n]*: tensor<(\d+)x(\d+)x!tt\.ptr<[a-z]+(\d+)>, ([#\w]+)"
+    return tuple(
+        f"{rows}x{columns} of {bits} bits"
+        for rows, columns, bits, layout in sorted(set(re.findall(loads, source)))
+        if runs.get(layout, 1) < min(64 // int(bits), int(rows) * int(columns) // threads)
+    )
+
+
+def narrow_strides(source: str) -> tuple[str, ...]:
+    """Every offset that grows with a pool or a batch is a multiple of a stride, so strides may only be widened."""
+    header, _, body = source[source.index("tt.func public") :].partition("\n")
+    # The fields of a tuple have its name and a number, and all the integers in these tuples are strides.
+    strides = re.findall(r"(%table_stride|%(?:q|k|v|out|keys|values)_\d+): i32", header)
+    if not strides:
+        raise ValueError(f"This version of Triton names arguments in another way: {header}")
+    return tuple(name for name in strides if re.search(rf"(?<!arith\.extsi ){re.escape(name)}(?![\w.])", body))
+
+
+def _resource_usage(cubin: bytes) -> str:
+    with tempfile.TemporaryDirectory() as folder:
+        path = Path(folder, "kernel.cubin")
+        path.write_bytes(cubin)
+        return subprocess.check_output([triton.knobs.nvidia.cuobjdump.path, "-res-usage", path], text=True)
+
+
+def _number(pattern: str, text: str) -> int:
+    (found,) = re.findall(pattern, text)
+    return int(found)

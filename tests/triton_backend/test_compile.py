@@ -1,0 +1,69 @@
+"""Compilation for cards that are not here. It needs a process in which Triton does not interpret."""
+
+import os
+import subprocess
+import sys
+from dataclasses import replace
+from importlib import import_module
+from pathlib import Path
+
+import pytest
+from support.paged import FORMATS
+
+SCRIPTS = Path(__file__).parents[2] / "scripts"
+TARGETS = ["sm_70", "sm_75", "sm_80", "sm_86", "sm_89", "sm_90", "sm_100", "sm_120", "gfx90a", "gfx942"]
+
+
+@pytest.fixture
+def script(monkeypatch):
+    monkeypatch.syspath_prepend(SCRIPTS)
+    return import_module("compile_kernels")
+
+
+def compile_kernels(*arguments):
+    environment = {name: value for name, value in os.environ.items() if name != "TRITON_INTERPRET"}
+    command = [sys.executable, SCRIPTS / "compile_kernels.py", "--jobs", "1", *arguments]
+    done = subprocess.run(command, env=environment, capture_output=True, text=True)
+    assert done.returncode == 0, done.stdout + done.stderr[-4000:]
+
+
+@pytest.mark.parametrize("target", TARGETS)
+def test_the_sample_compiles_within_its_resources(target):
+    compile_kernels("--sample", "--target", target)
+
+
+def test_the_sample_covers_every_target_format_and_head_size(script):
+    targets, formats, head_dims, *_ = map(set, zip(*script.planned_cases(script.SAMPLE), strict=True))
+    assert (targets, formats, head_dims) == (set(TARGETS), set(FORMATS), {64, 128, 256})
+    assert list(script.ARCHITECTURES) == TARGETS
+
+
+def test_the_planner_selects_the_kernels_for_every_format_on_every_target(script):
+    requests = [(target, name, 128, "bfloat16", "decode") for target in TARGETS for name in FORMATS]
+    assert [case[:2] for case in script.planned_cases(requests)] == [request[:2] for request in requests]
+
+
+@pytest.mark.parametrize(
+    ("change", "fault"),
+    [
+        ({"spilled_bytes": 8}, "spills"),
+        ({"shared_bytes": 2**16 + 1}, "shared memory"),
+        ({"wide_loads": 0}, "small pieces"),
+        ({"narrow_strides": ("%table_stride",)}, "32 bits"),
+        ({"matrix_instructions": 0}, "tensor cores"),
+        ({"fp8_conversions": ("v_cvt_pk_f32_fp8",)}, "converts FP8"),
+    ],
+)
+def test_each_shortfall_is_a_fault(script, change, fault):
+    case = script.Case("gfx942", "int8", 128, "float16")
+    good = script.Resources("attend_pages", 128, 0, 2**16, 8, (), (), 16, ())
+    assert not script.faults_of(case, good)
+    (found,) = script.faults_of(case, replace(good, **change))
+    assert fault in found
+
+
+def test_a_stride_that_is_not_widened_is_noticed(script):
+    source = """tt.func public @kernel(%keys_3: i32, %table_stride: i32) {
+        %0 = arith.extsi %table_stride : i32 to i64
+        %1 = arith.muli %block, %keys_3 : i32"""
+    assert import_module("offline_compiler").narrow_strides(source) == ("%keys_3",)

@@ -1,0 +1,96 @@
+"""A decode step under torch.compile and in a CUDA graph."""
+
+import pytest
+import torch
+from support.paged import PLAIN
+from support.triton_mode import DEVICE, INTERPRETED
+from support.triton_rig import GuardedKernels, filled
+from torch._dynamo.testing import CompileCounterWithBackend
+
+from kvpack.backends.call import AttentionOptions
+from kvpack.backends.triton import bind, operators
+from kvpack.backends.triton.launches import Card, attention_launches, store_launches
+from kvpack.backends.triton.tuning import ARCHITECTURES
+from kvpack.pages import sealed_tokens
+
+LENGTH, STEPS = 190, 3  # the second step seals a page
+
+
+def twins(name):
+    """Two sets of kernels over equal copies of one sequence, on the device."""
+    rig = filled(name, [LENGTH], dtype=torch.float16)
+    return [bind(GuardedKernels(rig.kv).move(rig.kv)) for _ in range(2)]
+
+
+def token():
+    return [torch.randn(1, heads, 1, 64, device=DEVICE).half() for heads in (4, 1, 1)]
+
+
+def set_length(kernels, length):
+    span = [0, 0, length, sealed_tokens(length), sealed_tokens(length + 1), 0, 1]
+    kernels.memory.sequences.copy_(torch.tensor([span]))
+
+
+def decode(kernels, q, k, v, options=PLAIN):
+    out = torch.empty_like(q)
+    kernels.step(q * 2, k, v, out, options)
+    return out + 1
+
+
+def check_steps(step, kernels, eager, options=PLAIN):
+    for length in range(LENGTH, LENGTH + STEPS):
+        set_length(kernels, length), set_length(eager, length)
+        chunk = token()
+        assert torch.equal(step(*chunk), decode(eager, *chunk, options))
+    torch.testing.assert_close(kernels.memory[2:], eager.memory[2:], rtol=0, atol=0, equal_nan=True)
+
+
+@pytest.mark.parametrize("name", ["fp8_e4m3", "pack4"])
+@pytest.mark.parametrize("backend", ["aot_eager", pytest.param("inductor", marks=pytest.mark.slow)])
+def test_torch_compile_keeps_one_graph(name, backend):
+    torch.compiler.reset()
+    (kernels, eager), counter = twins(name), CompileCounterWithBackend(backend)
+    options = AttentionOptions(window=170, sinks=torch.zeros(4, device=DEVICE))
+    step = torch.compile(lambda *chunk: decode(kernels, *chunk, options), fullgraph=True, backend=counter)
+    check_steps(step, kernels, eager, options)
+    assert counter.frame_count == 1
+
+
+def test_the_operators_declare_what_they_write():
+    (kernels, _), (q, k, v) = twins("pack4"), token()
+    set_length(kernels, LENGTH + 1)
+    for exact in (kernels.memory.key_exact, kernels.memory.value_exact):
+        exact.nan_to_num_()
+    outputs = torch.zeros_like(q), torch.zeros(1, 4, 1, device=DEVICE)
+    checks = ("test_schema", "test_faketensor")
+    torch.library.opcheck(
+        operators.attend_operator, (*kernels.memory, q, k, v, *outputs, True, *PLAIN), test_utils=checks
+    )
+    torch.library.opcheck(operators.store_operator, (*kernels.memory, k, v, q), test_utils=checks)
+
+
+def test_launches_never_depend_on_the_values_in_a_tensor():
+    """Reading a tensor on the meta device fails, where on a card it would make the host wait."""
+    memory = twins("pack4")[0].memory
+    memory = memory._make(each.to("meta") if torch.is_tensor(each) else each for each in memory)
+    (q, k, v), card = (each.to("meta") for each in token()), Card(ARCHITECTURES["sm_90"], 132)
+    launches = attention_launches(card, memory, q, (k, v), q, None, PLAIN, True) + store_launches(card, memory, k, v, q)
+    assert [launch.grid for launch in launches] == [(1, 1, 2), (1, 1), (1, 1, 2), (1, 1, 2)]
+
+
+@pytest.mark.skipif(INTERPRETED, reason="needs a GPU")
+@pytest.mark.parametrize("name", ["fp8_e4m3", "pack4"])
+def test_a_captured_step_replays_at_other_lengths(name):
+    (kernels, eager), inputs, graph = twins(name), token(), torch.cuda.CUDAGraph()
+    kernels.memory.sequences.zero_()  # with no tokens, this compiles and writes nothing
+    decode(kernels, *inputs)
+    with torch.cuda.graph(graph):
+        out = decode(kernels, *inputs)
+
+    def replay(*chunk):
+        for held, new in zip(inputs, chunk, strict=True):
+            held.copy_(new)
+        graph.replay()
+        return out
+
+    check_steps(replay, kernels, eager)
