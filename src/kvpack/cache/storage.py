@@ -49,14 +49,15 @@ class Storage:
             self._bind()
         elif self._revision != self.table.revision:
             if kv.block_table.shape == self.table.blocks.shape:
-                kv.block_table.copy_(torch.from_numpy(self.table.blocks))
+                _upload(kv.block_table, self.table.blocks)
                 self._revision = self.table.revision
             else:
                 self._bind()
         for row, span in enumerate(spans):
             SPAN.pack_into(self._spans, row * SPAN.size, *span)
-        if not self.kv.sequences.is_cpu:
-            self.kv.sequences.copy_(torch.from_numpy(self._spans), non_blocking=True)
+        if not self.kv.sequences.is_cpu and spans != self._uploaded:
+            _upload(self.kv.sequences, self._spans)
+            self._uploaded = spans
         return self._kernels
 
     def read(self, side: Side, dtype: torch.dtype) -> Tensor:
@@ -94,17 +95,35 @@ class Storage:
         config, held = self.config, self.slots.tensors
         key_scale, value_scale = self._scales
         self._spans = np.zeros((len(self.table.sequences), len(Span._fields)), np.int32)
+        self._uploaded: list[Span] = []
         with torch.inference_mode(False):
+            table = torch.empty(self.table.blocks.shape, dtype=torch.int32, device=self.device)
+            _upload(table, self.table.blocks)
+            spans = torch.from_numpy(self._spans)  # on a CPU, the kernels read the very same memory
             self.kv = PagedKV(
                 keys=Pool(config.format.keys, config.key_dim, self.pool.keys.blocks, key_scale, held.get("keys")),
                 values=Pool(
                     config.format.values, config.value_dim, self.pool.values.blocks, value_scale, held.get("values")
                 ),
-                block_table=torch.tensor(self.table.blocks, device=self.device),
-                sequences=torch.from_numpy(self._spans).to(self.device),  # on a CPU, the very same memory
+                block_table=table,
+                sequences=spans if table.is_cpu else torch.zeros_like(spans, device=self.device),
                 balance=held.get("balance"),
                 moment=held.get("moment"),
                 layer=config.layer,
             )
         self._kernels = self.backend.bind(self.kv)
         self._revision = self.table.revision
+
+
+def _upload(target: Tensor, numbers: np.ndarray) -> None:
+    """The host never waits for a GPU here, and may change `numbers` at once: torch keeps the pinned copy until used."""
+    source = torch.from_numpy(numbers)
+    if not target.is_cuda:
+        target.copy_(source)
+    elif torch.cuda.is_current_stream_capturing():
+        raise RuntimeError(
+            "A LayerCache counts its tokens and pages on the host, so a CUDA graph would replay this call at today's "
+            "length. Capture a repeated attend(), or the backend's own step, as docs/gpu.md shows."
+        )
+    else:
+        target.copy_(source.pin_memory(), non_blocking=True)
