@@ -37,8 +37,24 @@ METHOD = f"""\
 Each is a random model of four layers in float32. With an unquantized kvpack cache, its logits must equal the stock
 ones within {EXACT:g} of their spread: in a padded batch of {PROMPT} tokens, in beam search, and over several chunks
 with a save and load between them. They must also do so under stock attention. As a control, a 4-bit cache must move
-the logits by more than that, and by more than `pack8` does. This checks the plumbing. What a format costs a trained
-model is measured by `kvpack eval`."""
+the logits by more than that, and by more than `pack8` does. This checks the plumbing, with the features that the
+architecture's default config turns on. What a format costs a trained model is measured by `kvpack eval`."""
+
+FEATURES = """\
+The notes name what a model has besides full attention: `sliding` or `chunked` windows, learned `sinks`, layers with
+`shared` keys, `recurrent` layers, `cross`-attention, or MLA's `latent`. A slow model has no attention interface, or
+changes its keys or scores in a way that the kernels do not: it expands a latent, adds a bias, or selects tokens."""
+
+
+def listing(verdicts: list[Verdict]) -> list[str]:
+    by_note: dict[str, list[str]] = {}
+    for verdict in verdicts:
+        # Why a stock model did not build is for the console, not for the manual.
+        by_note.setdefault("" if verdict.status == "not built" else verdict.note, []).append(f"`{verdict.model_type}`")
+    if list(by_note) == [""]:
+        return [", ".join(by_note[""])]
+    rows = [f"| {note.replace('|', '/') or 'plain'} | {', '.join(names)} |" for note, names in sorted(by_note.items())]
+    return ["| Notes | Architectures |", "|---|---|", *rows]
 
 
 def page(verdicts: list[Verdict]) -> str:
@@ -51,13 +67,9 @@ def page(verdicts: list[Verdict]) -> str:
     lines = ["# Supported models", "", textwrap.fill(summary, 120), "", METHOD, ""]
     lines += ["| Result | Architectures | Meaning |", "|---|---:|---|"]
     lines += [f"| {status} | {counts[status]} | {meaning} |" for status, meaning in MEANINGS.items() if counts[status]]
+    lines += ["", FEATURES]
     for status in filter(counts.get, MEANINGS):
-        by_note: dict[str, list[str]] = {}
-        for verdict in verdicts:
-            if verdict.status == status:
-                by_note.setdefault(verdict.note, []).append(f"`{verdict.model_type}`")
-        lines += ["", f"## {status.capitalize()}", "", "| Notes | Architectures |", "|---|---|"]
-        lines += [f"| {note.replace('|', '/')} | {', '.join(names)} |" for note, names in sorted(by_note.items())]
+        lines += ["", f"## {status.capitalize()}", "", *listing([each for each in verdicts if each.status == status])]
     return "\n".join(lines) + "\n"
 
 

@@ -22,7 +22,7 @@ _NAMES_BY_SIZE = {
     48: "intermediate_size ffn_dim decoder_ffn_dim encoder_ffn_dim ffn_hidden_size dff d_ff d_inner dim_ff "
     "intermediate_size_mlp dense_intermediate_size first_dense_intermediate_size mlp_only_intermediate_size",
     32: "moe_intermediate_size shared_expert_intermediate_size shared_intermediate_size expert_ffn_hidden_size "
-    "moe_shared_expert_intermediate_size shared_experts_intermediate_size kv_lora_rank q_lora_rank",
+    "moe_shared_expert_intermediate_size shared_experts_intermediate_size kv_lora_rank q_lora_rank index_topk",
     16: "head_dim d_head d_kv dim_head kv_channels swa_head_dim qk_nope_head_dim qk_rope_head_dim v_head_dim "
     "linear_head_dim linear_key_head_dim linear_value_head_dim hidden_size_per_layer_input index_head_dim "
     "indexer_head_dim mamba_chunk_size chunk_size query_pre_attn_scalar",
@@ -94,6 +94,7 @@ _OVERRIDES = {
     }
     | {"swa_num_key_value_heads": 4, "swa_head_dim": 32, "head_dim": 32},
     "falcon_h1": _MAMBA | {"mamba_d_ssm": 128},
+    "gemma4_text": {"num_kv_shared_layers": 2},
     "gpt_neo": {"attention_types": [[["global", "local"], 2]]},
     "granitemoehybrid": _MAMBA | {"layer_types": ["linear_attention", "full_attention"] * 2},
     "hunyuan_v1_dense": {"head_dim": 16},
@@ -103,6 +104,12 @@ _OVERRIDES = {
     "lfm2": {"layer_types": ["conv", "full_attention"] * 2},
     "lfm2_moe": {"layer_types": ["conv", "full_attention"] * 2},
     "mamba2": {"num_heads": 8},
+    "minimax_m3_vl_text": {
+        "layer_types": ["full_attention", "minimax_m3_sparse"] * 2,
+        "index_n_heads": 2,
+        "index_block_size": 8,
+        "index_topk_blocks": 4,
+    },
     "ministral": {"head_dim": 16},
     "nemotron": {"num_key_value_heads": 2},
     "qwen4_exp_text": {

@@ -12,6 +12,7 @@ from transformers import Cache, DynamicCache
 
 import kvpack
 from kvpack.integrations.transformers.chunk import LazyKeys
+from kvpack.integrations.transformers.masks import LazyMask
 from kvpack.integrations.transformers.prompts import read_prompt
 
 
@@ -54,7 +55,10 @@ def test_batch_operations_reach_every_layer(family):
     model = tiny_model(family)
     ids, mask = padded_batch(41, [0, 7, 30])
     rows = [2, 0, 0]
-    expected = model(ids[rows], attention_mask=mask[rows]).logits[:, -1:]
+    # Not the same for a sparse model, whose ties fall otherwise in one pass than in two.
+    at_once = model(ids[rows], attention_mask=mask[rows]).logits[:, -1:]
+    stock = model(ids[rows, :-1], attention_mask=mask[rows, :-1]).cache
+    expected = model(ids[rows, -1:], attention_mask=mask[rows], cache=stock).logits
     kvpack.enable(model)
     cache = model(ids[:, :-1], attention_mask=mask[:, :-1]).cache
     cache.batch_repeat_interleave(2)
@@ -64,7 +68,7 @@ def test_batch_operations_reach_every_layer(family):
     assert_close(model(ids[rows, -1:], attention_mask=mask[rows], cache=cache).logits, expected)
     cache.reset()
     assert cache.get_seq_length() == 0
-    assert_close(model(ids[rows], attention_mask=mask[rows], cache=cache).logits[:, -1:], expected)
+    assert_close(model(ids[rows], attention_mask=mask[rows], cache=cache).logits[:, -1:], at_once)
 
 
 @pytest.mark.parametrize(
@@ -117,6 +121,13 @@ def test_a_decode_step_makes_one_lazy_pair_and_keeps_nothing_alive():
         model(token_ids(1, 1), cache=cache)
     assert made.call_count == 1
     assert all(layer._latest() is None for layer in cache.layers)
+
+
+def test_a_lazy_tensor_hides_no_method_of_a_tensor():
+    rows = torch.randn(1, 2, 5, 16)
+    keys, _ = kvpack.PackedCache(tiny_config("llama"), "float32").update(rows, rows, 0)
+    assert torch.equal(keys.chunk(2, 1)[1], rows[:, 1:])
+    assert not {*vars(keys), *LazyMask.__annotations__} & {*dir(torch.Tensor)}
 
 
 def test_pickling_points_to_save():

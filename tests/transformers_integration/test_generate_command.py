@@ -2,7 +2,6 @@
 
 import io
 import json
-import os
 import signal
 import sys
 
@@ -14,7 +13,7 @@ from support.tiny_models import tiny_config, tiny_model
 from kvpack import PackedCache
 from kvpack.cli import terminal
 from kvpack.cli.main import main
-from kvpack.integrations.transformers import loading
+from kvpack.integrations.transformers import loading, session
 
 DOCUMENT = "".join(f"Line {number} of a long document.\n" for number in range(12))
 
@@ -154,6 +153,11 @@ def test_a_checkpoints_code_is_never_run(run, tmp_path):
     assert not (tmp_path / "ran").exists()
 
 
+def test_running_out_of_memory_is_one_line(folder, run, monkeypatch):
+    monkeypatch.setattr(session, "read_prompt", lambda *args, **options: torch.empty(2**58))
+    assert "Out of memory" in run(folder(), "--prompt", "Hi", code=2).err
+
+
 def test_the_end_of_a_table_of_positions(folder, run, report):
     model = folder("gpt2", chat=False)
     assert "takes 1,024" in run(model, "--prompt", "a" * 1024, code=2).err
@@ -238,14 +242,17 @@ def test_interactive_keeps_the_cache_between_turns(folder, document, run, family
     assert second["token_ids"] == stock_answer(f"{earlier}\n[user]Two?\n[assistant]", family)
 
 
-def test_ctrl_c_ends_an_answer_and_not_the_conversation(folder, run, monkeypatch):
-    show = terminal.Printer.put
+@pytest.mark.parametrize(("owner", "name"), [(terminal.Printer, "put"), (session.Session, "read")])
+def test_ctrl_c_ends_an_answer_and_a_second_one_the_conversation(folder, run, monkeypatch, owner, name):
+    real, presses = getattr(owner, name), [signal.SIGINT]
 
-    def interrupt_once(printer, tokens):
-        monkeypatch.setattr(terminal.Printer, "put", show)
-        os.kill(os.getpid(), signal.SIGINT)
-        show(printer, tokens)
+    def interrupted(*args):
+        while presses:
+            signal.raise_signal(presses.pop())
+        real(*args)
 
-    monkeypatch.setattr(terminal.Printer, "put", interrupt_once)
+    monkeypatch.setattr(owner, name, interrupted)
     summaries = run(folder(), "--interactive", stdin="One?\nTwo?\n").err
     assert [line.split()[1] for line in summaries.splitlines() if line.startswith("answer")] == ["1", "6"]
+    presses += [signal.SIGINT] * 2
+    run(folder(), "--interactive", stdin="One?\nTwo?\n", code=130)

@@ -24,7 +24,7 @@ from kvpack.integrations.transformers.loading import load_model
 SAMPLE = {
     "fused": "llama gpt2 qwen3 mistral phi3 gemma2 gemma3n_text gemma4_text gpt_oss llama4_text granite falcon jamba "
     "qwen3_5_text falcon_h1 zamba2 bart mllama",
-    "partly fused": "moshi",
+    "partly fused": "moshi minimax_m3_vl_text",
     "slow": "deepseek_v3 bloom diffllama inkling_text deepseek_v32",
     "unquantized": "minimax",
     "no cache": "mamba",
@@ -65,7 +65,7 @@ def test_the_latent_of_mla_is_packed():
     store = generate(model, token_ids(1, 200)).cache.layers[0].store
     assert (store.config.format.name, store.config.kv_heads, store.config.key_dim) == ("pack4", 1, 32)
     assert plan.backend == "torch"
-    assert any("slow" in warning for warning in plan.warnings)
+    assert sum("slow" in warning for warning in plan.warnings) == 1
 
 
 @pytest.mark.parametrize("attention", ["sdpa", "eager"])
@@ -155,7 +155,7 @@ def test_what_is_moved_to_another_device_stays_lazy(inference):
         mask = kwargs["attention_mask"]
         moved_keys, moved_mask = keys.to("meta"), mask.to("meta", non_blocking=True)
         assert keys.to(keys.device) is keys
-        assert (moved_keys.chunk, moved_keys.chunk.states) == (keys.chunk, None)
+        assert (moved_keys.source, moved_keys.source.states) == (keys.source, None)
         assert moved_mask.pattern == mask.pattern
         seen.extend([moved_keys.materialize().device.type, moved_mask.materialize().device.type])
 

@@ -32,9 +32,16 @@ def models(request):
     return stock, enabled
 
 
+def skip_if_transformers_cannot_speculate(model):
+    if getattr(model, "_is_stateful", False):
+        pytest.skip("this transformers cannot roll a recurrence back")
+
+
 @pytest.mark.parametrize("mode", MODES)
 def test_mode(models, mode, monkeypatch):
     (stock, enabled), (ids, options) = models, MODES[mode]
+    if mode == "prompt lookup":
+        skip_if_transformers_cannot_speculate(stock)
     torch.manual_seed(1)
     expected = generate(stock, ids, **options)
     torch.manual_seed(1)
@@ -97,6 +104,7 @@ def test_beams_from_a_prefilled_cache(models):
 @pytest.mark.parametrize("draft_format", [None, "pack2"])
 def test_assisted_decoding_with_a_draft_that_has_its_own_plan(family, draft_format):
     model = tiny_model(family)
+    skip_if_transformers_cannot_speculate(model)
     model.generation_config.pad_token_id = None  # or the draft would hide each generated 0 as padding
     draft = copy.deepcopy(model)
     with torch.no_grad():

@@ -72,7 +72,15 @@ def run(args: argparse.Namespace) -> None:
 
     from kvpack.cli.generation import Generation
 
-    Generation(args, document).run()
+    try:
+        Generation(args, document).run()
+    except RuntimeError as error:
+        # torch has no error type of its own for this on a CPU.
+        if not any(words in str(error) for words in ("out of memory", "can't allocate memory", "not enough memory")):
+            raise
+        raise MemoryError(
+            "Out of memory. Try a smaller --kv-cache-dtype such as pack4, fewer --chunk-tokens, or a 16-bit --dtype."
+        ) from error
 
 
 def _read_document(args: argparse.Namespace) -> str:

@@ -6,6 +6,8 @@ import argparse
 import json
 import sys
 import time
+from collections.abc import Callable
+from contextlib import AbstractContextManager, nullcontext
 from dataclasses import asdict
 from typing import Any
 
@@ -26,6 +28,9 @@ from kvpack.integrations.transformers.session import Session, common_prefix
 from kvpack.notices import logger
 from kvpack.planning.detection import torch_device
 from kvpack.torch_names import choose_device
+
+# For fewer, a progress bar would only flicker.
+BAR_TOKENS = 200
 
 
 class Generation:
@@ -94,9 +99,9 @@ class Generation:
         prompt = self.dialogue.prompt_for(question)
         room = room_for_answer(session.model.config, len(prompt), args.max_new_tokens)
         began = time.perf_counter()
-        reused = self._read(prompt[:-1])
-        read = time.perf_counter()
         with stop_on_interrupt(args.interactive) as stop:
+            reused = self._read(prompt[:-1])
+            read = time.perf_counter()
             streamer = None if args.json else Printer(tokenizer)
             options = _sampling(args, session.model.generation_config, tokenizer)
             answer = session.generate(prompt, max_new_tokens=room, streamer=streamer, stopping_criteria=stop, **options)
@@ -129,12 +134,16 @@ class Generation:
         shared = common_prefix(session.tokens, prompt)
         if (reused := session.rewind(prompt)) < shared:
             logger.info("Reading %s known tokens again: this model's cache cannot go back to them.", f"{shared:,}")
-        with progress_bar("Reading the prompt", len(prompt) - reused) as advance:
+        with _reading_bar(len(prompt) - reused) as advance:
             if self.file and len(to_save := self.file.part_to_save(prompt, session)) > reused:
                 session.read(to_save, chunk, advance)
                 self.file.save(session)
             session.read(prompt, chunk, advance)
         return reused
+
+
+def _reading_bar(tokens: int) -> AbstractContextManager[Callable[[int], None]]:
+    return progress_bar("Reading the prompt", tokens) if tokens >= BAR_TOKENS else nullcontext(lambda _: None)
 
 
 def _tell(*lines: str) -> None:

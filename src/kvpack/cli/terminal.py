@@ -52,18 +52,23 @@ class Printer(TextStreamer):
 class _Interrupted(StoppingCriteria):
     pressed = False
 
+    def press(self, *_: Any) -> None:
+        if self.pressed:
+            raise KeyboardInterrupt
+        self.pressed = True
+
     def __call__(self, input_ids: torch.Tensor, scores: Any, **kwargs: Any) -> Any:
         return torch.full((len(input_ids),), self.pressed, device=input_ids.device)
 
 
 @contextmanager
 def stop_on_interrupt(wanted: bool) -> Iterator[list[StoppingCriteria]]:
-    """Ctrl-C ends the answer between two steps, which leaves the cache whole for the next turn."""
+    """Ctrl-C ends the answer between two steps, which leaves the cache whole. A second one ends the command."""
     if not wanted or threading.current_thread() is not threading.main_thread():
         yield []
         return
     stop = _Interrupted()
-    earlier = signal.signal(signal.SIGINT, lambda *_: setattr(stop, "pressed", True))
+    earlier = signal.signal(signal.SIGINT, stop.press)
     try:
         yield [stop]
     finally:

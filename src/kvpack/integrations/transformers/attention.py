@@ -8,7 +8,7 @@ from functools import cache, partial
 from typing import Any
 
 import torch
-from torch import Tensor, nn
+from torch import Tensor
 from transformers import AttentionInterface, AttentionMaskInterface
 from transformers.integrations.sdpa_attention import sdpa_attention_forward
 from transformers.masking_utils import eager_mask, sdpa_mask
@@ -17,13 +17,11 @@ from kvpack.backends.call import AttentionOptions
 from kvpack.integrations.transformers.chunk import Chunk, LazyKeys, LazyValues
 from kvpack.integrations.transformers.lazy import materialized
 from kvpack.integrations.transformers.masks import LazyMask, make_mask
+from kvpack.integrations.transformers.names import NAME_FOR
 from kvpack.integrations.transformers.patterns import Pattern
 
 Attention = Callable[..., tuple[Tensor, Tensor | None]]
 
-#: Our attention names, by the implementation that each falls back to. transformers reads meaning into a name that
-#: contains "sdpa" or "flash".
-NAME_FOR = {"sdpa": "kvpack", "eager": "kvpack_eager"}
 #: Set on an attention module whose own eager function computes something that the kernels do not.
 UNFUSED = "_kvpack_unfused"
 _UNDERSTOOD = {"dropout", "scaling", "softcap", "s_aux", "sliding_window", "is_causal", "kwargs"}
@@ -31,14 +29,14 @@ _UNDERSTOOD = {"dropout", "scaling", "softcap", "s_aux", "sliding_window", "is_c
 
 @torch.compiler.disable
 def attention(
-    eager: bool, module: nn.Module, query: Tensor, key: Tensor, value: Tensor, *args: Any, **kwargs: Any
+    eager: bool, module: Any, query: Tensor, key: Tensor, value: Tensor, *args: Any, **kwargs: Any
 ) -> tuple[Tensor, Tensor | None]:
     mask = args[0] if args else kwargs.get("attention_mask")
     if (
         type(key) is LazyKeys
         and type(value) is LazyValues
         and type(mask) is LazyMask
-        and (chunk := key.chunk) is value.chunk
+        and (chunk := key.source) is value.source
         and (pattern := mask.pattern) is not None
         and not args[1:]
         and _follows(chunk, mask, pattern, query)
@@ -52,7 +50,7 @@ def attention(
             out = chunk.layer.attend(chunk, query, options, pattern.within)
         return out.transpose(1, 2).contiguous(), None
 
-    stock = eager_function(type(module)) if eager else sdpa_attention_forward
+    stock = eager_function(module.__class__) if eager else sdpa_attention_forward
     if not torch.is_grad_enabled():  # with autograd on, the lazy pair is what refuses a backward pass
         key, value = materialized(key), materialized(value)
     if args:
@@ -87,18 +85,18 @@ def _follows(chunk: Chunk, mask: LazyMask, pattern: Pattern, query: Tensor) -> b
     )
 
 
-def _needs_stock(eager: bool, module: nn.Module, kwargs: dict[str, Any]) -> bool:
+def _needs_stock(eager: bool, module: Any, kwargs: dict[str, Any]) -> bool:
     if kwargs.get("dropout") or kwargs.get("position_bias") is not None:
         return True
     if not eager:
         return False
     if kwargs.get("output_attentions") or UNFUSED in vars(module):
         return True
-    return any(kwargs.get(name) is not None for name in _extra_arguments(type(module)))
+    return any(kwargs.get(name) is not None for name in _extra_arguments(module.__class__))
 
 
 @cache
-def eager_function(module_class: type[nn.Module]) -> Attention:
+def eager_function(module_class: Any) -> Attention:
     """Each model has its own, which its attention module names but does not hand over."""
     for owner in module_class.__mro__:
         for member in vars(owner).values():
@@ -111,7 +109,7 @@ def eager_function(module_class: type[nn.Module]) -> Attention:
 
 
 @cache
-def _extra_arguments(module_class: type[nn.Module]) -> tuple[str, ...]:
+def _extra_arguments(module_class: Any) -> tuple[str, ...]:
     names = list(inspect.signature(eager_function(module_class)).parameters)[5:]
     return tuple(name for name in names if name not in _UNDERSTOOD)
 

@@ -131,7 +131,7 @@ class PackedCache(DynamicCache):
         with self._change():
             for layer in self.layers:
                 if count or getattr(layer, "record_past", False):
-                    layer.crop(-count)
+                    layer.crop(-count)  # type: ignore[union-attr]
 
     def reorder_cache(self, beam_idx: Tensor) -> None:
         self._select(beam_idx.tolist())

@@ -61,7 +61,7 @@ class Chunk:
         if pair is None or getrefcount(pair[0]) != _ONLY_IN_TUPLE or getrefcount(pair[1]) != _ONLY_IN_TUPLE:
             pair = spares[kind] = self._new_pair()
         lazy_keys, lazy_values = pair
-        lazy_keys.chunk = lazy_values.chunk = self
+        lazy_keys.source = lazy_values.source = self
         if self.tokens != 1 or self.layer.index >= self.announced.last_layer:
             spares.clear()
         if torch.is_grad_enabled() and (self.keys.requires_grad or self.values.requires_grad):
@@ -94,14 +94,14 @@ class Chunk:
 
 class LazyStates(LazyTensor):
     side: int
-    chunk: Chunk
+    source: Chunk
 
     def materialize(self) -> Tensor:
-        return self.chunk.materialize()[self.side].to(self.device)
+        return self.source.materialize()[self.side].to(self.device)
 
     def on(self, device: torch.device) -> LazyStates:
         moved = self.shaped(self.shape, self.dtype, device)
-        moved.chunk = self.chunk
+        moved.source = self.source
         return moved
 
 

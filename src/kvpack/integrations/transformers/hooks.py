@@ -79,7 +79,9 @@ def prepare_cache(model: Any, generation_config: Any, model_kwargs: dict[str, An
 
     cache = PackedCache(model.config, enabled_recipe(model))
     if generation_config.is_assistant:
-        cache.activate_past_recording(recurrent_states_to_keep=stock.get_recurrent_states_to_keep())
+        # The oldest transformers that we support lack this setting.
+        kept = getattr(stock, "get_recurrent_states_to_keep", None)
+        cache.activate_past_recording(**{"recurrent_states_to_keep": kept()} if kept else {})
     if made is stock:
         model_kwargs["cache"] = cache
     else:

@@ -35,8 +35,8 @@ class PackedHybridLayer(PackedLayer, LinearAttentionLayer):  # type: ignore[misc
         LinearAttentionLayer.reset(self)
         PackedLayer.reset(self)
 
-    def activate_past_recording(self, **kwargs: Any) -> None:
-        LinearAttentionLayer.activate_past_recording(self, **kwargs)
+    def activate_past_recording(self, *args: Any, **kwargs: Any) -> None:
+        LinearAttentionLayer.activate_past_recording(self, *args, **kwargs)
 
     def crop(self, tokens_to_remove: int) -> None:
         LinearAttentionLayer.crop(self, tokens_to_remove)
@@ -51,7 +51,9 @@ class PackedIndexedLayer(IndexedLayer, PackedLayer):
     """Sparse attention with an index, as in DeepSeek-V3.2. The stock class's `super()` calls reach `PackedLayer`."""
 
     def __init__(self, index: int, layer_format: LayerFormat | None, window: int | None, shared: bool) -> None:
-        vars(self).update({name: value for name, value in vars(IndexedLayer()).items() if name not in _PROPERTIES})
+        for name, value in vars(IndexedLayer()).items():
+            if name not in _PROPERTIES:
+                setattr(self, name, value)
         PackedLayer.__init__(self, index, layer_format, window, shared)
 
 

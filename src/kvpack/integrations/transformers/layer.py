@@ -162,7 +162,7 @@ class PackedLayer(DynamicLayer):
         return self.sliding_window or -1
 
     @property
-    def is_initialized(self) -> bool:  # type: ignore[override]
+    def is_initialized(self) -> bool:
         return self.store is not None
 
     @property

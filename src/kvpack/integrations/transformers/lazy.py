@@ -21,7 +21,7 @@ class LazyTensor(Tensor):
 
     @classmethod
     def shaped(cls: type[Lazy], shape: tuple[int, ...], dtype: torch.dtype, device: torch.device) -> Lazy:
-        return Tensor._make_wrapper_subclass(cls, shape, dtype=dtype, device=device)  # type: ignore[return-value]
+        return Tensor._make_wrapper_subclass(cls, shape, dtype=dtype, device=device)
 
     def materialize(self) -> Tensor:
         """The real tensor. It must be contiguous, as this one claims to be."""
@@ -31,7 +31,7 @@ class LazyTensor(Tensor):
         """The same tensor on another device, still lazy."""
         raise NotImplementedError
 
-    def to(self, *args: Any, **kwargs: Any) -> Tensor:  # type: ignore[override]
+    def to(self, *args: Any, **kwargs: Any) -> Tensor:
         """A model that is spread over devices moves every argument to each layer's own."""
         like = torch.empty(0, dtype=self.dtype, device=self.device)
         target = like.to(*args, **kwargs)
@@ -63,7 +63,7 @@ class LazyTensor(Tensor):
     def __reduce_ex__(self, protocol: Any) -> Any:
         return self.materialize().__reduce_ex__(protocol)
 
-    def __repr__(self, *, tensor_contents: Any = None) -> str:
+    def __repr__(self, *, tensor_contents: Any = None) -> str:  # type: ignore[override]
         return f"{type(self).__name__}({list(self.shape)}, {self.dtype})"
 
 

@@ -49,7 +49,7 @@ def load_tokenizer(name: str) -> Any:
 def load_weights(name: str, dtype: torch.dtype, device: torch.device) -> Any:
     with _refusing("the weights of", name):
         model = AutoModelForCausalLM.from_pretrained(_location(name), dtype=dtype, trust_remote_code=False)
-        return model.to(device).eval()  # type: ignore[arg-type]
+        return model.to(device).eval()
 
 
 def choose_dtype(config: PreTrainedConfig, dtype: str | torch.dtype, device: torch.device) -> torch.dtype:

@@ -20,10 +20,12 @@ from kvpack.calibration.scales import name_layers
 from kvpack.integrations.transformers import attention
 from kvpack.integrations.transformers.cache import PackedCache
 from kvpack.integrations.transformers.chunk import LazyKeys
+from kvpack.integrations.transformers.names import NAME_FOR, AttentionName
 from kvpack.integrations.transformers.recipe import Recipe
 from kvpack.json_files import one_line
 from kvpack.planning import Plan
 from kvpack.planning.engines.native import STOCK
+from kvpack.planning.result import LayerPlan
 
 PROBE_TOKENS = 4
 # Scores of about this size make soft-capping and the like stand out.
@@ -65,7 +67,7 @@ def amended(plan: Plan, findings: Findings) -> tuple[Plan, list[str]]:
     layers = list(plan.layers)
     for index in stock:
         layers[index] = replace(layers[index], format=None, backend=None)
-    unforeseen = [index for index in slow if layers[index].backend != "torch"]
+    unforeseen = [index for index in slow if not _known_as_slow(layers[index])]
     for index in slow:
         layers[index] = replace(layers[index], backend="torch")
     warnings = []
@@ -77,6 +79,10 @@ def amended(plan: Plan, findings: Findings) -> tuple[Plan, list[str]]:
         )
     backend = plan.backend if findings.fused else "torch" if slow else STOCK
     return replace(plan, layers=tuple(layers), backend=backend, warnings=plan.warnings + warnings), warnings
+
+
+def _known_as_slow(layer: LayerPlan) -> bool:
+    return layer.backend == "torch" or bool(layer.geometry.latent and layer.format and layer.format.quantized)
 
 
 @torch.no_grad()
@@ -101,14 +107,14 @@ def _encoder_inputs(model: Any, ids: Tensor) -> dict[str, Any]:
         return {"input_ids": ids}
     width = model.get_encoder().config.hidden_size
     states = torch.zeros(1, PROBE_TOKENS, width, dtype=model.dtype, device=ids.device)
-    return {"encoder_outputs": BaseModelOutput(states)}  # type: ignore[arg-type]
+    return {"encoder_outputs": BaseModelOutput(states)}
 
 
 @contextmanager
 def _probing(configs: list[Any]) -> Iterator[None]:
     names = [config._attn_implementation for config in configs]
     for config, name in zip(configs, names, strict=True):
-        config._attn_implementation_internal = f"{name}_probe"
+        config._attn_implementation_internal = AttentionName(f"{name}_probe")
     try:
         yield
     finally:
@@ -119,10 +125,10 @@ def _probing(configs: list[Any]) -> Iterator[None]:
 def _watcher(eager: bool) -> attention.Attention:
     def watched(module: nn.Module, query: Tensor, key: Tensor, value: Tensor, *args: Any, **kwargs: Any) -> Any:
         result = attention.attention(eager, module, query, key, value, *args, **kwargs)
-        if type(key) is LazyKeys and key.chunk.states is None and key.chunk is not key.chunk.layer.pending:
+        if type(key) is LazyKeys and key.source.states is None and key.source is not key.source.layer.pending:
             mask = args[0] if args else kwargs.pop("attention_mask")
             if not eager or _matches_eager(module, (query, key, value), mask, kwargs):
-                key.chunk.layer.findings.fused.add(key.chunk.layer.index)  # type: ignore[attr-defined]
+                key.source.layer.findings.fused.add(key.source.layer.index)  # type: ignore[attr-defined]
             else:
                 setattr(module, attention.UNFUSED, True)
         return result
@@ -130,7 +136,7 @@ def _watcher(eager: bool) -> attention.Attention:
     return watched
 
 
-def _matches_eager(module: nn.Module, like: tuple[Tensor, ...], mask: Any, kwargs: dict[str, Any]) -> bool:
+def _matches_eager(module: Any, like: tuple[Tensor, ...], mask: Any, kwargs: dict[str, Any]) -> bool:
     """A model's own eager function may do more, or less, than its arguments say."""
     generator = torch.Generator().manual_seed(0)
     q, k, v = (torch.randn(x.shape, generator=generator).to(x.device) for x in like)
@@ -142,7 +148,7 @@ def _matches_eager(module: nn.Module, like: tuple[Tensor, ...], mask: Any, kwarg
         scaled = q * score / (options.scale_for(q.shape[3]) * q.shape[3] ** 0.5)
         try:
             with torch.autocast(q.device.type, enabled=False):
-                own, _ = attention.eager_function(type(module))(module, scaled, k, v, mask.float(), **kwargs)
+                own, _ = attention.eager_function(module.__class__)(module, scaled, k, v, mask.float(), **kwargs)
                 ours = cache.step(scaled, k, v, options).transpose(1, 2)
         except RuntimeError:  # it mixes in weights of another dtype
             return False
@@ -152,6 +158,6 @@ def _matches_eager(module: nn.Module, like: tuple[Tensor, ...], mask: Any, kwarg
     return True
 
 
-for _stock, _name in attention.NAME_FOR.items():
+for _stock, _name in NAME_FOR.items():
     AttentionInterface.register(f"{_name}_probe", _watcher(_stock == "eager"))
     AttentionMaskInterface.register(f"{_name}_probe", AttentionMaskInterface()[_name])

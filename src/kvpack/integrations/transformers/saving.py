@@ -97,8 +97,8 @@ def _fill(cache: PackedCache, file: CacheFile, device: torch.device) -> None:
     by_layer: dict[str, dict[str, Tensor]] = {}
     for name, tensor in file.tensors.items():
         if name.startswith("layers."):
-            index, _, key = name.removeprefix("layers.").partition(".")
-            by_layer.setdefault(index, {})[key] = tensor
+            number, _, key = name.removeprefix("layers.").partition(".")
+            by_layer.setdefault(number, {})[key] = tensor
     used: set[str] = set()
     for index, (layer, entry) in enumerate(zip(cache.layers, file.contents["layers"], strict=True)):
         known, state = own_state(layer).keys(), decoded_state(entry["stock"], file.tensors, device, used)

@@ -14,7 +14,8 @@ from kvpack import planning
 from kvpack.cache.file import FilePath
 from kvpack.calibration import RuinCheck, load_calibration
 from kvpack.integrations.transformers import hooks
-from kvpack.integrations.transformers.attention import NAME_FOR, UNFUSED
+from kvpack.integrations.transformers.attention import UNFUSED
+from kvpack.integrations.transformers.names import NAME_FOR
 from kvpack.integrations.transformers.probe import Findings, amended, probe
 from kvpack.integrations.transformers.recipe import Recipe, check_plan_fits, follows_model
 from kvpack.notices import logger
