@@ -10,7 +10,8 @@ import torch
 from torch import Tensor
 from torch.nn.functional import scaled_dot_product_attention
 
-from kvpack.bench.machine import cold_bytes, free_bytes, memory_readers
+from kvpack.bench.graphs import median_graph_seconds
+from kvpack.bench.machine import cold_bytes, free_bytes, half_dtype, memory_readers
 from kvpack.bench.timing import median_seconds, using_threads
 from kvpack.cache.layer import LayerCache
 from kvpack.methods import LayerFormat
@@ -20,7 +21,7 @@ from kvpack.pages import PAGE_TOKENS
 MAX_LAYERS = 256
 # Methods without kernels are bound by arithmetic, so more layers would only take longer.
 SLOW_PATH_LAYERS = 2
-PEER_DTYPES = {"cpu": ("float32", "bfloat16", "float16"), "cuda": ("bfloat16", "float16")}
+CPU_PEER_DTYPES = ("float32", "bfloat16", "float16")
 
 
 @dataclass(frozen=True)
@@ -93,11 +94,19 @@ def measure_case(
         noise = partial(torch.randn, generator=generator, dtype=dtype, device=device)
         q = noise(case.batch, case.query_heads, 1, case.head_dim)
         k, v = (noise(case.batch, case.kv_heads, case.context, case.head_dim) for _ in range(2))
-        peers = [_torch_peer(name, q, k, v) for name in PEER_DTYPES.get(device.type, ("float16",))]
+        peers = [
+            _torch_peer(name, q, k, v) for name in (CPU_PEER_DTYPES if device.type == "cpu" else [half_dtype(device)])
+        ]
         peers += other_peers(q, k, v)
         ours = [_packed(layer_format, case, q, k, v) for layer_format in formats]
         read_bytes, readers = memory_readers(device)
-        seconds = median_seconds({each.name: each.run for each in peers + ours} | readers, rounds, device)
+        runs = {each.name: each.run for each in peers + ours} | readers
+        if device.type == "cuda":
+            seconds = median_graph_seconds(
+                runs, {each.name for each in ours if each.backend == "torch"}, rounds, device
+            )
+        else:
+            seconds = median_seconds(runs, rounds, device)
 
     memory_speed = read_bytes / min(seconds[name] for name in readers)
     per_layer = {each.name: seconds[each.name] / len(each.layers) for each in peers + ours}

@@ -9,8 +9,6 @@ import psutil
 import torch
 
 import kvpack
-from kvpack.backends.cpu import read_memory
-from kvpack.backends.isa import instruction_set, processor_name
 from kvpack.cache.memory import HUGE_PAGE, ReservedMemory
 
 STREAM_COUNTS = (1, 2, 4, 8)
@@ -18,12 +16,22 @@ ASSUMED_CACHE_BYTES = 2**26
 
 
 def describe_machine(device: torch.device) -> dict[str, Any]:
+    versions = {"kvpack": kvpack.__version__, "torch": torch.__version__}
+    if device.type == "cuda":
+        return {"device": torch.cuda.get_device_name(device), "instruction_set": None, **versions}
+    from kvpack.backends.isa import instruction_set, processor_name  # a GPU is timed without the native kernels
+
     return {
-        "device": torch.cuda.get_device_name(device) if device.type == "cuda" else processor_name(),
+        "device": processor_name(),
         "instruction_set": instruction_set() if device.type == "cpu" else None,
-        "kvpack": kvpack.__version__,
-        "torch": torch.__version__,
+        **versions,
     }
+
+
+def half_dtype(device: torch.device) -> str:
+    """The 16-bit type that models run in on an accelerator."""
+    native = device.type == "cuda" and (bool(torch.version.hip) or torch.cuda.get_device_capability(device) >= (8, 0))
+    return "bfloat16" if native else "float16"
 
 
 def cold_bytes(device: torch.device) -> int:
@@ -35,7 +43,10 @@ def cold_bytes(device: torch.device) -> int:
 
 
 def free_bytes(device: torch.device) -> int:
-    return torch.cuda.mem_get_info(device)[0] if device.type == "cuda" else psutil.virtual_memory().available
+    if device.type != "cuda":
+        return psutil.virtual_memory().available
+    torch.cuda.empty_cache()  # what the last case held would count as taken
+    return torch.cuda.mem_get_info(device)[0]
 
 
 def memory_readers(device: torch.device) -> tuple[int, dict[str, Callable[[], object]]]:
@@ -44,6 +55,8 @@ def memory_readers(device: torch.device) -> tuple[int, dict[str, Callable[[], ob
     if device.type != "cpu":
         numbers = torch.ones(parts * HUGE_PAGE // 4, dtype=torch.float32, device=device)
         return numbers.nbytes, {"sum": numbers.sum}
+    from kvpack.backends.cpu import read_memory
+
     memory = ReservedMemory((1, HUGE_PAGE))  # the same kind of memory as the pools
     memory.grow(parts)
     buffer = memory.blocks[:parts, 0].fill_(1)

@@ -14,6 +14,7 @@ from kvpack.methods import LayerFormat, available_methods
 
 if TYPE_CHECKING:
     from kvpack.bench.attention import CaseResult
+    from kvpack.bench.gpu import BreakEven
     from kvpack.bench.model import ModelTiming
 
 EXAMPLE = "kvpack bench --kv-cache-dtype pack4 --kv-cache-dtype fp8 --context 4096,32768 --plot speed.png"
@@ -33,7 +34,10 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
         metavar="FORMAT",
         help="repeat for several, or say 'all' (default: bfloat16, pack8 and pack4; with a model, pack4)",
     )
-    numbers("--context", "tokens in the cache (default: 4096,32768; with a model, 64,8000 where they fit)")
+    numbers(
+        "--context",
+        "tokens in the cache (default: 4096,32768, and on a GPU also 256,1024; with a model, 64,8000 where they fit)",
+    )
     numbers("--threads", "CPU threads (default: torch's choice)")
     parser.add_argument("--dtype", default="auto", help="of the model, or of the queries (default: auto, or bfloat16)")
     parser.add_argument("--device", default="cpu", help="a torch device (default: cpu)")
@@ -74,31 +78,39 @@ def _bench_attention(args: argparse.Namespace) -> None:
     import torch
 
     from kvpack.bench.attention import Case, check_case, measure_case
-    from kvpack.bench.machine import describe_machine
+    from kvpack.bench.gpu import break_even, gpu_peers
+    from kvpack.bench.machine import describe_machine, half_dtype
     from kvpack.bench.plots import plot_attention
     from kvpack.torch_names import choose_device, named_dtype
 
-    device, dtype = choose_device(args.device), named_dtype("bfloat16" if args.dtype == "auto" else args.dtype)
+    device = choose_device(args.device)
+    on_gpu = device.type == "cuda"
+    dtype = named_dtype(args.dtype if args.dtype != "auto" else half_dtype(device) if on_gpu else "bfloat16")
+    peers = {"other_peers": gpu_peers} if on_gpu else {}
     grid = itertools.product(
         args.shape or [(32, 8, 128)],
         args.batch or [1],
         args.threads or [torch.get_num_threads()],
-        args.context or [4096, 32768],
+        args.context or ([256, 1024, 4096, 32768] if on_gpu else [4096, 32768]),
     )
-    cases = [Case(*shape, context=context, batch=batch, threads=threads) for shape, batch, threads, context in grid]
+    cases = [Case(q, kv, width, context, batch, threads) for (q, kv, width), batch, threads, context in grid]
     for case in cases:
         check_case(case, formats, device)
     machine, results = describe_machine(device), []
     with progress_bar("Timing", len(cases)) as advance:
         for case in cases:
-            results.append(measure_case(case, formats, dtype, device, args.rounds))
+            results.append(measure_case(case, formats, dtype, device, args.rounds, **peers))
             advance(1)
+    crossings = break_even(results) if on_gpu else []
     if args.json:
-        print_json({"machine": machine, "cases": [asdict(result) for result in results]})
+        report = {"machine": machine, "cases": [asdict(result) for result in results]}
+        print_json(report | ({"break_even": [asdict(each) for each in crossings]} if on_gpu else {}))
     else:
         _print_machine(machine)
         for result in results:
             print_case(result)
+        if crossings:
+            print_break_even(crossings)
     if args.plot:
         plot_attention(args.plot, results, machine["device"])
 
@@ -177,6 +189,15 @@ def print_case(result: CaseResult) -> None:
         ],
         left=(0, 1),
     )
+
+
+def print_break_even(crossings: list[BreakEven]) -> None:
+    def tokens(each: BreakEven) -> str:
+        return "not reached" if each.context is None else f"{each.context:,}{' or fewer' * each.at_most}"
+
+    print("\nThe context from which a format is as fast as the fastest 16-bit attention")
+    rows = [[each.name, each.shape, str(each.batch), tokens(each)] for each in crossings]
+    print_table(["cache", "shape", "batch", "tokens"], rows, left=(0, 1))
 
 
 def _print_model(timings: list[ModelTiming]) -> None:
