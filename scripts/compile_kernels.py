@@ -43,6 +43,7 @@ SAMPLE: list[Request] = [
     ("sm_120", "float32", 64, "float32", "decode"),
     ("sm_120", "float16", 128, "float16", "decode"),
     ("gfx90a", "fp4_mx_block16", 256, "float16", "decode"),
+    ("gfx90a", "int8", 64, "bfloat16", "prompt"),
     ("gfx942", "fp8_e4m3", 128, "bfloat16", "decode"),
     ("gfx942", "pack3", 64, "bfloat16", "decode"),
 ]

@@ -19,7 +19,8 @@ from kvpack.methods import LayerFormat
 from kvpack.pages import EXACT_ROWS
 
 KV_HEADS = 8
-POOL_BLOCKS = 2**19  # every pool passes 2**31 bytes, which rules out AMD's 32-bit buffer addressing
+# On AMD, Triton addresses a tensor under 2**31 bytes in another way. Decode gets pools above that, and prompts below.
+LARGE_POOL, SMALL_POOL = 2**19, 2**9
 
 
 class Case(NamedTuple):
@@ -40,7 +41,7 @@ class Resources:
     registers: int
     spilled_bytes: int
     shared_bytes: int
-    wide_loads: int  # instructions that read 16 bytes of global memory for each thread
+    wide_loads: int  # instructions that read 8 or 16 bytes of global memory for each thread
     narrow_tiles: tuple[str, ...]  # those that are loaded in smaller pieces than they could be
     narrow_strides: tuple[str, ...]  # those that are multiplied in 32 bits
     matrix_instructions: int
@@ -73,12 +74,13 @@ def launches_of(case: Case) -> list[Launch]:
 
     layer, width, dtype, batch = LayerFormat.parse(case.format), case.head_dim, getattr(torch, case.dtype), 16
     keys, values = layer.keys, layer.values
+    blocks = LARGE_POOL if case.tokens == 1 else SMALL_POOL
     exact = tensor(batch, KV_HEADS, EXACT_ROWS, width, dtype=dtype)
     memory = Memory(
         key_format=keys.name,
         value_format=values.name,
-        key_pages=tensor(POOL_BLOCKS, KV_HEADS, keys.page_bytes(width, "keys"), dtype=torch.uint8),
-        value_pages=tensor(POOL_BLOCKS, KV_HEADS, values.page_bytes(width, "values"), dtype=torch.uint8),
+        key_pages=tensor(blocks, KV_HEADS, keys.page_bytes(width, "keys"), dtype=torch.uint8),
+        value_pages=tensor(blocks, KV_HEADS, values.page_bytes(width, "values"), dtype=torch.uint8),
         key_scale=tensor(KV_HEADS),
         value_scale=tensor(KV_HEADS),
         key_exact=exact if keys.exact_rows else None,
@@ -107,12 +109,16 @@ def resources_of(compiled: Any) -> Resources:
             _number(r"\.vgpr_count:\s+(\d+)", code),
             _number(r"\.private_segment_fixed_size:\s+(\d+)", code),
         )
-        wide, matrix, fp8 = r"(?:global|buffer)_load_(?:dwordx4|b128)", r"v_mfma|v_wmma", r"v_cvt\w*_(?:fp8|bf8)\w*"
+        wide, matrix, fp8 = (
+            r"(?:global|buffer)_load_(?:dwordx[24]|b64|b128)",
+            r"v_mfma|v_wmma",
+            r"v_cvt\w*_(?:fp8|bf8)\w*",
+        )
     else:
         # Instructions are counted in the PTX, because the disassembler that Triton ships cannot read sm_70.
         code, usage = compiled.asm["ptx"], _resource_usage(compiled.asm["cubin"])
         registers, spilled = _number(r"REG:(\d+)", usage), _number(r"STACK:(\d+)", usage)
-        wide = r"ld\.global\S*\.(?:v4\.b32|v2\.b64)|cp\.async\.cg"
+        wide = r"ld\.global\S*\.(?:v[24]\.b32|b64)|cp\.async\.cg"
         matrix, fp8 = r"mma\.sync|wgmma\.mma_async|tcgen05\.mma", r"cvt\S*\.e[45]m[23]x2\S*"
     return Resources(
         kernel=compiled.name,

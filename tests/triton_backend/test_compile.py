@@ -8,7 +8,11 @@ from importlib import import_module
 from pathlib import Path
 
 import pytest
+from support.configs import LLAMA
 from support.paged import FORMATS
+
+import kvpack
+from kvpack.planning.engines.native import COMPILED_FOR
 
 SCRIPTS = Path(__file__).parents[2] / "scripts"
 TARGETS = ["sm_70", "sm_75", "sm_80", "sm_86", "sm_89", "sm_90", "sm_100", "sm_120", "gfx90a", "gfx942"]
@@ -35,12 +39,22 @@ def test_the_sample_compiles_within_its_resources(target):
 def test_the_sample_covers_every_target_format_and_head_size(script):
     targets, formats, head_dims, *_ = map(set, zip(*script.planned_cases(script.SAMPLE), strict=True))
     assert (targets, formats, head_dims) == (set(TARGETS), set(FORMATS), {64, 128, 256})
-    assert list(script.ARCHITECTURES) == TARGETS
+    assert list(script.ARCHITECTURES) == list(COMPILED_FOR) == TARGETS
 
 
 def test_the_planner_selects_the_kernels_for_every_format_on_every_target(script):
     requests = [(target, name, 128, "bfloat16", "decode") for target in TARGETS for name in FORMATS]
     assert [case[:2] for case in script.planned_cases(requests)] == [request[:2] for request in requests]
+
+
+@pytest.mark.parametrize(
+    ("devices", "words"),
+    [("V100,T4", "for sm_70, sm_75 and"), ("gfx1100", "for other architectures (not for gfx1100) and")],
+)
+def test_the_plan_says_what_was_checked_for_its_cards(devices, words):
+    plan = kvpack.plan(LLAMA, devices, "pack4", log=False)
+    assert any(f"compiled {words} interpreted, but never run on a GPU" in reason for reason in plan.reasons)
+    assert any("save memory and may be slower" in warning for warning in plan.warnings) == (devices == "V100,T4")
 
 
 @pytest.mark.parametrize(

@@ -87,6 +87,7 @@ def test_it_is_chosen_by_itself_on_a_card():
     assert cache.backend == "triton"
 
 
+@pytest.mark.skipif(not INTERPRETED, reason="a card has no use for the interpreter")
 @pytest.mark.parametrize("too_late", [False, True])
 def test_the_interpreter_in_a_process_of_its_own(too_late):
     program = f"""

@@ -1,6 +1,7 @@
 """kvpack's own cache under transformers. The backends' limits are those of `kvpack.backends.selection`."""
 
 from collections import Counter
+from collections.abc import Iterable
 
 import kvpack
 from kvpack.backends.selection import BACKENDS, Request
@@ -12,6 +13,8 @@ from kvpack.planning.layers import LayerGeometry
 
 #: The backend of a plan in which no layer is ours.
 STOCK = "transformers"
+#: The architectures of the compile tests.
+COMPILED_FOR = ("sm_70", "sm_75", "sm_80", "sm_86", "sm_89", "sm_90", "sm_100", "sm_120", "gfx90a", "gfx942")
 
 
 class Kvpack(Engine):
@@ -78,13 +81,19 @@ def _why_not(name: str, device: Device, layer: LayerGeometry, stored: LayerForma
     return backend.missing() if device.present and name != "torch" else []
 
 
+def _describe_checks(devices: Iterable[Device]) -> str:
+    architectures = dict.fromkeys(device.architecture for device in devices)
+    listed = ", ".join(name for name in architectures if name in COMPILED_FOR)
+    others = ", ".join(name for name in architectures if name not in COMPILED_FOR)
+    compiled = f"compiled for {listed or 'other architectures'}" + (f" (not for {others})" if others else "")
+    return f"The triton kernels were {compiled} and interpreted, but never run on a GPU, so no speed is claimed."
+
+
 def _describe_speed(situation: Situation, spec: CacheSpec, route: Route) -> None:
     used = set(route.layer_backends.values())
     quantized = [layer for layer, stored in situation.stored(spec) if stored.quantized]
     if "triton" in used:
-        route.notes.append(
-            "The triton kernels have been compiled and interpreted but never run on a GPU, so no speed is claimed."
-        )
+        route.notes.append(_describe_checks(situation.rig.kinds))
         old = next((device for device in situation.rig.kinds if device.before_ampere), None)
         if old and quantized:
             route.warnings.append(
