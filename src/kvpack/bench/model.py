@@ -18,6 +18,7 @@ from kvpack.bench import runner
 from kvpack.bench.runner import STOCK, Setup
 
 STEPS_PER_TURN = 8
+MOST_PROMPT_ROUNDS = 3
 
 
 @dataclass(frozen=True)
@@ -28,7 +29,7 @@ class ModelTiming:
     prompt_time_ratio: float  # to the stock cache's
     tokens_per_second: float
     speedup: float
-    peak_bytes: int  # of the whole process, once the prompt is read
+    peak_bytes: int  # of the whole process, while it first reads the prompt
     cache_bytes: int  # after decoding
     load_seconds: float | None  # of the saved prompt
 
@@ -36,7 +37,7 @@ class ModelTiming:
 def measure_model(
     setup: Setup, formats: Sequence[str], context: int, rounds: int, advance: Callable[[int], None]
 ) -> list[ModelTiming]:
-    """`advance(1)` is called for each cache's prompt and for each of its turns at decoding."""
+    """`advance(1)` is called for each cache's turns at the prompt and at decoding."""
     with ExitStack() as stack:
         workers = {
             name: stack.enter_context(ProcessPoolExecutor(1, mp_context=get_context("spawn")))
@@ -51,27 +52,29 @@ def measure_model(
 
         for name in workers:
             call(name, runner.load, setup, name)
-        prompts = {}
+        prompts: dict[str, list[runner.Prompt]] = {name: [] for name in workers}
         steps: dict[str, list[float]] = {name: [] for name in workers}
-        for name in workers:
-            prompts[name] = call(name, runner.read_prompt, context)
-            advance(1)
+        for _ in range(min(rounds, MOST_PROMPT_ROUNDS)):
+            for name in workers:
+                prompts[name].append(call(name, runner.read_prompt, context))
+                advance(1)
         for _ in range(rounds):
             for name in workers:
                 steps[name].append(call(name, runner.decode, STEPS_PER_TURN))
                 advance(1)
         step_seconds = {name: statistics.median(seconds) for name, seconds in steps.items()}
+        prompt_seconds = {name: statistics.median(each.seconds for each in read) for name, read in prompts.items()}
         return [
             ModelTiming(
                 name=name,
                 context=context,
-                prompt_seconds=prompts[name].seconds,
-                prompt_time_ratio=prompts[name].seconds / prompts[STOCK].seconds,
+                prompt_seconds=prompt_seconds[name],
+                prompt_time_ratio=prompt_seconds[name] / prompt_seconds[STOCK],
                 tokens_per_second=1 / step_seconds[name],
                 speedup=step_seconds[STOCK] / step_seconds[name],
-                peak_bytes=prompts[name].peak_bytes,
+                peak_bytes=prompts[name][0].peak_bytes,
                 cache_bytes=call(name, runner.cache_bytes),
-                load_seconds=prompts[name].load_seconds,
+                load_seconds=prompts[name][0].load_seconds,
             )
             for name in workers
         ]

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import contextlib
 import logging
 import resource
 import sys
@@ -52,6 +53,7 @@ def load(setup: Setup, kv_cache_dtype: str) -> None:
 
 
 def read_prompt(tokens: int) -> Prompt:
+    _reset_peak()
     seconds = _read(tokens)
     prompt = Prompt(seconds, _peak_bytes(), _time_loading())
     _state.cache.reorder_cache(torch.zeros(_state.setup.beams, dtype=torch.long, device=_state.setup.device))
@@ -100,6 +102,14 @@ def _time_loading() -> float | None:
         start = time.perf_counter()
         PackedCache.load(path, _state.model.config)
         return time.perf_counter() - start
+
+
+def _reset_peak() -> None:
+    """Loading the weights can take more memory than a prompt does."""
+    if _state.setup.device.type == "cuda":
+        torch.cuda.reset_peak_memory_stats(_state.setup.device)
+    with contextlib.suppress(OSError):  # only Linux can do this for a process
+        Path("/proc/self/clear_refs").write_text("5")
 
 
 def _peak_bytes() -> int:

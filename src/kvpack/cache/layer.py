@@ -23,11 +23,13 @@ from kvpack.cache.checks import (
     layout_of,
 )
 from kvpack.cache.config import LayerCalibration, LayerConfig
+from kvpack.cache.memory import release_heap_holes
 from kvpack.cache.storage import Storage
 from kvpack.methods import KVCacheQuantMethodBase, LayerFormat
 from kvpack.notices import warn_once
 
 PLAIN_ATTENTION = AttentionOptions()
+LARGE_CHUNK_BYTES = 2**22
 
 
 class LayerCache:
@@ -129,6 +131,8 @@ class LayerCache:
                 out = attend_prompt(kernels, spans, q, k, v, options, mask)
                 self._torn = True
                 kernels.store(k, v, q)
+                if q.is_cpu and q.nbytes >= LARGE_CHUNK_BYTES and not spans[0].length:
+                    release_heap_holes()
             else:
                 out = self._new_output(q, batch, heads, tokens, padded=padding is not None)
                 self._torn = True
@@ -158,8 +162,9 @@ class LayerCache:
         """Causal attention of queries that are the last stored tokens. Changes nothing."""
         storage = self._filled_storage()
         q = self._checked_queries(q, None)
-        check_options(options, q)
-        if torch.is_grad_enabled() and q.requires_grad:
+        if options is not PLAIN_ATTENTION:
+            check_options(options, q)
+        if q.requires_grad and torch.is_grad_enabled():
             return RefuseGradients.apply(self.attend(q.detach(), options), q)
         lengths, (batch, heads, tokens, _) = self.lengths, q.shape
         self._storage_for(batch)

@@ -1,6 +1,7 @@
 """Growable arrays of blocks, each one address range."""
 
 import contextlib
+import ctypes
 import math
 import mmap
 import sys
@@ -89,6 +90,16 @@ class ReservedMemory:
         with torch.inference_mode(False):
             flat = torch.frombuffer(self._map, dtype=torch.uint8, count=count * self._block_bytes)
             return flat.view(count, *self._block_shape)
+
+
+def release_heap_holes() -> None:
+    """Give the C heap's free memory back to the system.
+
+    A cache's small, lasting objects are made between a prompt's large activations. glibc may then be unable to
+    reuse the activations' holes for aligned blocks of the same size, so a process would grow with each layer.
+    """
+    if trim := getattr(ctypes.CDLL(None), "malloc_trim", None):
+        trim(ctypes.c_size_t(0))
 
 
 def _reservation_for(needed: int) -> int:

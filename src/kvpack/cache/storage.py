@@ -26,6 +26,7 @@ class Storage:
 
     def __init__(self, config: LayerConfig, backend: Backend, batch: int, device: torch.device) -> None:
         self.config, self.backend, self.device = config, backend, device
+        self._on_device = device.type != "cpu"
         pages = pages_for(config.max_tokens or 0)
         page_bytes = (
             config.format.keys.page_bytes(config.key_dim, "keys"),
@@ -54,8 +55,8 @@ class Storage:
             else:
                 self._bind()
         for row, span in enumerate(spans):
-            SPAN.pack_into(self._spans, row * SPAN.size, *span)
-        if not self.kv.sequences.is_cpu and spans != self._uploaded:
+            SPAN.pack_into(self._span_bytes, row * SPAN.size, *span)
+        if self._on_device and spans != self._uploaded:
             _upload(self.kv.sequences, self._spans)
             self._uploaded = spans
         return self._kernels
@@ -94,7 +95,8 @@ class Storage:
     def _bind(self) -> None:
         config, held = self.config, self.slots.tensors
         key_scale, value_scale = self._scales
-        self._spans = np.zeros((len(self.table.sequences), len(Span._fields)), np.int32)
+        self._span_bytes = bytearray(len(self.table.sequences) * SPAN.size)
+        self._spans = np.frombuffer(self._span_bytes, np.int32).reshape(-1, len(Span._fields))
         self._uploaded: list[Span] = []
         with torch.inference_mode(False):
             table = torch.empty(self.table.blocks.shape, dtype=torch.int32, device=self.device)

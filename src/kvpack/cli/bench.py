@@ -122,7 +122,7 @@ def _bench_model(args: argparse.Namespace) -> None:
     import torch
 
     from kvpack.bench.machine import describe_machine
-    from kvpack.bench.model import STEPS_PER_TURN, measure_model
+    from kvpack.bench.model import MOST_PROMPT_ROUNDS, STEPS_PER_TURN, measure_model
     from kvpack.bench.plots import plot_model
     from kvpack.bench.runner import Setup
     from kvpack.integrations.transformers.loading import choose_dtype, load_config
@@ -144,7 +144,8 @@ def _bench_model(args: argparse.Namespace) -> None:
         )
     threads = args.threads[0] if args.threads else torch.get_num_threads()
     setup, timings = Setup(args.model, dtype, device, threads, args.beams or 1, args.chunk), []
-    with progress_bar("Timing", len(contexts) * (len(formats) + 1) * (args.rounds + 1)) as advance:
+    turns = args.rounds + min(args.rounds, MOST_PROMPT_ROUNDS)
+    with progress_bar("Timing", len(contexts) * (len(formats) + 1) * turns) as advance:
         for context in contexts:
             timings += measure_model(setup, formats, context, args.rounds, advance)
     machine = describe_machine(device)
