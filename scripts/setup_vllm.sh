@@ -14,6 +14,13 @@ install() { "$venv/bin/uv" pip install --quiet --python "$python" --excludes "$v
 
 if [[ $(cat "$venv/finished" 2>/dev/null) != "$recipe" ]]; then
   [[ -x $venv/bin/pip ]] || "${PYTHON:-python3}" -m venv "$venv"
+  # Hard links to the torch in .venv, if it is the same one, save unpacking it again.
+  packages=$(cd "$venv" && echo lib/python3*/site-packages)
+  for record in "$root/.venv/$packages/torch-$TORCH"*.dist-info; do
+    if [[ -d $record && ! -d $venv/$packages/torch ]]; then
+      cp -Rl "$root/.venv/$packages"/{torch,torchgen,functorch} "$record" "$venv/$packages"
+    fi
+  done
   # pip, unlike uv, follows the configuration that leads to a CPU build. Everything after it must keep that torch.
   "$python" -m pip install --quiet --no-compile "torch==$TORCH" uv
   # vLLM pins a newer torch, and xgrammar asks for triton, which it uses only on GPUs.

@@ -19,9 +19,8 @@ def register(monkeypatch):
     def register(version, install):
         monkeypatch.setattr(metadata, "version", lambda name: version)
         monkeypatch.setattr(plugin, "import_module", lambda name: SimpleNamespace(install=install))
-        records, handler = [], logging.Handler()
-        handler.emit = records.append
-        monkeypatch.setattr(plugin.logger, "handlers", [handler])
+        records = []
+        monkeypatch.setattr(plugin.logger, "filters", [records.append])
         plugin.register()
         return [record.levelno for record in records], " ".join(record.getMessage() for record in records)
 

@@ -4,6 +4,7 @@ import random
 
 import pytest
 import torch
+from support import triton_mode
 from torch.nn.functional import scaled_dot_product_attention
 
 from kvpack.backends.call import AttentionOptions
@@ -81,6 +82,18 @@ def test_a_page_never_changes_once_it_is_full(name):
     for length, end in ((128, 191), (191, 192), (192, 400)):
         engine.error_of_step(length, end)
     assert torch.equal(engine.blocks[:3], before)
+
+
+@pytest.mark.skipif(not (triton_mode.INSTALLED and triton_mode.INTERPRETED), reason="needs Triton's interpreter")
+def test_the_triton_kernels_follow_the_same_spans(monkeypatch):
+    monkeypatch.setenv("TRITON_INTERPRET", "1")
+    engine = Engine("pack8", "triton")
+    engine.admit("a", 1, 0)
+    assert max(engine.error_of_step(0, 70), engine.error_of_step(70, 127)) < 1e-5
+    first_page = engine.blocks[1].clone()
+    assert engine.error_of_step(127, 128) < 1e-5 and torch.equal(engine.blocks[1], first_page)
+    engine.admit("b", 2, 128)
+    assert engine.error_of_step(128, 130) < 0.02
 
 
 @pytest.mark.parametrize("dtype", [torch.float32, torch.bfloat16])

@@ -111,7 +111,7 @@ def _read_config(path: str | None) -> dict[str, Any]:
     """vLLM's file of flags. Those on the command line win, so the plan must not overlook it."""
     if path is None:
         return {}
-    import yaml  # type: ignore[import-untyped]
+    import yaml
 
     try:
         with open(path, "rb") as file:

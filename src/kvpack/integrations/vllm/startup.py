@@ -42,7 +42,7 @@ def measure_statistics(worker: Any, layers: Mapping[str, PackAttention]) -> None
         _read(worker, f"_kvpack_statistics_{index}", passage)
     for layer, observer in observers.items():
         layer.observer = None
-        layer.served.fix_statistics(*observer.statistics())
+        layer.served.fix_statistics(*observer.statistics(shaped=layer.served.backend.name != "triton"))
 
 
 def _passages(config: Any) -> list[list[int]]:

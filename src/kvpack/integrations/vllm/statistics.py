@@ -21,10 +21,10 @@ class Observer:
         self._moment = self._moment + (grouped.mT @ grouped).cpu()
         self._keys.append(keys[first:].transpose(0, 1).to("cpu", torch.float32, copy=True))
 
-    def statistics(self) -> tuple[Tensor, Tensor]:
+    def statistics(self, shaped: bool = True) -> tuple[Tensor, Tensor]:
         """The balance is the geometric mean of what a cache would choose from each pair of pages."""
         pairs = torch.cat(self._keys, 1).unfold(1, RING_TOKENS, RING_TOKENS).mT.unbind(1)
-        balances = torch.stack([channel_balance(pair, self._moment) for pair in pairs])
+        balances = torch.stack([channel_balance(pair, self._moment, shaped) for pair in pairs])
         return balances.log().mean(0).exp(), self._moment
 
 

@@ -37,7 +37,9 @@ class PackWorker(Base):
         context = self.vllm_config.compilation_config.static_forward_context
         layers = {key: layer for key, layer in context.items() if isinstance(layer, AttentionLayerBase)}
         for key, layer in layers.items():
-            if not isinstance(layer, Attention) or layer.attn_backend is not backend_of(name):
+            if getattr(type(layer), "forward", None) is not Attention.forward or layer.attn_backend is not backend_of(
+                name
+            ):
                 raise refusal(name, f"this model's layer {key}, a {type(layer).__name__}")
 
         self._packed: dict[str, PackAttention] = {key: layer.impl for key, layer in layers.items()}
