@@ -147,7 +147,8 @@ def _page_tiling(card: Card, keys: Pool, values: Pool, rows: int, padded: int) -
     wide = _is_wide(keys.format, values.format)
     if wide or any(pool.format.family.value in ("float", "fp8") for pool in (keys, values)):
         return tiling(card.architecture, rows, padded, wide)
-    return code_tiling(card.architecture, rows, padded, keys.format.split_queries.value)
+    crowded = keys.format.split_queries.value or "fp4" in (keys.format.family.value, values.format.family.value)
+    return code_tiling(card.architecture, rows, padded, crowded)
 
 
 def _splits(card: Card, memory: Memory, paged: Tiling, programs: int, reach: int) -> int:

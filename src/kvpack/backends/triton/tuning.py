@@ -86,16 +86,17 @@ def tiling(architecture: Architecture, rows: int, padded: int, float32: bool) ->
     return Tiling(tile, min(architecture.stages, 3) if rows > 16 else architecture.stages)
 
 
-def code_tiling(architecture: Architecture, rows: int, padded: int, split_queries: bool) -> Tiling:
+def code_tiling(architecture: Architecture, rows: int, padded: int, crowded: bool) -> Tiling:
     """For pages of integer or FP4 codes, where the instructions that a page takes matter as much as its bytes.
 
     NVIDIA's matrix instruction is 16 high and 8 wide, so a few queries waste least as its columns. And a warp that has
     a page to itself needs no other warp for its softmax. Together these halve the instructions.
+    A page is `crowded` if block scales or a second query operand leave one warp too few registers.
     """
     plain = tiling(architecture, rows, padded, float32=False)
     if not architecture.narrow_products or rows > 16 or rows * padded > 2048:
         return plain
-    alone = rows == 8 and padded <= 128 and not split_queries
+    alone = rows == 8 and padded <= 128 and not crowded
     return plain._replace(warps=1 if alone else 2, transposed=True)
 
 
