@@ -37,7 +37,7 @@ METHOD = f"""\
 Each is a random model of four layers in float32. With an unquantized kvpack cache, its logits must equal the stock
 ones within {EXACT:g} of their spread: in a padded batch of {PROMPT} tokens, in beam search, and over several chunks
 with a save and load between them. They must also do so under stock attention. As a control, a 4-bit cache must move
-the logits by more than that, and by more than `pack8` does. This checks the plumbing, with the features that the
+the median step's logits by more than that, and by more than `pack8` does. This checks the plumbing, with the features that the
 architecture's default config turns on. What a format costs a trained model is measured by `kvpack eval`."""
 
 FEATURES = """\
@@ -64,7 +64,7 @@ def page(verdicts: list[Verdict]) -> str:
         f"`python scripts/sweep_models.py` writes this page. It covers the {len(verdicts)} causal architectures of "
         f"{versions} on a CPU, by `model_type`; {counts['WRONG'] or 'none'} gave wrong output."
     )
-    lines = ["# Supported models", "", textwrap.fill(summary, 120), "", METHOD, ""]
+    lines = ["# Supported models", "", textwrap.fill(summary, 120), "", textwrap.fill(METHOD, 120), ""]
     lines += ["| Result | Architectures | Meaning |", "|---|---:|---|"]
     lines += [f"| {status} | {counts[status]} | {meaning} |" for status, meaning in MEANINGS.items() if counts[status]]
     lines += ["", FEATURES]

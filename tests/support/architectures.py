@@ -1,5 +1,6 @@
 """Compares a tiny model of one architecture, with kvpack, against the same model with stock attention."""
 
+import statistics
 import tempfile
 from dataclasses import dataclass
 from pathlib import Path
@@ -66,7 +67,9 @@ def _compare(model_type, model, plan, expected):
     mode, errors = list(expected)[-1 if "chunks" in expected else 0], {}
     for kv_cache_dtype in ("pack8", "fp4_mx_block16"):
         kvpack.enable(model, kv_cache_dtype)
-        errors[kv_cache_dtype] = off(mode, kv_cache_dtype)
+        # The median step, since a random mixture of experts can jump at one step under any rounding.
+        steps = map(difference, modes[mode](kv_cache_dtype), expected[mode])
+        errors[kv_cache_dtype] = statistics.median(steps)
     # The control: if four bits without exact rows changed nothing, the comparisons above could not fail.
     assert errors["fp4_mx_block16"] > max(EXACT, errors["pack8"]), f"the errors are out of order: {errors}"
     kvpack.disable(model)

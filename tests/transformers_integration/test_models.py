@@ -22,7 +22,7 @@ from kvpack.integrations.transformers import layer as packed_layer
 from kvpack.integrations.transformers.loading import load_model
 
 SAMPLE = {
-    "fused": "llama gpt2 qwen3 mistral phi3 gemma2 gemma3n_text gemma4_text gpt_oss llama4_text granite falcon jamba "
+    "fused": "llama gpt2 qwen3 mistral phi3 gemma2 gemma3n_text gemma4_text gpt_oss llama4_text granite jamba "
     "qwen3_5_text falcon_h1 zamba2 bart mllama",
     "partly fused": "moshi minimax_m3_vl_text",
     "slow": "deepseek_v3 bloom diffllama inkling_text deepseek_v32",
@@ -38,6 +38,10 @@ def test_architecture(status, model_type):
         pytest.skip("this transformers does not have it")
     verdict = judge(model_type)
     assert verdict.status == status, verdict.note
+
+
+def test_falcon_which_older_transformers_run_without_an_attention_interface():
+    assert judge("falcon").status in ("fused", "slow")
 
 
 def test_the_sweep_notices_a_lost_soft_cap(monkeypatch):
