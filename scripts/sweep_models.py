@@ -37,8 +37,9 @@ METHOD = f"""\
 Each is a random model of four layers in float32. With an unquantized kvpack cache, its logits must equal the stock
 ones within {EXACT:g} of their spread: in a padded batch of {PROMPT} tokens, in beam search, and over several chunks
 with a save and load between them. They must also do so under stock attention. As a control, a 4-bit cache must move
-the median step's logits by more than that, and by more than `pack8` does. This checks the plumbing, with the features that the
-architecture's default config turns on. What a format costs a trained model is measured by `kvpack eval`."""
+the median step's logits by more than that, and by more than `pack8` does. This checks the plumbing, with the
+features that the architecture's default config turns on. What a format costs a trained model is measured by `kvpack
+eval`."""
 
 FEATURES = """\
 The notes name what a model has besides full attention: `sliding` or `chunked` windows, learned `sinks`, layers with
