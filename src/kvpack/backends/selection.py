@@ -4,7 +4,9 @@ from __future__ import annotations
 
 import os
 from collections.abc import Callable
+from contextlib import suppress
 from dataclasses import dataclass
+from functools import cache
 from importlib import import_module
 from importlib.util import find_spec
 from typing import TYPE_CHECKING
@@ -24,6 +26,7 @@ class Request:
     value_dim: int
     device_type: str  # as torch spells it; ROCm devices are "cuda"
     compute_capability: tuple[int, int] | None = None  # of NVIDIA cards only
+    gfx: str | None = None  # the architecture of an AMD card, such as "gfx942"
 
 
 @dataclass(frozen=True)
@@ -39,7 +42,8 @@ class Backend:
 
     def missing(self) -> list[str]:
         """What this installation lacks to run it."""
-        return [f"{name} is not installed" for name in (self.module, *self.needs) if find_spec(name) is None]
+        absent = [f"{name} is not installed" for name in (self.module, *self.needs) if find_spec(name) is None]
+        return absent or (_old_triton() if "triton" in self.needs else [])
 
     def bind(self, kv: PagedKV) -> Kernels:
         return import_module(self.module).bind(kv)
@@ -62,7 +66,27 @@ def _triton_limits(request: Request) -> list[str]:
         reasons.append(f"it runs on NVIDIA and AMD GPUs, not on {request.device_type}")
     if request.compute_capability is not None and request.compute_capability < (7, 0):
         reasons.append("it needs sm_70 or newer, not sm_{}{}".format(*request.compute_capability))
+    if request.gfx is not None and request.gfx.startswith("gfx90") and request.gfx not in ("gfx908", "gfx90a"):
+        reasons.append(f"Triton cannot compile for {request.gfx}")
     return reasons
+
+
+def _old_triton() -> list[str]:
+    version = _triton_version()
+    if version is None or tuple(map(int, version.split(".")[:2])) >= (3, 6):
+        return []
+    return [f"it needs triton 3.6 or newer, not {version}"]
+
+
+@cache
+def _triton_version() -> str | None:
+    """Without importing it, which would fix whether it interprets. ROCm's and nightly builds have other names."""
+    from importlib import metadata  # slow to import, and `kvpack plan` seldom needs it
+
+    for name in ("triton", "triton-rocm", "pytorch-triton-rocm", "pytorch-triton"):
+        with suppress(metadata.PackageNotFoundError):
+            return metadata.version(name)
+    return None
 
 
 #: Fastest first.

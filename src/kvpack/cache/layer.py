@@ -8,10 +8,12 @@ from typing import Any
 
 import torch
 from torch import Tensor
+from torch.compiler import is_dynamo_compiling
 
 from kvpack.backends.call import AttentionOptions, Kernels, Span
 from kvpack.backends.prompt import attend_prompt, is_plain_prompt
-from kvpack.backends.selection import MODEL_DTYPES, Request, select_backend
+from kvpack.backends.selection import MODEL_DTYPES
+from kvpack.cache import operators
 from kvpack.cache.checks import (
     MAX_TOKENS,
     RefuseGradients,
@@ -24,9 +26,9 @@ from kvpack.cache.checks import (
 )
 from kvpack.cache.config import LayerCalibration, LayerConfig
 from kvpack.cache.memory import release_heap_holes
+from kvpack.cache.placement import place
 from kvpack.cache.storage import Storage
 from kvpack.methods import KVCacheQuantMethodBase, LayerFormat
-from kvpack.notices import warn_once
 
 PLAIN_ATTENTION = AttentionOptions()
 LARGE_CHUNK_BYTES = 2**22
@@ -69,6 +71,8 @@ class LayerCache:
         self._storage: Storage | None = None
         self._window = 0  # tokens that `keep_last` was last asked for
         self._torn = False
+        self._step_layouts: object = None  # of the last step's tensors, which passed the checks
+        self._handle = operators.handle_of(self)
         self._place(torch.device(device or "cpu"))
 
     @property
@@ -108,6 +112,8 @@ class LayerCache:
         `padding` counts each row's leading tokens that belong to no sequence: they are not stored, and get zeros.
         `mask`, bool [batch, tokens, tokens], replaces causality within the chunk.
         """
+        if is_dynamo_compiling():
+            return operators.step(self._handle, q, k, v, padding, mask, *options)
         if (layout_of(q), layout_of(k), layout_of(v)) != self._step_layouts:
             k, v = self._checked_chunk(k, v)
             q = self._checked_queries(q, k)
@@ -146,6 +152,8 @@ class LayerCache:
         self, k: Tensor, v: Tensor, *, queries: Tensor | None = None, padding: Sequence[int] | None = None
     ) -> None:
         """Store a chunk without attending. With its `queries`, the stored bytes are those that `step` would leave."""
+        if is_dynamo_compiling():
+            return operators.append(self._handle, k, v, queries, padding)
         k, v = self._checked_chunk(k, v)
         q = None if queries is None else self._checked_queries(queries, k)
         storage = self._storage_for(k.shape[0])
@@ -160,6 +168,8 @@ class LayerCache:
 
     def attend(self, q: Tensor, options: AttentionOptions = PLAIN_ATTENTION) -> Tensor:
         """Causal attention of queries that are the last stored tokens. Changes nothing."""
+        if is_dynamo_compiling():
+            return operators.attend(self._handle, q, self.config.value_dim, *options)
         storage = self._filled_storage()
         q = self._checked_queries(q, None)
         if options is not PLAIN_ATTENTION:
@@ -229,23 +239,15 @@ class LayerCache:
     def __deepcopy__(self, memo: dict[int, Any]) -> LayerCache:
         """The copy shares the pages, until either side writes to one."""
         twin = copy.copy(self)
+        twin._handle = operators.handle_of(twin)
         if storage := self._usable_storage():
             with storage.pool.lock:
                 twin._storage = storage.copy()
         return twin
 
     def _place(self, device: torch.device) -> None:
-        if device.type == "meta":
-            raise ValueError("A cache cannot be on the device meta, which holds no data. Use cpu or an accelerator.")
-        device = torch.empty(0, device=device).device  # names the index, as tensors do
-        nvidia = device.type == "cuda" and not torch.version.hip
-        capability = torch.cuda.get_device_capability(device) if nvidia else None
-        request = Request(self.config.format, self.config.key_dim, self.config.value_dim, device.type, capability)
-        self._backend, rejections = select_backend(request, self._requested_backend)
-        self.device = device
-        self._step_layouts: object = None  # of the last step's tensors, which passed the checks
-        for rejection in rejections:
-            warn_once(f"Using the torch backend, which is the slow path, because {rejection}.")
+        self.device, self._backend = place(self.config, device, self._requested_backend)
+        self._step_layouts = None
 
     def _checked_chunk(self, k: Tensor, v: Tensor) -> tuple[Tensor, Tensor]:
         if self._storage is None and self._follows_input and isinstance(k, Tensor) and k.device != self.device:

@@ -24,6 +24,12 @@ SPAN = struct.Struct(f"{len(Span._fields)}i")  # writes a row in a third of nump
 class Storage:
     """Hold `pool.lock` around every use."""
 
+    # Set by `_bind`.
+    kv: PagedKV
+    _kernels: Kernels
+    _revision: int  # of the page table, when it was last uploaded
+    _uploaded: list[Span]
+
     def __init__(self, config: LayerConfig, backend: Backend, batch: int, device: torch.device) -> None:
         self.config, self.backend, self.device = config, backend, device
         self._on_device = device.type != "cpu"
@@ -97,7 +103,7 @@ class Storage:
         key_scale, value_scale = self._scales
         self._span_bytes = bytearray(len(self.table.sequences) * SPAN.size)
         self._spans = np.frombuffer(self._span_bytes, np.int32).reshape(-1, len(Span._fields))
-        self._uploaded: list[Span] = []
+        self._uploaded = []
         with torch.inference_mode(False):
             table = torch.empty(self.table.blocks.shape, dtype=torch.int32, device=self.device)
             _upload(table, self.table.blocks)

@@ -42,6 +42,10 @@ class Device:
         return divmod(int(self.architecture[3:]), 10) if self.vendor == "nvidia" else None
 
     @property
+    def gfx(self) -> str | None:
+        return self.architecture if self.vendor == "amd" else None
+
+    @property
     def before_ampere(self) -> bool:
         return self.capability is not None and self.capability < (8, 0)
 

@@ -73,7 +73,8 @@ def _choose_backend(situation: Situation, layer: LayerGeometry, stored: LayerFor
 def _why_not(name: str, device: Device, layer: LayerGeometry, stored: LayerFormat, situation: Situation) -> list[str]:
     device_type = "cuda" if device.vendor in ("nvidia", "amd") else device.vendor
     backend = BACKENDS[name]
-    if reasons := backend.why_not(Request(stored, layer.key_dim, layer.value_dim, device_type, device.capability)):
+    request = Request(stored, layer.key_dim, layer.value_dim, device_type, device.capability, device.gfx)
+    if reasons := backend.why_not(request):
         return reasons
     if name in situation.without:
         return [f"{name} is not installed"]

@@ -32,7 +32,7 @@ def pack_route(situation: Situation, spec: CacheSpec, name: str) -> Route:
         raise Unsupported(f"{backend.name} is not installed")
     for device in situation.rig.kinds:
         for layer, entry in stored:
-            request = Request(entry, layer.key_dim, layer.value_dim, device_type, device.capability)
+            request = Request(entry, layer.key_dim, layer.value_dim, device_type, device.capability, device.gfx)
             if reasons := backend.why_not(request):
                 raise Unsupported("; ".join(reasons))
     kernels = "C++ kernels" if on_cpu else "Triton kernels, which have never run on a GPU"
