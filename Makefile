@@ -9,8 +9,10 @@ CXX_FILES := $(shell find csrc tests/native -name '*.h' -o -name '*.cpp')
 BUILD := --no-build-isolation --config-settings=build-dir=build/native
 WERROR := --config-settings=cmake.define.KVPACK_WERROR=ON
 PYTEST := OMP_NUM_THREADS=1 $(BIN)/pytest -n auto --maxprocesses 8 --dist worksteal
+VLLM_PYTEST := .venv-vllm/bin/python -m pytest tests/vllm_integration/engine
 
-.PHONY: run test test-all test-package lint format wheel clean
+.PHONY: run test test-all test-vllm test-vllm-short test-gpu test-package compile-kernels bench
+.PHONY: lint format wheel clean emulators vllm
 
 run: .venv/.installed
 	$(BIN)/kvpack generate $(MODEL) --kv-cache-dtype pack4 --max-new-tokens 120 \
@@ -21,6 +23,27 @@ test: lint emulators
 
 test-all: lint emulators
 	$(PYTEST)
+
+test-vllm: vllm
+	VLLM_LOGGING_LEVEL=ERROR $(VLLM_PYTEST) -s
+
+test-vllm-short: vllm
+	OMP_NUM_THREADS=1 $(VLLM_PYTEST) -m "not slow"
+
+# Uses the torch and triton that $(PYTHON) already has, and builds nothing.
+test-gpu:
+	$(PYTHON) -m pip install --quiet --upgrade --target build/gpu pytest pytest-xdist psutil rich safetensors \
+		$$($(PYTHON) -c "import numpy" 2>/dev/null || echo numpy)
+	PYTHONPATH=build/gpu $(PYTHON) scripts/gpu_report.py
+
+compile-kernels: .venv/.tools .venv/.installed
+	$(BIN)/python scripts/compile_kernels.py
+
+bench: .venv/.tools .venv/.installed
+	PATH="$(CURDIR)/$(BIN):$$PATH" python benchmarks/decode.py --plot build/speed.png
+	$(BIN)/python benchmarks/layer.py
+	$(BIN)/kvpack bench $(MODEL) --dtype float32 --threads 2 --rounds 25
+	$(BIN)/kvpack bench $(MODEL) --dtype float32 --threads 2 --context 4000 --beams 4
 
 test-package: .venv/.tools
 	scripts/check_packages.sh
@@ -44,11 +67,14 @@ wheel: .venv/.installed
 clean:
 	rm -rf build dist .venv .venv-*
 
-.PHONY: emulators
 emulators: .venv/.checked
 	PYTHONPATH=tests $(BIN)/python -m support.replay
 
+vllm: wheel
+	PYTHON=$(PYTHON) scripts/setup_vllm.sh build/wheel/*.whl
+
 $(BIN)/pip:
+	@$(PYTHON) -c 'import sys; sys.version_info < (3, 11) and sys.exit("transformers needs Python 3.11 or newer. Use: make PYTHON=python3.11 $(MAKECMDGOALS)")'
 	$(PYTHON) -m venv .venv
 
 .venv/.builder: requirements-dev.txt | $(BIN)/pip

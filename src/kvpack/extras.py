@@ -21,5 +21,5 @@ def require_transformers() -> None:
     if installed is None or not SpecifierSet(TRANSFORMERS_VERSIONS).contains(installed, prereleases=True):
         raise MissingExtra(
             f"Running a model needs transformers{TRANSFORMERS_VERSIONS}, but {installed or 'none'} is installed. "
-            f"Use: pip install 'transformers{TRANSFORMERS_VERSIONS}'"
+            f"On Python 3.11 or newer, use: pip install 'transformers{TRANSFORMERS_VERSIONS}'"
         )
