@@ -7,6 +7,7 @@ from support.triton_mode import DEVICE, INTERPRETED
 from support.triton_rig import GuardedKernels, filled
 from torch._dynamo.testing import CompileCounterWithBackend
 
+from kvpack import LayerCache
 from kvpack.backends.call import AttentionOptions
 from kvpack.backends.triton import bind, operators
 from kvpack.backends.triton.launches import Card, attention_launches, store_launches
@@ -94,3 +95,19 @@ def test_a_captured_step_replays_at_other_lengths(name):
         return out
 
     check_steps(replay, kernels, eager)
+
+
+@pytest.mark.skipif(INTERPRETED, reason="needs a GPU")
+def test_a_layer_cache_decodes_across_a_page_without_waiting_for_the_card():
+    cache, chunk = LayerCache("pack4", 1, 64, torch.float16, max_tokens=512), token()
+    cache.append(*torch.randn(2, 1, 1, LENGTH - 1, 64, device=DEVICE).half())
+    cache.step(*chunk)
+    torch.cuda.set_sync_debug_mode("error")
+    try:
+        for _ in range(STEPS):
+            cache.step(*chunk)
+    finally:
+        torch.cuda.set_sync_debug_mode("default")
+    with pytest.raises(RuntimeError, match="counts its tokens"), torch.cuda.graph(torch.cuda.CUDAGraph()):
+        cache.step(*chunk)
+    assert cache.lengths == [LENGTH + STEPS]
