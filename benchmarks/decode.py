@@ -13,7 +13,7 @@ import torch
 
 from kvpack.backends.isa import instruction_set, processor_name
 from kvpack.bench.attention import Case, CaseResult, measure_case
-from kvpack.cli.bench import print_case
+from kvpack.cli.bench_tables import print_case
 from kvpack.cli.output import print_table
 from kvpack.methods import LayerFormat, available_methods
 from kvpack.plotting import COLORS, figure

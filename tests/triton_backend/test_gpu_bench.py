@@ -12,7 +12,7 @@ from torch.nn.functional import scaled_dot_product_attention
 
 from kvpack.bench import gpu
 from kvpack.bench.attention import Case, CaseResult, Timing
-from kvpack.cli.bench import print_break_even
+from kvpack.cli.bench_tables import print_break_even
 from kvpack.cli.main import build_parser
 
 

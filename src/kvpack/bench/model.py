@@ -1,6 +1,6 @@
 """A real model end to end, beside transformers' own cache.
 
-Each cache runs in a process of its own, so that its peak memory is its own. The processes take turns.
+Each format runs in a process of its own, so that its peak memory is its own. All formats and contexts take turns.
 """
 
 from __future__ import annotations
@@ -35,7 +35,7 @@ class ModelTiming:
 
 
 def measure_model(
-    setup: Setup, formats: Sequence[str], context: int, rounds: int, advance: Callable[[int], None]
+    setup: Setup, formats: Sequence[str], contexts: Sequence[int], rounds: int, advance: Callable[[int], None]
 ) -> list[ModelTiming]:
     """`advance(1)` is called for each cache's turns at the prompt and at decoding."""
     with ExitStack() as stack:
@@ -52,29 +52,28 @@ def measure_model(
 
         for name in workers:
             call(name, runner.load, setup, name)
-        prompts: dict[str, list[runner.Prompt]] = {name: [] for name in workers}
-        steps: dict[str, list[float]] = {name: [] for name in workers}
-        for _ in range(min(rounds, MOST_PROMPT_ROUNDS)):
-            for name in workers:
-                prompts[name].append(call(name, runner.read_prompt, context))
-                advance(1)
-        for _ in range(rounds):
-            for name in workers:
-                steps[name].append(call(name, runner.decode, STEPS_PER_TURN))
-                advance(1)
-        step_seconds = {name: statistics.median(seconds) for name, seconds in steps.items()}
-        prompt_seconds = {name: statistics.median(each.seconds for each in read) for name, read in prompts.items()}
+        turns = [(name, context) for context in contexts for name in workers]
+        prompts: dict[tuple[str, int], list[runner.Prompt]] = {turn: [] for turn in turns}
+        steps: dict[tuple[str, int], list[float]] = {turn: [] for turn in turns}
+        for name, context in turns * min(rounds, MOST_PROMPT_ROUNDS):
+            prompts[name, context].append(call(name, runner.read_prompt, context))
+            advance(1)
+        for name, context in turns * rounds:
+            steps[name, context].append(call(name, runner.decode, context, STEPS_PER_TURN))
+            advance(1)
+        prompt_seconds = {turn: statistics.median(each.seconds for each in prompts[turn]) for turn in turns}
+        step_seconds = {turn: statistics.median(steps[turn]) for turn in turns}
         return [
             ModelTiming(
                 name=name,
                 context=context,
-                prompt_seconds=prompt_seconds[name],
-                prompt_time_ratio=prompt_seconds[name] / prompt_seconds[STOCK],
-                tokens_per_second=1 / step_seconds[name],
-                speedup=step_seconds[STOCK] / step_seconds[name],
-                peak_bytes=prompts[name][0].peak_bytes,
-                cache_bytes=call(name, runner.cache_bytes),
-                load_seconds=prompts[name][0].load_seconds,
+                prompt_seconds=prompt_seconds[name, context],
+                prompt_time_ratio=prompt_seconds[name, context] / prompt_seconds[STOCK, context],
+                tokens_per_second=1 / step_seconds[name, context],
+                speedup=step_seconds[STOCK, context] / step_seconds[name, context],
+                peak_bytes=prompts[name, context][0].peak_bytes,
+                cache_bytes=call(name, runner.cache_bytes, context),
+                load_seconds=prompts[name, context][-1].load_seconds,
             )
-            for name in workers
+            for name, context in turns
         ]

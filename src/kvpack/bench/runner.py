@@ -1,4 +1,4 @@
-"""What one process of the model benchmark does. It holds one model and one cache between calls."""
+"""What one process of the model benchmark does. It holds one model, and a cache for each context, between calls."""
 
 from __future__ import annotations
 
@@ -11,7 +11,7 @@ import time
 from dataclasses import dataclass
 from pathlib import Path
 from types import SimpleNamespace
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import torch
 from transformers import DynamicCache
@@ -49,21 +49,25 @@ def load(setup: Setup, kv_cache_dtype: str) -> None:
     logger.setLevel(logging.ERROR)  # the parent has said what there is to say, and random tokens are no test of quality
     _state.setup, _state.model = setup, load_weights(setup.model, setup.dtype, setup.device)
     _state.plan = None if kv_cache_dtype == STOCK else enable(_state.model, kv_cache_dtype)
+    _state.caches = {}
     _read(WARM_UP_TOKENS)
 
 
-def read_prompt(tokens: int) -> Prompt:
+def read_prompt(context: int) -> Prompt:
+    _state.caches.pop(context, None)
+    others = sum(map(cache_bytes, _state.caches))
     _reset_peak()
-    seconds = _read(tokens)
-    prompt = Prompt(seconds, _peak_bytes(), _time_loading())
-    _state.cache.reorder_cache(torch.zeros(_state.setup.beams, dtype=torch.long, device=_state.setup.device))
-    decode(1)
+    cache, seconds = _read(context)
+    prompt = Prompt(seconds, _peak_bytes() - others, _time_loading(cache))
+    cache.reorder_cache(torch.zeros(_state.setup.beams, dtype=torch.long, device=_state.setup.device))
+    _state.caches[context] = cache
+    decode(context, 1)
     return prompt
 
 
-def decode(steps: int) -> float:
+def decode(context: int, steps: int) -> float:
     """Seconds per step. Tokens and beam parents are random but the same in every process, so all do equal work."""
-    setup, cache = _state.setup, _state.cache
+    setup, cache = _state.setup, _state.caches[context]
     tokens = _random_tokens(setup.beams, steps)
     parents = torch.randint(setup.beams, (steps, setup.beams)).to(setup.device)
     start = time.perf_counter()
@@ -74,19 +78,20 @@ def decode(steps: int) -> float:
     return (time.perf_counter() - start) / steps
 
 
-def cache_bytes() -> int:
+def cache_bytes(context: int) -> int:
+    cache = _state.caches[context]
     if _state.plan is not None:
-        return _state.cache.nbytes
-    held = [getattr(layer, side, None) for layer in _state.cache.layers for side in ("keys", "values")]
+        return cache.nbytes
+    held = [getattr(layer, side, None) for layer in cache.layers for side in ("keys", "values")]
     return sum(tensor.nbytes for tensor in held if tensor is not None)
 
 
-def _read(tokens: int) -> float:
+def _read(tokens: int) -> tuple[Any, float]:
     model, ids = _state.model, _random_tokens(1, tokens)
-    _state.cache = DynamicCache(config=model.config) if _state.plan is None else PackedCache(model.config, _state.plan)
+    cache = DynamicCache(config=model.config) if _state.plan is None else PackedCache(model.config, _state.plan)
     start = time.perf_counter()
-    prompts.read_prompt(model, ids, _state.cache, chunk_tokens=_state.setup.chunk_tokens or tokens).argmax().item()
-    return time.perf_counter() - start
+    prompts.read_prompt(model, ids, cache, chunk_tokens=_state.setup.chunk_tokens or tokens).argmax().item()
+    return cache, time.perf_counter() - start
 
 
 def _random_tokens(batch: int, tokens: int) -> torch.Tensor:
@@ -94,11 +99,11 @@ def _random_tokens(batch: int, tokens: int) -> torch.Tensor:
     return torch.randint(vocabulary, (batch, tokens)).to(_state.setup.device)
 
 
-def _time_loading() -> float | None:
+def _time_loading(cache: Any) -> float | None:
     if _state.plan is None:
         return None
     with tempfile.TemporaryDirectory() as folder:
-        _state.cache.save(path := Path(folder) / "prompt.safetensors")
+        cache.save(path := Path(folder) / "prompt.safetensors")
         start = time.perf_counter()
         PackedCache.load(path, _state.model.config)
         return time.perf_counter() - start

@@ -6,16 +6,11 @@ import argparse
 import itertools
 import re
 from dataclasses import asdict
-from typing import TYPE_CHECKING
 
 from kvpack.cli.arguments import positive_int
-from kvpack.cli.output import format_bytes, print_json, print_table, printable, progress_bar
+from kvpack.cli.bench_tables import print_break_even, print_case, print_machine, print_model
+from kvpack.cli.output import print_json, printable, progress_bar
 from kvpack.methods import LayerFormat, available_methods
-
-if TYPE_CHECKING:
-    from kvpack.bench.attention import CaseResult
-    from kvpack.bench.gpu import BreakEven
-    from kvpack.bench.model import ModelTiming
 
 EXAMPLE = "kvpack bench --kv-cache-dtype pack4 --kv-cache-dtype fp8 --context 4096,32768 --plot speed.png"
 MAX_THREADS = 1024
@@ -106,7 +101,7 @@ def _bench_attention(args: argparse.Namespace) -> None:
         report = {"machine": machine, "cases": [asdict(result) for result in results]}
         print_json(report | ({"break_even": [asdict(each) for each in crossings]} if on_gpu else {}))
     else:
-        _print_machine(machine)
+        print_machine(machine)
         for result in results:
             print_case(result)
         if crossings:
@@ -136,89 +131,29 @@ def _bench_model(args: argparse.Namespace) -> None:
     formats = list(dict.fromkeys(each.kv_cache_dtype for each in plans))
     positions = getattr(config.get_text_config(decoder=True), "max_position_embeddings", None) or 2**31
     room = positions - args.rounds * STEPS_PER_TURN - 1
-    contexts = args.context or sorted({max(min(context, room), 1) for context in (64, 8000)})
+    contexts = sorted(set(args.context or [max(min(context, room), 1) for context in (64, 8000)]))
     if max(contexts) > room:
         raise ValueError(
             f"--context {max(contexts)} leaves no room to decode {args.rounds} rounds: the model has {positions} "
             f"positions. Use at most {max(room, 1)}, or fewer rounds."
         )
     threads = args.threads[0] if args.threads else torch.get_num_threads()
-    setup, timings = Setup(args.model, dtype, device, threads, args.beams or 1, args.chunk), []
+    setup = Setup(args.model, dtype, device, threads, args.beams or 1, args.chunk)
     turns = args.rounds + min(args.rounds, MOST_PROMPT_ROUNDS)
     with progress_bar("Timing", len(contexts) * (len(formats) + 1) * turns) as advance:
-        for context in contexts:
-            timings += measure_model(setup, formats, context, args.rounds, advance)
+        timings = measure_model(setup, formats, contexts, args.rounds, advance)
     machine = describe_machine(device)
     if args.json:
         run = {"model": args.model, "dtype": dtype_name, "threads": threads, "beams": setup.beams, "chunk": args.chunk}
         print_json({"machine": machine, **run, "caches": [asdict(timing) for timing in timings]})
     else:
-        _print_machine(machine)
+        print_machine(machine)
         print(
             f"\n{printable(args.model)} in {dtype_name}, {threads} threads, {setup.beams} beam{'s' * (setup.beams > 1)}"
         )
-        _print_model(timings)
+        print_model(timings)
     if args.plot:
         plot_model(args.plot, timings, args.model)
-
-
-def _print_machine(machine: dict[str, str]) -> None:
-    kernels = f", {machine['instruction_set']} kernels" if machine["instruction_set"] else ""
-    print(f"{printable(machine['device'])}{kernels}, torch {machine['torch']}")
-
-
-def print_case(result: CaseResult) -> None:
-    case = result.case
-    print(
-        f"\n{case.shape}, {case.context:,} tokens, batch {case.batch}, {case.threads} threads; "
-        f"memory reads at {result.memory_gb_per_s:.1f} GB/s"
-    )
-    print_table(
-        ["cache", "backend", "bits/value", "ms/layer", "speed", "GB/s", "of memory", "kernel error"],
-        [
-            [
-                timing.name,
-                timing.backend,
-                f"{timing.bits_per_value:.2f}",
-                f"{timing.ms_per_layer:.3f}",
-                f"{timing.speedup:.2f}x",
-                f"{timing.payload_gb_per_s:.1f}",
-                f"{timing.share_of_memory_speed:.0%}",
-                f"{timing.error:.2%}",
-            ]
-            for timing in result.peers + result.formats
-        ],
-        left=(0, 1),
-    )
-
-
-def print_break_even(crossings: list[BreakEven]) -> None:
-    def tokens(each: BreakEven) -> str:
-        return "not reached" if each.context is None else f"{each.context:,}{' or fewer' * each.at_most}"
-
-    print("\nThe context from which a format is as fast as the fastest 16-bit attention")
-    rows = [[each.name, each.shape, str(each.batch), tokens(each)] for each in crossings]
-    print_table(["cache", "shape", "batch", "tokens"], rows, left=(0, 1))
-
-
-def _print_model(timings: list[ModelTiming]) -> None:
-    print_table(
-        ["cache", "context", "tokens/s", "speed", "prompt s", "of stock", "peak memory", "cache size", "reload s"],
-        [
-            [
-                timing.name,
-                f"{timing.context:,}",
-                f"{timing.tokens_per_second:.1f}",
-                f"{timing.speedup:.2f}x",
-                f"{timing.prompt_seconds:.2f}",
-                f"{timing.prompt_time_ratio:.2f}x",
-                format_bytes(timing.peak_bytes),
-                format_bytes(timing.cache_bytes),
-                "" if timing.load_seconds is None else f"{timing.load_seconds:.3f}",
-            ]
-            for timing in timings
-        ],
-    )
 
 
 def _format_names(args: argparse.Namespace, default: list[str]) -> list[str]:
