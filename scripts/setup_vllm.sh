@@ -18,13 +18,14 @@ if [[ $(cat "$venv/finished" 2>/dev/null) != "$recipe" ]]; then
   packages=$(cd "$venv" && echo lib/python3*/site-packages)
   for record in "$root/.venv/$packages/torch-$TORCH"*.dist-info; do
     if [[ -d $record && ! -d $venv/$packages/torch ]]; then
-      cp -Rl "$root/.venv/$packages"/{torch,torchgen,functorch} "$record" "$venv/$packages"
+      parts=("$root/.venv/$packages"/{torch,torchgen,functorch} "$record")
+      cp -Rl "${parts[@]}" "$venv/$packages" 2>/dev/null || cp -R "${parts[@]}" "$venv/$packages"
     fi
   done
   # pip, unlike uv, follows the configuration that leads to a CPU build. Everything after it must keep that torch.
   "$python" -m pip install --quiet --no-compile "torch==$TORCH" uv
-  # vLLM pins a newer torch, and xgrammar asks for triton, which it uses only on GPUs.
-  printf '%s\n' torch torchvision torchaudio triton >"$venv/excludes.txt"
+  # vLLM pins a newer torch, and the others serve only GPUs or media.
+  printf '%s\n' torch torchvision torchaudio torchcodec triton >"$venv/excludes.txt"
   install "setuptools>=77,<81" setuptools-scm setuptools-rust wheel jinja2 packaging regex
   # With no Rust compiler, the build leaves out vLLM's optional second front end.
   VLLM_TARGET_DEVICE=empty VLLM_VERSION_OVERRIDE=$VLLM RUSTC=false CARGO=false \

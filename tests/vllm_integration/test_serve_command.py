@@ -30,7 +30,7 @@ def started(tmp_path, monkeypatch):
 
 def test_it_gives_the_reasons_and_becomes_vllm(command, started, tmp_path):
     code, out, err = command("fp8 --devices A100,T4 --port 8001 -tp 2 --api-key a_b -dpl 1 --device-id x")
-    assert (code, out) == (0, "") and err.count("Ignoring the checkpoint's fp8_e4m3") == 1
+    assert (code, out) == (0, "") and err.count("Ignoring the checkpoint's fp8_e4m3") == 1 and "a_b" not in err
     [(program, words)] = started
     assert program == str(tmp_path / "bin/vllm")
     assert " ".join(words) == (

@@ -24,7 +24,7 @@ _PLANNED = ("kv_cache_dtype", "dtype", "revision", *_SIZES)
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
     add = parser.add_argument
-    add("model", metavar="MODEL", help="a hub name or a folder; arguments that are not listed here go to `vllm serve`")
+    add("model", metavar="MODEL", help="a hub name or a folder; unknown arguments after it go to `vllm serve`")
     add("--kv-cache-dtype", metavar="FORMAT", help="auto (default), a format, or a plan file")
     add("--calibration", metavar="FILE", help="head statistics for a pack format (default: measure them at start-up)")
     add("--devices", help="the devices of all machines, such as 2xV100,T4 (default: detect this machine's)")
@@ -70,7 +70,8 @@ def run(args: argparse.Namespace) -> None:
         print(line)
     else:
         program = _find_vllm(decided)
-        logger.info("Running %s", line)
+        ours = command[: len(command) - len(args.rest)]  # the others may hold an API key
+        logger.info("Running %s%s", " ".join(map(shell_word, ours)), " and your other arguments" * bool(args.rest))
         os.execv(program, command)
 
 

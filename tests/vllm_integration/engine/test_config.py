@@ -116,6 +116,16 @@ def test_machines_that_start_apart_agree(configure, lines):
     assert [level for level, line in lines() if "kvpack serve --devices" in line] == [logging.WARNING] * 2
 
 
+def test_a_launchers_ranks_decide_by_their_group(configure, monkeypatch):
+    stored = []
+    for rank in range(4):
+        for name, value in {"RANK": rank, "LOCAL_RANK": rank, "WORLD_SIZE": 4, "LOCAL_WORLD_SIZE": 4}.items():
+            monkeypatch.setenv(name, str(value))
+        options = {"tensor_parallel_size": 2, "distributed_executor_backend": "external_launcher"}
+        stored.append(layer_dtype(configure("modelopt", "8.0,8.0,8.0,7.5", **options)))
+    assert stored == ["fp8", "fp8", "float16", "float16"]
+
+
 def test_a_failure_of_the_planner_leaves_vllm_its_own_answer(configure, lines, monkeypatch):
     monkeypatch.setattr(policy, "plan_for", lambda *_: 1 / 0)
     assert layer_dtype(configure("modelopt", "7.5")) == "fp8"

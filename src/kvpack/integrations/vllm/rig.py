@@ -10,10 +10,11 @@ from kvpack.planning.devices import Device, parse_devices
 
 def plan_for(arguments: Any, model_config: Any, platform: Any, request: str) -> Plan:
     """`arguments` is vLLM's `EngineArgs`. Devices on other machines are taken to be like those on this one."""
-    local = _local_devices(arguments, platform)
+    local, world = _local_devices(arguments, platform), _world_size(arguments)
+    groups = max(int(os.environ.get("LOCAL_RANK") or 0), 0) // world + 1  # the planner picks this rank's group
     return plan(
         model_config.hf_config,
-        [local[rank % len(local)] for rank in range(_world_size(arguments))],
+        [local[rank % len(local)] for rank in range(groups * world)],
         request,
         "vllm",
         tensor_parallel_size=arguments.tensor_parallel_size,
@@ -48,7 +49,10 @@ def _local_devices(arguments: Any, platform: Any) -> list[Device]:
     else:
         capabilities = map(platform.get_device_capability, range(platform.device_count()))
         visible = [Device(name, name) for name in (f"sm_{major}{minor}" for major, minor in capabilities)]
-    chosen = arguments.device_ids or range(max(_world_size(arguments) // arguments.nnodes, 1))
+    count = max(_world_size(arguments) // arguments.nnodes, 1)
+    if arguments.distributed_executor_backend == "external_launcher":
+        count = int(os.environ.get("LOCAL_WORLD_SIZE") or count)
+    chosen = arguments.device_ids or range(count)
     if all(isinstance(index, str) for index in chosen):  # UUIDs
         physical = [platform.device_id_to_physical_device_id(index) for index in range(len(visible))]
         chosen = [physical.index(platform.device_control_id_to_physical_device_id(uuid)) for uuid in chosen]
