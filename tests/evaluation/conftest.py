@@ -11,7 +11,7 @@ def folder(tmp_path_factory):
     model = small_model()
     with torch.no_grad():
         for index in (0, 2):
-            model.model.layers[index].self_attn.o_proj.weight /= 16
+            model.model.layers[index].self_attn.o_proj.weight /= 128
     return save_with_tokenizer(model, tmp_path_factory.mktemp("small"))
 
 

@@ -38,7 +38,7 @@ def test_one_short_passage():
 @pytest.mark.slow
 def test_the_published_protocol():
     kl = measure(Text.read(shared_path("data/wikitext-2-valid.txt")), context=2048, steps=192, most=6)
-    assert kl["pack4"] < kl["fp8_e4m3"] / 6.5
+    assert kl["pack4"] < kl["fp8_e4m3"] / 9.5  # both move by a few percent with the order of float32 sums
     assert kl["pack3"] < kl["fp8_e4m3"]
     assert kl["pack2"] < kl["q4_0"]
     assert kl["pack8"] < kl["q8_0"] / 4
