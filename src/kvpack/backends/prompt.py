@@ -28,6 +28,8 @@ def attend_prompt(
 ) -> Tensor:
     """`mask` is bool [batch, tokens, tokens]: which of the chunk's tokens each query sees, in place of causality."""
     if mask is None and _is_whole_context(q, spans, options):
+        if not q.is_cpu:  # where flash attention cannot run, a GPU would serve groups in quadratic memory
+            k, v = (x.repeat_interleave(q.shape[1] // x.shape[1], 1) for x in (k, v))
         grouped = q.shape[1] != k.shape[1]
         return scaled_dot_product_attention(q, k, v, is_causal=True, scale=options.scale, enable_gqa=grouped)
 
