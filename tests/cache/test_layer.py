@@ -55,6 +55,22 @@ def test_padded_chunks_with_options(backend, tokens, options):
         assert relative_error(out[row, :, pads:], wanted) < 1e-5
 
 
+@pytest.mark.parametrize("name", ["bfloat16", "fp8_e4m3/float32", "pack4"])
+@pytest.mark.parametrize("dtype", [torch.float32, torch.float16, torch.bfloat16])
+def test_a_long_chunk_over_a_long_ragged_past(name, dtype):
+    layer, (_, k, v) = LayerCache(name, 2, 64, dtype), chunk(2200, batch=4, dtype=dtype)
+    k[3, 0, 1000, 5] = torch.nan
+    pads = [0, 2100, 2200, 0]
+    layer.append(k, v, padding=pads)
+    past, (q, k, v) = layer.dequantize(torch.float32), chunk(260, batch=4, dtype=dtype)
+    out = layer.step(q, k, v, AttentionOptions(scale=0.1))
+    for row, pad in enumerate(pads[:3]):
+        keys, values = (torch.cat([old[row, :, pad:], new[row]], 1) for old, new in zip(past, (k, v), strict=True))
+        wanted, _ = exact_attention(q[row], keys, values, 2200 - pad, AttentionOptions(scale=0.1))
+        assert relative_error(out[row], wanted) < allowed_error(name)
+    assert out[3, :2].isnan().all() and out[3, 2:].isfinite().all()
+
+
 def test_a_mask_replaces_causality_within_the_chunk():
     layer, (q, k, v) = LayerCache("float32", 2, 64), chunk(30)
     layer.append(k[:, :, :20], v[:, :, :20])
