@@ -2,6 +2,7 @@
 
 import contextlib
 import ctypes
+import itertools
 import math
 import mmap
 import sys
@@ -15,6 +16,9 @@ HUGE_PAGE = 2**21
 # A huge page that is still filling wastes up to 2 MiB, which only a pool of this size can afford.
 HUGE_TAIL_FROM = 2**26
 MOVE_BYTES = 2**23
+# The next layer has to fault its activations in again, which is too slow to do at every layer.
+TRIM_EVERY = 6
+_trim_requests = itertools.count(1)
 _NO_SWAP_RESERVE = getattr(mmap, "MAP_NORESERVE", 0x4000 if sys.platform == "linux" else 0)
 
 
@@ -93,12 +97,12 @@ class ReservedMemory:
 
 
 def release_heap_holes() -> None:
-    """Give the C heap's free memory back to the system.
+    """Give the C heap's free memory back to the system, at every few calls.
 
     A cache's small, lasting objects are made between a prompt's large activations. glibc may then be unable to
     reuse the activations' holes for aligned blocks of the same size, so a process would grow with each layer.
     """
-    if trim := getattr(ctypes.CDLL(None), "malloc_trim", None):
+    if next(_trim_requests) % TRIM_EVERY == 0 and (trim := getattr(ctypes.CDLL(None), "malloc_trim", None)):
         trim(ctypes.c_size_t(0))
 
 
