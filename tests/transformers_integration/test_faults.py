@@ -25,7 +25,7 @@ def failing_at(line, error):
 
     def trace(frame, event, argument):
         file = frame.f_code.co_filename
-        if not (file.startswith(kvpack.__path__[0]) or file.endswith("cache_utils.py")):
+        if not (file.startswith(tuple(kvpack.__path__)) or file.endswith("cache_utils.py")):
             return None
         if event == "line" and frame.f_code.co_name != "__del__" and next(lines) == line:
             raise error
