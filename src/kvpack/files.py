@@ -9,6 +9,8 @@ from pathlib import Path
 
 from kvpack.notices import logger
 
+FilePath = str | os.PathLike[str]
+
 MAX_TEXT_BYTES = 64 * 2**20
 
 # UTF-32 comes first, because its little-endian mark begins with UTF-16's.

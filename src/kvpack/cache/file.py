@@ -17,15 +17,13 @@ from safetensors import SafetensorError, safe_open
 from safetensors.torch import save_file
 from torch import Tensor
 
-from kvpack.files import atomic_path
+from kvpack.files import FilePath, atomic_path
 from kvpack.json_files import one_line, quoted
 
 FORMAT = "kvpack-cache"
 VERSION = 1
 MAX_HEADER_BYTES = 16 * 2**20
 _LENGTH_BYTES = 8
-
-FilePath = str | os.PathLike[str]
 
 
 class CacheFile(NamedTuple):

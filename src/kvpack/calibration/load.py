@@ -4,7 +4,6 @@ A scales file wins over a calibration file, and that over the checkpoint. Withou
 """
 
 import logging
-import os
 from collections.abc import Iterable, Iterator
 from dataclasses import replace
 from pathlib import Path
@@ -16,12 +15,12 @@ from kvpack.calibration.checkpoint import assign_scales, checkpoint_scales, read
 from kvpack.calibration.file import calibrated_layers, is_safetensors, read_document
 from kvpack.calibration.scales import SIDES, Scales, checked_scale, name_layers
 from kvpack.calibration.sglang import sglang_scales
+from kvpack.files import FilePath
 from kvpack.json_files import one_line, quoted
 from kvpack.notices import logger
 from kvpack.pages import Side
 from kvpack.planning.result import Plan
 
-FilePath = str | os.PathLike[str]
 Notice = tuple[int, str]  # a logging level and a sentence
 
 

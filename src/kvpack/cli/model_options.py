@@ -2,7 +2,6 @@
 
 import argparse
 import os
-from typing import Any
 
 from kvpack.cli.arguments import positive_int
 
@@ -29,11 +28,3 @@ def set_threads(args: argparse.Namespace) -> None:
         if args.threads > (limit := THREADS_PER_CPU * (os.cpu_count() or 1)):
             raise ValueError(f"--threads can be at most {limit} on this machine, not {args.threads}.")
         torch.set_num_threads(args.threads)
-
-
-def load_from(args: argparse.Namespace) -> tuple[Any, Any]:
-    """The model and its tokenizer."""
-    from kvpack.integrations.transformers.loading import load_model
-
-    set_threads(args)
-    return load_model(args.model, args.dtype, args.device)

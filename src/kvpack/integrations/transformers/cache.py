@@ -12,8 +12,9 @@ from torch import Tensor
 from transformers import DynamicCache, PreTrainedConfig
 from transformers.cache_utils import LinearAttentionCacheLayerMixin
 
-from kvpack.cache.file import FilePath, read_cache_file, write_cache_file
+from kvpack.cache.file import read_cache_file, write_cache_file
 from kvpack.calibration.scales import name_layers
+from kvpack.files import FilePath
 from kvpack.integrations.transformers.chunk import Pass
 from kvpack.integrations.transformers.layer import INTERRUPTED, PackedLayer
 from kvpack.integrations.transformers.masks import KeyCount

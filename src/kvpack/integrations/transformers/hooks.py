@@ -8,8 +8,8 @@ from typing import Any, NoReturn
 import torch
 from transformers import DynamicCache, EncoderDecoderCache
 
-from kvpack.cache.file import FilePath
 from kvpack.calibration import RuinCheck, load_calibration
+from kvpack.files import FilePath
 from kvpack.integrations.transformers.cache import PackedCache
 from kvpack.integrations.transformers.layer import INTERRUPTED
 from kvpack.integrations.transformers.recipe import Recipe

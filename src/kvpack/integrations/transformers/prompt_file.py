@@ -9,7 +9,8 @@ from typing import Any
 import torch
 from transformers import PreTrainedConfig
 
-from kvpack.cache.file import FilePath, read_cache_file, refusal, write_cache_file
+from kvpack.cache.file import read_cache_file, refusal, write_cache_file
+from kvpack.files import FilePath
 from kvpack.integrations.transformers.cache import PackedCache
 from kvpack.integrations.transformers.recipe import Recipe
 from kvpack.integrations.transformers.saving import cache_from_file, cache_to_file

@@ -15,8 +15,8 @@ from transformers.cache_utils import (
 
 from kvpack import planning
 from kvpack.cache.config import LayerCalibration
-from kvpack.cache.file import FilePath
 from kvpack.calibration import RuinCheck, load_calibration
+from kvpack.files import FilePath
 from kvpack.integrations.transformers.hybrid import IndexedLayer, PackedHybridLayer, PackedIndexedLayer
 from kvpack.integrations.transformers.layer import PackedLayer
 from kvpack.json_files import quoted

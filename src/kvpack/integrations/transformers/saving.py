@@ -10,8 +10,9 @@ from torch import Tensor
 from transformers import PreTrainedConfig
 
 from kvpack import planning
-from kvpack.cache.file import CacheFile, FilePath, refusal
+from kvpack.cache.file import CacheFile, refusal
 from kvpack.cache.snapshot import restore, snapshot
+from kvpack.files import FilePath
 from kvpack.integrations.transformers.cache import PackedCache
 from kvpack.integrations.transformers.hybrid import own_state
 from kvpack.integrations.transformers.layer import PackedLayer

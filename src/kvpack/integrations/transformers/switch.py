@@ -11,8 +11,8 @@ from torch import nn
 from transformers import PreTrainedConfig, PreTrainedModel
 
 from kvpack import planning
-from kvpack.cache.file import FilePath
 from kvpack.calibration import RuinCheck, load_calibration
+from kvpack.files import FilePath
 from kvpack.integrations.transformers import hooks
 from kvpack.integrations.transformers.attention import UNFUSED
 from kvpack.integrations.transformers.names import NAME_FOR
@@ -69,12 +69,6 @@ def disable(model: nn.Module) -> None:
     """Undo `enable`. Caches that exist stay usable, through the model's own attention."""
     if (state := vars(_pretrained(model)).get(hooks.STATE)) is not None:
         _undo(state)
-
-
-def stop_checkpoint_rounding(model: nn.Module) -> None:
-    """Stop a compressed-tensors model from rounding its keys and values itself, for good."""
-    for module in _rounding_modules(model):
-        module.quantization_enabled = False
 
 
 def _pretrained(model: Any) -> Any:

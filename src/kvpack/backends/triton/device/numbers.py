@@ -5,7 +5,6 @@ import triton.language as tl
 
 from kvpack.backends.triton.device.arguments import Format
 
-INFINITY_BITS = tl.constexpr(0x7F800000)
 LARGEST_FLOAT16 = tl.constexpr(65504.0)
 
 
