@@ -2,8 +2,8 @@
 
 import torch
 
-from kvpack.json_files import one_line
 from kvpack.methods import get_kv_cache_quant_method
+from kvpack.text import one_line
 
 DTYPES = {"float32": torch.float32, "float16": torch.float16, "bfloat16": torch.bfloat16}
 

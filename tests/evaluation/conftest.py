@@ -17,7 +17,7 @@ def folder(tmp_path_factory):
 
 @pytest.fixture
 def no_weights(monkeypatch):
-    target = "kvpack.integrations.transformers.loading.load_weights"
+    target = "kvpack.inference.loading.load_weights"
     monkeypatch.setattr(target, lambda *_: pytest.fail("the weights were loaded before the refusal"))
 
 

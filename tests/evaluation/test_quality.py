@@ -7,7 +7,7 @@ from support.shared import shared_path
 from kvpack.evaluation.baselines import BASELINES
 from kvpack.evaluation.evaluate import Candidate, evaluate
 from kvpack.evaluation.passages import Text, cut_passages
-from kvpack.integrations.transformers.loading import load_model
+from kvpack.inference.loading import load_model
 from kvpack.methods import CacheSpec
 
 pytestmark = pytest.mark.real_model

@@ -11,9 +11,9 @@ from support.tiny_models import WINDOW, tiny_config, tiny_model, token_ids
 from transformers import Cache, DynamicCache
 
 import kvpack
+from kvpack.inference.prompts import read_prompt
 from kvpack.integrations.transformers.chunk import LazyKeys
 from kvpack.integrations.transformers.masks import LazyMask
-from kvpack.integrations.transformers.prompts import read_prompt
 
 
 def filled(config, kv_cache_dtype, tokens, batch=1):

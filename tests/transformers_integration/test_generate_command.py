@@ -13,7 +13,7 @@ from support.tiny_models import tiny_config, tiny_model
 from kvpack import PackedCache
 from kvpack.cli import terminal
 from kvpack.cli.main import main
-from kvpack.integrations.transformers import loading, session
+from kvpack.inference import loading, session
 
 DOCUMENT = "".join(f"Line {number} of a long document.\n" for number in range(12))
 

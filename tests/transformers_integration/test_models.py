@@ -18,8 +18,8 @@ from transformers import (
 )
 
 import kvpack
+from kvpack.inference.loading import load_model
 from kvpack.integrations.transformers import layer as packed_layer
-from kvpack.integrations.transformers.loading import load_model
 
 SAMPLE = {
     "fused": "llama gpt2 qwen3 mistral phi3 gemma2 gemma3n_text gemma4_text gpt_oss llama4_text granite jamba "

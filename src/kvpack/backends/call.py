@@ -31,11 +31,26 @@ class Pool:
 
     method: KVCacheQuantMethodBase
     width: int
-    pages: Tensor  # uint8 [blocks, kv_heads, page_bytes]; the first two strides are free
+    # uint8 [blocks, kv_heads, page_bytes]; the first two strides are free. If the heads differ in bits, this is
+    # [blocks, 1, bytes], with their pages end to end.
+    pages: Tensor
     scale: Tensor  # float32 [kv_heads]: the static scale, for the methods that have one
     # Model dtype [slots, kv_heads, 132, width], if the method has exact rows. Rows 0-3 are the sinks, which take
     # precedence over the first page, and the token at position p >= 4 is in row 4 + p % 128.
     exact: Tensor | None = None
+
+    @property
+    def kv_heads(self) -> int:
+        return len(self.scale)
+
+
+class FrozenStatistics(NamedTuple):
+    """What all sequences of a layer encode their keys with, when it was measured beforehand and never changes."""
+
+    balance: Tensor  # float32 [kv_heads, width]
+    # float32 [kv_heads, width, width]: the queries' moment in the basis of the codes, factored as U diag(d) U^T. Row k
+    # has column k of U before its diagonal, and d[k] on it. A head whose first entry is 0 is not shaped.
+    shaping: Tensor
 
 
 @dataclass(frozen=True)
@@ -49,6 +64,10 @@ class PagedKV:
     balance: Tensor | None = None  # float32 [slots, kv_heads, width]
     moment: Tensor | None = None  # float32 [slots, kv_heads, moment_size]
     layer: int = 0
+    frozen: FrozenStatistics | None = None  # in place of `balance` and `moment`; no queries are observed
+    # For engines that share a block as soon as it is full: a write encodes the pages that it fills, each once, and
+    # ignores `seal_to`. Attention still reads the exact rows from `sealed` on.
+    encodes_when_full: bool = False
 
 
 class AttentionOptions(NamedTuple):

@@ -16,8 +16,9 @@ from typing import Any, NamedTuple
 import torch
 from transformers import DynamicCache
 
-from kvpack.integrations.transformers import PackedCache, enable, prompts
-from kvpack.integrations.transformers.loading import load_weights
+from kvpack.inference import prompts
+from kvpack.inference.loading import load_weights
+from kvpack.integrations.transformers import PackedCache, enable
 from kvpack.notices import logger
 
 STOCK = "stock"

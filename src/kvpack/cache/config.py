@@ -16,6 +16,8 @@ class LayerCalibration:
     value_scale: Tensor | float = 1.0
     balance: Tensor | None = None  # [kv_heads, head_dim], in place of the one from the first two pages
     query_moment: Tensor | None = None  # [kv_heads, head_dim, head_dim]: a sum of q q^T that later queries add to
+    #: The balance and the moment, both needed, serve every sequence as they are, and are held once.
+    frozen: bool = False
 
 
 @dataclass(frozen=True)

@@ -18,7 +18,7 @@ from safetensors.torch import save_file
 from torch import Tensor
 
 from kvpack.files import FilePath, atomic_path
-from kvpack.json_files import one_line, quoted
+from kvpack.text import one_line, quoted
 
 FORMAT = "kvpack-cache"
 VERSION = 1

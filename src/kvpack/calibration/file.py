@@ -22,8 +22,9 @@ from kvpack.calibration.checkpoint import open_safetensors
 from kvpack.calibration.scales import checked_scale
 from kvpack.calibration.sglang import check_model_type, lowered, other_model, sglang_fields
 from kvpack.files import atomic_path, check_writable
-from kvpack.json_files import one_line, quoted, read_json_object
+from kvpack.json_files import read_json_object
 from kvpack.planning.result import Plan
+from kvpack.text import one_line, quoted
 
 FORMAT_VERSION = 1
 HEADER_KEY = "kvpack_calibration"

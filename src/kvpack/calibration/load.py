@@ -13,13 +13,14 @@ from torch import Tensor
 from kvpack.cache.config import LayerCalibration
 from kvpack.calibration.checkpoint import assign_scales, checkpoint_scales, read_scale_tensors
 from kvpack.calibration.file import calibrated_layers, is_safetensors, read_document
-from kvpack.calibration.scales import SIDES, Scales, checked_scale, name_layers
+from kvpack.calibration.scales import SIDES, Scales, checked_scale
 from kvpack.calibration.sglang import sglang_scales
 from kvpack.files import FilePath
-from kvpack.json_files import one_line, quoted
+from kvpack.methods.spec import name_layers
 from kvpack.notices import logger
 from kvpack.pages import Side
 from kvpack.planning.result import Plan
+from kvpack.text import one_line, quoted
 
 Notice = tuple[int, str]  # a logging level and a sentence
 

@@ -10,8 +10,8 @@ from kvpack.backends.call import AttentionOptions
 from kvpack.cache.config import LayerConfig
 from kvpack.cache.layer import LayerCache
 from kvpack.calibration.exact import exact_attention, relative_error
-from kvpack.calibration.scales import name_layers
 from kvpack.methods import LayerFormat
+from kvpack.methods.spec import name_layers
 from kvpack.notices import logger
 from kvpack.pages import SINK_TOKENS
 

@@ -1,15 +1,13 @@
 """Static scales from any source, before they are matched with a plan."""
 
-from collections.abc import Iterable
 from dataclasses import dataclass, field
 from typing import Any
 
 import torch
 from torch import Tensor
 
-from kvpack.json_files import quoted
-from kvpack.methods.spec import layer_ranges
 from kvpack.pages import Side
+from kvpack.text import quoted
 
 SIDES: tuple[Side, Side] = ("keys", "values")
 
@@ -41,8 +39,3 @@ def checked_scale(value: Any, kv_heads: int, where: str) -> Tensor:
     if len(bad := numbers[~(numbers.isfinite() & (numbers > 0))]):
         raise ValueError(f"{where} is {bad[0].item():g}; a scale must be positive and finite, such as 0.02.")
     return numbers
-
-
-def name_layers(indices: Iterable[int]) -> str:
-    layers = sorted(set(indices))
-    return f"layer{'s' * (len(layers) > 1)} {', '.join(layer_ranges(layers))}"

@@ -9,9 +9,10 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from kvpack.calibration.scales import SIDES, Scales, checked_scale, name_layers
-from kvpack.json_files import quoted
+from kvpack.calibration.scales import SIDES, Scales, checked_scale
+from kvpack.methods.spec import name_layers
 from kvpack.planning.result import Plan
+from kvpack.text import quoted
 
 DTYPE = "float8_e4m3fn"
 

@@ -120,7 +120,7 @@ def _bench_model(args: argparse.Namespace) -> None:
     from kvpack.bench.model import MOST_PROMPT_ROUNDS, STEPS_PER_TURN, measure_model
     from kvpack.bench.plots import plot_model
     from kvpack.bench.runner import Setup
-    from kvpack.integrations.transformers.loading import choose_dtype, load_config
+    from kvpack.inference.loading import choose_dtype, load_config
     from kvpack.planning import plan
     from kvpack.torch_names import choose_device
 

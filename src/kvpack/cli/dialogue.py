@@ -6,9 +6,9 @@ from typing import Any
 
 from transformers import PreTrainedConfig
 
-from kvpack.integrations.transformers.session import common_prefix
-from kvpack.json_files import one_line
+from kvpack.inference.session import common_prefix
 from kvpack.notices import warn_once
+from kvpack.text import one_line
 
 # A tokenizer may join the end of a document with what follows it.
 SEAM_TOKENS = 2

@@ -21,10 +21,11 @@ from kvpack.cli.model_options import set_threads
 from kvpack.cli.output import print_json, printable, progress_bar
 from kvpack.cli.prompt_cache import PromptCache
 from kvpack.cli.terminal import Printer, stop_on_interrupt, typed_lines
-from kvpack.integrations.transformers import PackedCache, enable, loading
+from kvpack.inference import loading
+from kvpack.inference.prompts import CHUNK_TOKENS
+from kvpack.inference.session import Session, common_prefix
+from kvpack.integrations.transformers import PackedCache, enable
 from kvpack.integrations.transformers.hooks import enabled_recipe
-from kvpack.integrations.transformers.prompts import CHUNK_TOKENS
-from kvpack.integrations.transformers.session import Session, common_prefix
 from kvpack.notices import logger
 from kvpack.planning.detection import torch_device
 from kvpack.torch_names import choose_device

@@ -62,7 +62,7 @@ class Subject:
     """The model to measure, as far as it is known without its weights."""
 
     def __init__(self, args: argparse.Namespace) -> None:
-        from kvpack.integrations.transformers import loading
+        from kvpack.inference import loading
 
         set_threads(args)
         self._args = args
@@ -98,7 +98,7 @@ class Subject:
         return steps
 
     def load(self) -> Any:
-        from kvpack.integrations.transformers.loading import load_weights
+        from kvpack.inference.loading import load_weights
 
         return load_weights(self._args.model, self.dtype, self.device)
 

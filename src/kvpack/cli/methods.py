@@ -5,11 +5,11 @@ from typing import Any
 
 from kvpack.backends.selection import BACKENDS, Request
 from kvpack.cli.output import print_json, print_table
-from kvpack.json_files import one_line
 from kvpack.methods import KVCacheQuantMethodBase, LayerFormat, available_methods
 from kvpack.methods.spellings import ALIASES
 from kvpack.pages import EXACT_ROWS, PAGE_TOKENS
 from kvpack.planning.engines import sglang, vllm
+from kvpack.text import one_line
 
 EXAMPLE = "kvpack methods --json"
 

@@ -11,7 +11,6 @@ from dataclasses import asdict
 
 from kvpack.cli.arguments import positive_int
 from kvpack.cli.output import format_bytes, print_json, print_table, printable
-from kvpack.json_files import one_line, quoted
 from kvpack.methods import CacheSpec, is_auto
 from kvpack.notices import logger
 from kvpack.planning import Plan
@@ -19,6 +18,7 @@ from kvpack.planning.capacity import USABLE_SHARE
 from kvpack.planning.comparison import Comparison, FormatRow, compare_formats
 from kvpack.planning.devices import describe_devices
 from kvpack.planning.planner import conclude, gather
+from kvpack.text import one_line, quoted
 
 EXAMPLE = "kvpack plan Qwen/Qwen3-8B --devices 2xV100,T4 --tensor-parallel-size 2 --engine vllm"
 

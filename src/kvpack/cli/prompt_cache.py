@@ -8,12 +8,12 @@ from typing import Any
 import torch
 from transformers import PreTrainedConfig
 
+from kvpack.inference.prompt_file import load_prompt, save_prompt, weights_fingerprint
+from kvpack.inference.session import Session, common_prefix
 from kvpack.integrations.transformers import PackedCache
-from kvpack.integrations.transformers.prompt_file import load_prompt, save_prompt, weights_fingerprint
 from kvpack.integrations.transformers.recipe import Recipe
-from kvpack.integrations.transformers.session import Session, common_prefix
-from kvpack.json_files import one_line
 from kvpack.notices import logger
+from kvpack.text import one_line
 
 
 class PromptCache:

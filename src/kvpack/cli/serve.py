@@ -10,11 +10,11 @@ from kvpack.cli.arguments import positive_int
 from kvpack.cli.output import print_json
 from kvpack.cli.plan import shell_word
 from kvpack.integrations.vllm.plugin import TESTED_RANGE, why_not_vllm
-from kvpack.json_files import one_line
 from kvpack.notices import logger
 from kvpack.planning import Plan, plan
 from kvpack.planning.engines import ENGINES
 from kvpack.planning.engines.vllm_pack import CALIBRATION_KEY, PACK_FORMATS
+from kvpack.text import one_line
 
 EXAMPLE = "kvpack serve Qwen/Qwen3-8B --kv-cache-dtype pack4 --max-num-seqs 64 --host 127.0.0.1"
 

@@ -9,8 +9,8 @@ from pathlib import Path
 from typing import Any
 
 from kvpack.files import read_text
-from kvpack.json_files import one_line
 from kvpack.notices import logger
+from kvpack.text import one_line
 
 BUILT_IN = Path(__file__).parent / "texts"
 DEFAULT_CONTEXT = 2048

@@ -4,9 +4,9 @@ from __future__ import annotations
 
 from dataclasses import dataclass
 
-from kvpack.json_files import quoted
 from kvpack.methods.base import KVCacheQuantMethodBase
 from kvpack.methods.registry import get_kv_cache_quant_method
+from kvpack.text import quoted
 
 
 @dataclass(frozen=True)

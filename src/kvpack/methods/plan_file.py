@@ -9,7 +9,8 @@ from collections.abc import Mapping, Sequence
 from typing import Any
 
 from kvpack.files import atomic_path
-from kvpack.json_files import one_line, quoted, read_json_object
+from kvpack.json_files import read_json_object
+from kvpack.text import one_line, quoted
 
 FORMAT_VERSION = 1
 

@@ -7,10 +7,10 @@ import threading
 from collections.abc import Callable
 from typing import TYPE_CHECKING, Any, TypeVar
 
-from kvpack.json_files import one_line, quoted
 from kvpack.methods.base import KVCacheQuantMethodBase
 from kvpack.methods.spellings import ALIASES, DEPRECATED, advice, normalized
 from kvpack.notices import logger
+from kvpack.text import one_line, quoted
 
 if TYPE_CHECKING:
     from importlib.metadata import EntryPoint

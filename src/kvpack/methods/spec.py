@@ -10,10 +10,10 @@ from collections.abc import Iterable, Sequence
 from dataclasses import dataclass, field, replace
 from itertools import groupby
 
-from kvpack.json_files import one_line, quoted
 from kvpack.methods.layer_format import LayerFormat
 from kvpack.methods.plan_file import CacheShape, read_plan_file
 from kvpack.methods.spellings import normalized
+from kvpack.text import one_line, quoted
 
 MAX_LAYERS = 4096
 MAX_SPEC_LENGTH = 2**17
@@ -30,6 +30,11 @@ def layer_ranges(indices: Iterable[int]) -> list[str]:
     """[0, 1, 2, 5] -> ["0-2", "5"]"""
     runs = [[index for _, index in run] for _, run in groupby(enumerate(indices), lambda pair: pair[1] - pair[0])]
     return [str(run[0]) if len(run) == 1 else f"{run[0]}-{run[-1]}" for run in runs]
+
+
+def name_layers(indices: Iterable[int]) -> str:
+    layers = sorted(set(indices))
+    return f"layer{'s' * (len(layers) > 1)} {', '.join(layer_ranges(layers))}"
 
 
 @dataclass(frozen=True)

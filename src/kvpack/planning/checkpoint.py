@@ -6,9 +6,10 @@ from collections.abc import Mapping
 from dataclasses import dataclass
 from typing import Any
 
-from kvpack.json_files import check_nesting, one_line, quoted, read_json_object
+from kvpack.json_files import check_nesting, read_json_object
 from kvpack.planning import hub
 from kvpack.planning.section import Section
+from kvpack.text import one_line, quoted
 
 CONFIG = "config.json"
 SIDECAR = "hf_quant_config.json"

@@ -7,10 +7,10 @@ import sys
 from pathlib import Path
 from typing import Any
 
-from kvpack.json_files import one_line
 from kvpack.planning.cards import find_card
 from kvpack.planning.devices import CPU, Device
 from kvpack.planning.section import as_number
+from kvpack.text import one_line
 
 AMD_TOPOLOGY = Path("/sys/class/kfd/kfd/topology/nodes")
 NVIDIA_SMI_SECONDS = 20

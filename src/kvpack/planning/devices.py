@@ -7,8 +7,8 @@ from collections.abc import Iterable
 from dataclasses import dataclass
 from typing import Any
 
-from kvpack.json_files import quoted
 from kvpack.planning.cards import find_card, nearest_cards
+from kvpack.text import quoted
 
 MAX_DEVICES = 1024
 MAX_NAME_LENGTH = 200

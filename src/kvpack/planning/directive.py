@@ -5,7 +5,6 @@ from collections.abc import Mapping
 from dataclasses import dataclass, replace
 from fnmatch import fnmatchcase
 
-from kvpack.json_files import one_line, quoted
 from kvpack.methods import CacheSpec, LayerFormat
 from kvpack.methods.registry import KV_CACHE_QUANT_REGISTRY
 from kvpack.methods.spellings import ALIASES, FOREIGN_FORMATS, normalized
@@ -13,6 +12,7 @@ from kvpack.planning.checkpoint import CONFIG, SIDECAR, Checkpoint
 from kvpack.planning.layers import LayerGeometry
 from kvpack.planning.section import Section
 from kvpack.planning.text_config import nested_configs
+from kvpack.text import one_line, quoted
 
 _LAYER_NUMBER = re.compile(r"(?:^|\b(?:layers?|h|blocks)\.)([0-9]{1,9})(?:\.|$)")
 _OTHER_TOWERS = re.compile(r"\b(mtp|visual|vision\w*|audio\w*)\.")

@@ -3,13 +3,13 @@
 from typing import Any
 
 from kvpack.backends.selection import MODEL_DTYPES
-from kvpack.json_files import quoted
 from kvpack.methods import is_auto
 from kvpack.methods.spellings import ALIASES, normalized
 from kvpack.planning.checkpoint import Checkpoint
 from kvpack.planning.rig import Rig
 from kvpack.planning.text_config import nested_configs
 from kvpack.planning.weights import stored_dtype
+from kvpack.text import quoted
 
 
 def _canonical(dtype: Any) -> str | None:

@@ -3,11 +3,11 @@
 from dataclasses import dataclass
 from typing import Any
 
-from kvpack.json_files import quoted
 from kvpack.planning.layer_kinds import check_layer_limit, layer_kinds, unknown_shape
 from kvpack.planning.layers import LayerGeometry, LayerKind
 from kvpack.planning.section import Section
 from kvpack.planning.text_config import HEAD_DIM, HIDDEN_SIZE, KV_HEADS, LAYERS, QUERY_HEADS, WINDOW, text_config
+from kvpack.text import quoted
 
 _NOT_KEYS_AND_VALUES = {
     "reformer": "Reformer caches hidden states, not keys and values",

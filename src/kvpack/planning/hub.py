@@ -5,7 +5,8 @@ import os
 from collections.abc import Iterator
 from contextlib import contextmanager
 
-from kvpack.json_files import MAX_JSON_BYTES, one_line, quoted
+from kvpack.json_files import MAX_JSON_BYTES
+from kvpack.text import one_line, quoted
 
 ANSWER_SECONDS = 15
 

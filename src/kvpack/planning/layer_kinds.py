@@ -3,11 +3,11 @@
 from collections.abc import Callable, Sequence
 from typing import Any
 
-from kvpack.json_files import quoted
 from kvpack.methods.spec import MAX_LAYERS
 from kvpack.planning.layers import LayerKind
 from kvpack.planning.section import Section
 from kvpack.planning.text_config import LAYERS, WINDOW
+from kvpack.text import quoted
 
 _NAMES: dict[LayerKind, tuple[str, ...]] = {
     "full": ("full", "attention", "global", "hybrid", "indexed", "deepseek_sparse", "qwen_sparse", "minimax_m3_sparse"),

@@ -8,7 +8,6 @@ from typing import Any
 
 from kvpack.backends import isa
 from kvpack.backends.selection import BACKENDS
-from kvpack.json_files import quoted
 from kvpack.methods import CacheSpec, is_auto
 from kvpack.methods.spellings import normalized
 from kvpack.notices import logger
@@ -23,6 +22,7 @@ from kvpack.planning.policy import decide
 from kvpack.planning.remarks import backend_reason, quality_warnings, scale_notes
 from kvpack.planning.result import CheckpointFacts, LayerPlan, Plan
 from kvpack.planning.rig import assemble_rig
+from kvpack.text import quoted
 
 #: What `without` may name, by normalized spelling.
 LIBRARIES = {

@@ -6,12 +6,12 @@ from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import Any
 
-from kvpack.json_files import quoted
 from kvpack.planning.checkpoint import is_loaded
 from kvpack.planning.detection import detect_devices, devices_of
 from kvpack.planning.devices import MAX_DEVICES, Device, describe_devices, parse_devices
 from kvpack.planning.layers import LayerGeometry
 from kvpack.planning.section import as_number
+from kvpack.text import quoted
 
 _FLAGS = ("--tensor-parallel-size", "--pipeline-parallel-size", "--data-parallel-size")
 

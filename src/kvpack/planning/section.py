@@ -6,7 +6,7 @@ import math
 from collections.abc import Mapping, Sequence
 from typing import Any
 
-from kvpack.json_files import quoted
+from kvpack.text import quoted
 
 MAX_SIZE = 2**31
 _NOTHING = ("", "null", "none")

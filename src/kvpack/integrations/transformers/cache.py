@@ -13,13 +13,13 @@ from transformers import DynamicCache, PreTrainedConfig
 from transformers.cache_utils import LinearAttentionCacheLayerMixin
 
 from kvpack.cache.file import read_cache_file, write_cache_file
-from kvpack.calibration.scales import name_layers
 from kvpack.files import FilePath
 from kvpack.integrations.transformers.chunk import Pass
 from kvpack.integrations.transformers.layer import INTERRUPTED, PackedLayer
 from kvpack.integrations.transformers.masks import KeyCount
 from kvpack.integrations.transformers.recipe import Recipe
 from kvpack.integrations.transformers.stock_layers import batch_rows, stock_nbytes
+from kvpack.methods.spec import name_layers
 from kvpack.notices import warn_once
 
 if TYPE_CHECKING:

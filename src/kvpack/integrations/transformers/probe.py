@@ -16,16 +16,16 @@ from transformers import AttentionInterface, AttentionMaskInterface, DynamicCach
 from transformers.modeling_outputs import BaseModelOutput
 
 from kvpack.cache.layer import LayerCache
-from kvpack.calibration.scales import name_layers
 from kvpack.integrations.transformers import attention
 from kvpack.integrations.transformers.cache import PackedCache
 from kvpack.integrations.transformers.chunk import LazyKeys
 from kvpack.integrations.transformers.names import NAME_FOR, AttentionName
 from kvpack.integrations.transformers.recipe import Recipe
-from kvpack.json_files import one_line
+from kvpack.methods.spec import name_layers
 from kvpack.planning import Plan
 from kvpack.planning.engines.native import STOCK
 from kvpack.planning.result import LayerPlan
+from kvpack.text import one_line
 
 PROBE_TOKENS = 4
 # Scores of about this size make soft-capping and the like stand out.

@@ -19,9 +19,9 @@ from kvpack.calibration import RuinCheck, load_calibration
 from kvpack.files import FilePath
 from kvpack.integrations.transformers.hybrid import IndexedLayer, PackedHybridLayer, PackedIndexedLayer
 from kvpack.integrations.transformers.layer import PackedLayer
-from kvpack.json_files import quoted
 from kvpack.methods import is_auto
 from kvpack.planning import Plan
+from kvpack.text import quoted
 
 # Exactly these classes: a subclass keeps some state of its own, which a packed layer would lose.
 _PLAIN = (DynamicLayer, DynamicSlidingWindowLayer)

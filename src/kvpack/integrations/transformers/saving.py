@@ -19,9 +19,9 @@ from kvpack.integrations.transformers.layer import PackedLayer
 from kvpack.integrations.transformers.padding import Gaps
 from kvpack.integrations.transformers.recipe import Recipe
 from kvpack.integrations.transformers.stock_layers import decoded_state, encoded_state
-from kvpack.json_files import one_line, quoted
 from kvpack.methods import CacheSpec, LayerFormat
 from kvpack.planning import Plan
+from kvpack.text import one_line, quoted
 from kvpack.torch_names import DTYPES, choose_device
 
 

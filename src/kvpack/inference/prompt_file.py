@@ -14,8 +14,8 @@ from kvpack.files import FilePath
 from kvpack.integrations.transformers.cache import PackedCache
 from kvpack.integrations.transformers.recipe import Recipe
 from kvpack.integrations.transformers.saving import cache_from_file, cache_to_file
-from kvpack.json_files import one_line, quoted
 from kvpack.planning import Plan
+from kvpack.text import one_line, quoted
 
 _WORDS = {1: torch.int8, 2: torch.int16, 4: torch.int32, 8: torch.int64}
 _ELSEWHERE = "name another file"
@@ -90,7 +90,7 @@ def _settings(plan: Plan) -> dict[str, str]:
 def _calibration_fingerprint(recipe: Recipe) -> str:
     digest = hashlib.sha256()
     for layer in recipe.calibration:
-        for part in vars(layer).values():
+        for part in (layer.key_scale, layer.value_scale, layer.balance, layer.query_moment):
             if part is not None:
                 digest.update(torch.as_tensor(part, dtype=torch.float32).detach().cpu().numpy().tobytes())
     return digest.hexdigest()

@@ -7,9 +7,9 @@ from typing import Any
 
 import torch
 
+from kvpack.inference.prompts import read_prompt, rotary_switch
 from kvpack.integrations.transformers.cache import PackedCache
 from kvpack.integrations.transformers.layer import PackedLayer
-from kvpack.integrations.transformers.prompts import read_prompt, rotary_switch
 from kvpack.integrations.transformers.stock_layers import stock_nbytes
 
 

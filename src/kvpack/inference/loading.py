@@ -12,10 +12,10 @@ import torch
 import transformers
 from transformers import AutoConfig, AutoModelForCausalLM, AutoTokenizer, PreTrainedConfig
 
-from kvpack.json_files import one_line
 from kvpack.methods import is_auto
 from kvpack.planning.detection import torch_device
 from kvpack.planning.loading_dtype import loading_dtype
+from kvpack.text import one_line
 from kvpack.torch_names import choose_device, named_dtype
 
 
