@@ -68,6 +68,10 @@ class PagedKV:
     # For engines that share a block as soon as it is full: a write encodes the pages that it fills, each once, and
     # ignores `seal_to`. Attention still reads the exact rows from `sealed` on.
     encodes_when_full: bool = False
+    # MLA's absorbed form. There is one KV head, whose keys are the latent and whose values are the rotary part. Queries
+    # are as wide as both together, a score is the sum over both pools, and the output is a sum of latents. Such a cache
+    # binds to `LatentKernels`, and has a balance but no moment: its rounding is not shaped, as it serves values too.
+    latent: bool = False
 
 
 class AttentionOptions(NamedTuple):
@@ -100,6 +104,30 @@ class Kernels(Protocol):
 
     def step(self, q: Tensor, k: Tensor, v: Tensor, out: Tensor, options: AttentionOptions) -> None:
         """Attend to the stored tokens and to this exact chunk, then store the chunk."""
+
+
+class LatentKernels(Protocol):
+    """`Kernels` for a latent cache: `k` is the latent and `v` the rotary part.
+
+    `selected` is int32 [batch, tokens, count]: for sparse attention, the only positions that each query sees, in any
+    order and each at most once. Entries that are negative, or that the query could not see anyway, are skipped.
+    """
+
+    def attend(
+        self,
+        q: Tensor,
+        out: Tensor,
+        lse: Tensor | None,
+        options: AttentionOptions,
+        ahead: bool,
+        selected: Tensor | None = None,
+    ) -> None: ...
+
+    def store(self, k: Tensor, v: Tensor, q: Tensor | None) -> None: ...
+
+    def step(
+        self, q: Tensor, k: Tensor, v: Tensor, out: Tensor, options: AttentionOptions, selected: Tensor | None = None
+    ) -> None: ...
 
 
 def spans_of(kv: PagedKV) -> list[Span]:
