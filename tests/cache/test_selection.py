@@ -22,3 +22,14 @@ def test_an_old_triton(version, backend, monkeypatch):
     chosen, reasons = selection.select_backend(selection.Request(LayerFormat.parse("int8"), 64, 64, "cuda", (8, 0)))
     assert chosen.name == backend
     assert any("triton 3.6 or newer, not 3.2.0" in reason for reason in reasons) == (backend == "torch")
+
+
+def test_one_backend_serves_every_device_and_a_caller_may_rule_one_out():
+    new, old = (
+        selection.Request(LayerFormat.parse("int8"), 64, 64, "cuda", sm, present=False) for sm in ((8, 0), (6, 1))
+    )
+    assert selection.choose_backend([new]).fused
+    mixed = selection.choose_backend([new, old])
+    assert mixed.backend.name == "torch" and "sm_61" in mixed.rejected["triton"] and "cpu" not in mixed.passed_over
+    none_left = selection.choose_backend([new], dict.fromkeys(selection.BACKENDS, "it failed its check"))
+    assert (none_left.fused, none_left.rejected["triton"]) == (False, "it failed its check")

@@ -1,5 +1,7 @@
 import dataclasses
 import logging
+import subprocess
+import sys
 
 import pytest
 from support.configs import LLAMA, MLA, compressed, llama, modelopt
@@ -7,6 +9,7 @@ from support.configs import LLAMA, MLA, compressed, llama, modelopt
 import kvpack
 from kvpack.backends import isa
 from kvpack.backends.selection import Backend
+from kvpack.planning import geometry_of
 
 FP8 = modelopt()
 
@@ -158,3 +161,20 @@ def test_warnings(config, devices, name, warning):
 def test_the_running_dtype(saved, devices, engine, running):
     plan = kvpack.plan(llama(torch_dtype=saved), devices, engine=engine)
     assert plan.kv_cache_dtype == plan.model_dtype == running
+
+
+def test_planning_needs_no_native_module():
+    script = f"""
+import sys
+sys.modules["kvpack._native"] = None
+import kvpack
+print(*(kvpack.plan({LLAMA}, devices, "pack4").backend for devices in ("A100", "cpu")))
+"""
+    assert subprocess.check_output([sys.executable, "-c", script], text=True).split() == ["triton", "torch"]
+
+
+def test_the_geometry_and_the_storage_backend_are_those_of_the_plan():
+    config = llama(layer_types=["linear_attention", "full_attention"] * 2)
+    plan, geometry = kvpack.plan(config, "A100", "pack4"), geometry_of(config)
+    assert geometry.cache_shapes == plan.cache_shapes == (None, (8, 128, 128)) * 2
+    assert [layer.storage_backend for layer in plan.layers] == [None, "triton"] * 2

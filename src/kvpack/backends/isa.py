@@ -4,9 +4,9 @@ import os
 import platform
 import sys
 from functools import cache
+from importlib.util import find_spec
 from pathlib import Path
 
-from kvpack import _native
 from kvpack.notices import warn_once
 
 # Each set, and what it falls back on.
@@ -20,7 +20,11 @@ FALLBACKS = {
 
 @cache
 def runnable_instruction_sets() -> tuple[str, ...]:
-    """Best first."""
+    """Best first. Without the native module, no vector kernel runs."""
+    if find_spec("kvpack._native") is None:
+        return ("portable",)
+    from kvpack import _native
+
     return tuple(name for name in FALLBACKS if _native.can_run(name))
 
 

@@ -1,9 +1,9 @@
-"""Which backend can run a layer. Selection and every pre-check go through `why_not`."""
+"""Which backend runs a layer. The planner, the caches and the vLLM plugin all ask `choose_backend`."""
 
 from __future__ import annotations
 
 import os
-from collections.abc import Callable
+from collections.abc import Callable, Mapping, Sequence
 from contextlib import suppress
 from dataclasses import dataclass
 from functools import cache
@@ -27,6 +27,8 @@ class Request:
     device_type: str  # as torch spells it; ROCm devices are "cuda"
     compute_capability: tuple[int, int] | None = None  # of NVIDIA cards only
     gfx: str | None = None  # the architecture of an AMD card, such as "gfx942"
+    #: The device is on this machine. What is installed here says nothing about one that was only named.
+    present: bool = True
 
 
 @dataclass(frozen=True)
@@ -35,6 +37,8 @@ class Backend:
     module: str  # holds `bind(kv) -> Kernels`, and is imported on first use
     limits: Callable[[Request], list[str]]
     needs: tuple[str, ...] = ()
+    #: The devices that its kernels are made for, "cpu" or "cuda". None for the fallback, which runs on any.
+    device_type: str | None = None
 
     def why_not(self, request: Request) -> list[str]:
         """The reasons why this backend cannot serve the request on any machine; none if it can."""
@@ -91,23 +95,69 @@ def _triton_version() -> str | None:
 
 #: Fastest first.
 BACKENDS = {
-    "cpu": Backend("cpu", "kvpack.backends.cpu", _cpu_limits, needs=("kvpack._native",)),
-    "triton": Backend("triton", "kvpack.backends.triton", _triton_limits, needs=("triton",)),
+    "cpu": Backend("cpu", "kvpack.backends.cpu", _cpu_limits, needs=("kvpack._native",), device_type="cpu"),
+    "triton": Backend("triton", "kvpack.backends.triton", _triton_limits, needs=("triton",), device_type="cuda"),
     "torch": Backend("torch", "kvpack.backends.reference", lambda request: []),
 }
 
 
+@dataclass(frozen=True)
+class Choice:
+    backend: Backend
+    #: Why each other backend lost.
+    rejected: dict[str, str]
+    #: The backends that are made for these devices and rank higher, but cannot run here.
+    passed_over: tuple[str, ...]
+
+    @property
+    def fused(self) -> bool:
+        return self.backend.device_type is not None
+
+
+def choose_backend(requests: Sequence[Request], ruled_out: Mapping[str, str] | None = None) -> Choice:
+    """The fastest backend that runs a layer on every device, given one request for each. The last resort is torch.
+
+    `ruled_out` maps the names of backends to a reason that only the caller knows, such as a library that another
+    machine lacks.
+    """
+    device_type = "cpu" if all(request.device_type == "cpu" for request in requests) else "cuda"
+    rejected, passed_over = {}, []
+    winner = BACKENDS["torch"]
+    for backend in BACKENDS.values():
+        if backend.device_type != device_type:
+            continue
+        if not (obstacle := _obstacle(backend, requests, ruled_out or {})):
+            winner = backend
+            break
+        rejected[backend.name] = obstacle
+        passed_over.append(backend.name)
+    for name, backend in BACKENDS.items():
+        if name not in rejected and backend is not winner:
+            rejected[name] = _limits(backend, requests) or f"it is slower than {winner.name}"
+    return Choice(winner, rejected, tuple(passed_over))
+
+
+def _limits(backend: Backend, requests: Sequence[Request]) -> str:
+    return "; ".join(dict.fromkeys(reason for request in requests for reason in backend.why_not(request)))
+
+
+def _obstacle(backend: Backend, requests: Sequence[Request], ruled_out: Mapping[str, str]) -> str:
+    if reason := _limits(backend, requests) or ruled_out.get(backend.name):
+        return reason
+    return "; ".join(backend.missing()) if any(request.present for request in requests) else ""
+
+
 def select_backend(request: Request, name: str = "auto") -> tuple[Backend, list[str]]:
-    """The backend to run here and, if that is the torch fallback, why the device's own kernels lost."""
+    """The backend of that name, or the chosen one. If that is the torch fallback, also why the device's own lost."""
     if name != "auto" and name not in BACKENDS:
         raise ValueError(f"Unknown backend '{name}'. Available: {['auto', *BACKENDS]}")
     if reasons := request.format.why_not(request.key_dim, request.value_dim):
         raise ValueError("; ".join(reasons) + ".")
-    backend = BACKENDS[name] if name != "auto" else BACKENDS["cpu" if request.device_type == "cpu" else "triton"]
-    reasons = backend.why_not(request) or backend.missing()
-    if not reasons:
-        return backend, []
-    explanation = f"the {backend.name} backend cannot run {request.format.name} here: {'; '.join(reasons)}"
+    cannot = f"backend cannot run {request.format.name} here"
     if name != "auto":
-        raise ValueError(f"{explanation[0].upper()}{explanation[1:]}. Use backend='auto' or 'torch'.")
-    return BACKENDS["torch"], [explanation]
+        if obstacle := _obstacle(BACKENDS[name], [request], {}):
+            raise ValueError(f"The {name} {cannot}: {obstacle}. Use backend='auto' or 'torch'.")
+        return BACKENDS[name], []
+    choice = choose_backend([request])
+    lost = () if choice.fused else choice.passed_over
+    return choice.backend, [f"the {other} {cannot}: {choice.rejected[other]}" for other in lost]

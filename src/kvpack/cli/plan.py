@@ -90,7 +90,7 @@ def run(args: argparse.Namespace) -> None:
         report = plan.to_dict() | asdict(comparison) | {"command": command, "scope": SCOPE}
         print_json(report | {key: getattr(plan, key) + comparison.warnings for key in ("reasons", "warnings")})
     else:
-        _print_decision(plan, describe_devices(facts.situation.rig.devices), facts.engine.title, command)
+        _print_decision(plan, describe_devices(facts.deployment.rig.devices), facts.engine.title, command)
         _print_comparison(plan, comparison)
 
 

@@ -7,7 +7,7 @@ from functools import partial
 
 from kvpack.methods import CacheSpec, LayerFormat
 from kvpack.pages import EXACT_ROWS, PAGE_TOKENS, pages_for, sealed_tokens
-from kvpack.planning.engines.base import Situation
+from kvpack.planning.engines.base import Deployment
 from kvpack.planning.layers import LayerGeometry
 
 #: The rest of a device is left to activations and the runtime.
@@ -40,12 +40,12 @@ def head_bytes(layer: LayerGeometry, stored: LayerFormat, tokens: int, model_dty
 class Footprint:
     """One format's cache, as it is spread over the devices of one replica."""
 
-    def __init__(self, situation: Situation, spec: CacheSpec) -> None:
-        self.rig, self.model_dtype = situation.rig, situation.model_dtype
+    def __init__(self, deployment: Deployment, spec: CacheSpec) -> None:
+        self.rig, self.model_dtype = deployment.rig, deployment.model_dtype
         #: The KV heads on one device of each pipeline stage. With fewer heads than ranks, each rank holds a copy.
         self.stages: list[Counter[tuple[LayerGeometry, LayerFormat]]] = [Counter() for _ in range(self.rig.pipeline)]
-        for index, layer in situation.cached_layers:
-            stage = self.stages[index * self.rig.pipeline // len(situation.model.layers)]
+        for index, layer in deployment.cached_layers:
+            stage = self.stages[index * self.rig.pipeline // len(deployment.model.layers)]
             stage[layer, spec.for_layer(index)] += max(layer.kv_heads // self.rig.tensor, 1)
 
     def _sequence_bytes(self, stage: int, tokens: int) -> int:

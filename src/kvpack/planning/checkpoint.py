@@ -4,12 +4,19 @@ import os
 import re
 from collections.abc import Mapping
 from dataclasses import dataclass
-from typing import Any
+from typing import TYPE_CHECKING, Any, TypeAlias
 
 from kvpack.json_files import check_nesting, read_json_object
 from kvpack.planning import hub
 from kvpack.planning.section import Section
 from kvpack.text import one_line, quoted
+
+if TYPE_CHECKING:
+    from torch.nn import Module
+    from transformers import PreTrainedConfig
+
+#: A folder, a config file, a hub name, the contents of a config.json, a transformers config or a loaded model.
+ModelSource: TypeAlias = "str | os.PathLike[str] | Mapping[str, Any] | PreTrainedConfig | Module"
 
 CONFIG = "config.json"
 SIDECAR = "hf_quant_config.json"
@@ -32,13 +39,12 @@ def is_loaded(model: Any) -> bool:
     return hasattr(model, "config") and callable(getattr(model, "parameters", None))
 
 
-def read_checkpoint(model: Any, revision: str | None = None) -> Checkpoint:
-    """`model` is a folder, a config file, a hub name, a dict, a transformers config or a loaded model."""
+def read_checkpoint(model: ModelSource, revision: str | None = None) -> Checkpoint:
     if isinstance(model, str | bytes | os.PathLike):
         return _from_name(os.fsdecode(model), isinstance(model, str), revision)
     if isinstance(model, Mapping):
         return Checkpoint("", _checked(model))
-    config = getattr(model, "config", model)
+    config: Any = getattr(model, "config", model)
     if isinstance(config, type) or not (hasattr(config, "to_dict") or hasattr(config, "__dict__")):
         raise ValueError(f"The model must be a folder, a hub name, a config or a loaded model, not {quoted(model)}.")
     section = _checked(config.to_dict() if hasattr(config, "to_dict") else vars(config))

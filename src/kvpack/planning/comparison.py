@@ -40,10 +40,10 @@ class Comparison:
 
 def compare_formats(facts: Facts, plan: Plan, context: int | None, batch: int, memory: int | None) -> Comparison:
     """`memory` is the bytes of each device, in place of what the card is known to have."""
-    situation, rig = facts.situation, facts.situation.rig
+    deployment, rig = facts.deployment, facts.deployment.rig
     longest = _longest_context(facts)
     context = context or min(longest or DEFAULT_CONTEXT, DEFAULT_CONTEXT)
-    weights = measure_weights(facts.checkpoint, situation.model.layers, situation.saved_dtype, plan.model_dtype)
+    weights = measure_weights(facts.checkpoint, deployment.model.layers, deployment.saved_dtype, plan.model_dtype)
     sizes = _device_memory(facts, memory)
     shards, warnings, free = rig.tensor * rig.pipeline, [], None
     if sizes is not None:
@@ -57,11 +57,13 @@ def compare_formats(facts: Facts, plan: Plan, context: int | None, batch: int, m
     if longest and context > longest:
         warnings.append(f"The context of {context} tokens is longer than the {longest} that the config states.")
 
-    others = [(spec, route.backend) for spec, route in runnable_formats(facts.engine, situation) if spec != plan.spec]
+    others = [
+        (spec, launch.backend) for spec, launch in runnable_formats(facts.engine, deployment) if spec != plan.spec
+    ]
     values = context * batch * plan.bytes_per_token_16bit // 2
     rows = []
     for spec, backend in [(plan.spec, plan.backend), *others]:
-        footprint = Footprint(situation, spec)
+        footprint = Footprint(deployment, spec)
         total = footprint.total_bytes(context, batch)
         sequences = footprint.most_sequences(free, context) if free else None
         length = footprint.longest_context(free, batch) if free else None
@@ -69,7 +71,7 @@ def compare_formats(facts: Facts, plan: Plan, context: int | None, batch: int, m
             FormatRow(
                 spec.name,
                 backend,
-                bytes_per_token(situation.model.layers, spec),
+                bytes_per_token(deployment.model.layers, spec),
                 total,
                 round(8 * total / values, 2) if values else None,
                 fits=(sequences is None or sequences >= batch) if free else None,
@@ -89,7 +91,7 @@ def _longest_context(facts: Facts) -> int | None:
 
 
 def _device_memory(facts: Facts, memory: int | None) -> list[int] | None:
-    devices = facts.situation.rig.devices
+    devices = facts.deployment.rig.devices
     cpus = sum(device.vendor == "cpu" for device in devices)
     share = None
     if cpus and memory is None:

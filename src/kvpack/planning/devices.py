@@ -37,6 +37,10 @@ class Device:
         return {"sm_": "nvidia", "gfx": "amd"}.get(self.architecture[:3], self.architecture)
 
     @property
+    def torch_type(self) -> str:
+        return "cuda" if self.vendor in ("nvidia", "amd") else self.vendor
+
+    @property
     def capability(self) -> tuple[int, int] | None:
         """Only NVIDIA cards have one: AMD's numbers mean something else."""
         return divmod(int(self.architecture[3:]), 10) if self.vendor == "nvidia" else None

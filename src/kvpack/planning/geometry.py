@@ -3,6 +3,8 @@
 from dataclasses import dataclass
 from typing import Any
 
+from kvpack.methods.plan_file import CacheShape
+from kvpack.planning.checkpoint import ModelSource, read_checkpoint
 from kvpack.planning.layer_kinds import check_layer_limit, layer_kinds, unknown_shape
 from kvpack.planning.layers import LayerGeometry, LayerKind
 from kvpack.planning.section import Section
@@ -32,6 +34,15 @@ class ModelGeometry:
     #: The tokens of an image attend to each other in both directions.
     image_prefix: bool
     notes: tuple[str, ...]
+
+    @property
+    def cache_shapes(self) -> tuple[CacheShape, ...]:
+        return tuple(layer.shape for layer in self.layers)
+
+
+def geometry_of(model: ModelSource, revision: str | None = None) -> ModelGeometry:
+    """What each layer of a model stores, whatever the devices and the format."""
+    return read_geometry(read_checkpoint(model, revision).config)
 
 
 def read_geometry(config: Section) -> ModelGeometry:

@@ -23,12 +23,12 @@ _CPU_FLAGS = {
 def loading_dtype(model: Any, device: Device) -> str:
     """The plan's dtype for that device, unless this machine's processor would have to emulate it."""
     facts = gather(model, [device], "kvpack", (None, None, None), (), None, None)
-    planned, saved = facts.situation.model_dtype, facts.situation.saved_dtype
+    planned, saved = facts.deployment.model_dtype, facts.deployment.saved_dtype
     if saved not in (None, planned):
         logger.info("Running in %s on %s, not in the checkpoint's %s. --dtype overrides this.", planned, device, saved)
     if device.vendor != "cpu" or planned not in _CPU_FLAGS or _CPU_FLAGS[planned] & _cpu_flags():
         return planned
-    weights = measure_weights(facts.checkpoint, facts.situation.model.layers, saved, "float32")
+    weights = measure_weights(facts.checkpoint, facts.deployment.model.layers, saved, "float32")
     if weights is None or weights.size > MEMORY_SHARE * psutil.virtual_memory().available:
         logger.warning(
             f"Running in {planned}, which is slow on this processor, because float32 may not fit in memory. "

@@ -1,28 +1,38 @@
 """Gathers the facts once, has the policy decide, and freezes the outcome."""
 
+from __future__ import annotations
+
+import os
 import re
 from collections.abc import Iterable
 from dataclasses import dataclass
 from pathlib import Path
-from typing import Any
+from typing import TYPE_CHECKING, Any, TypeAlias
 
 from kvpack.backends import isa
-from kvpack.backends.selection import BACKENDS
-from kvpack.methods import CacheSpec, is_auto
+from kvpack.methods import CacheSpec, LayerFormat, is_auto
 from kvpack.methods.spellings import normalized
 from kvpack.notices import logger
 from kvpack.planning.capacity import bytes_per_token
-from kvpack.planning.checkpoint import Checkpoint, is_loaded, read_checkpoint
+from kvpack.planning.checkpoint import Checkpoint, ModelSource, is_loaded, read_checkpoint
+from kvpack.planning.devices import Device
 from kvpack.planning.directive import read_directive
 from kvpack.planning.dtypes import checkpoint_dtype, running_dtype
 from kvpack.planning.engines import ENGINES
-from kvpack.planning.engines.base import Engine, Situation
+from kvpack.planning.engines.base import Deployment, Engine
 from kvpack.planning.geometry import read_geometry
 from kvpack.planning.policy import decide
 from kvpack.planning.remarks import backend_reason, quality_warnings, scale_notes
 from kvpack.planning.result import CheckpointFacts, LayerPlan, Plan
 from kvpack.planning.rig import assemble_rig
 from kvpack.text import quoted
+
+if TYPE_CHECKING:
+    import torch
+
+Devices: TypeAlias = "str | Device | torch.device | Iterable[str | Device | torch.device]"
+#: "auto", a format, formats by side or layer, or the path of a plan file.
+CacheDtype: TypeAlias = "str | os.PathLike[str] | CacheSpec | LayerFormat | torch.dtype"
 
 #: What `without` may name, by normalized spelling.
 LIBRARIES = {
@@ -38,21 +48,21 @@ LIBRARIES = {
 class Facts:
     engine: Engine
     checkpoint: Checkpoint
-    situation: Situation
+    deployment: Deployment
     notes: list[str]
 
 
 def plan(
-    model: Any,
-    devices: Any = None,
-    kv_cache_dtype: Any = "auto",
+    model: ModelSource,
+    devices: Devices | None = None,
+    kv_cache_dtype: CacheDtype | None = "auto",
     engine: str = "kvpack",
     *,
     tensor_parallel_size: int | None = None,
     pipeline_parallel_size: int | None = None,
     data_parallel_size: int | None = None,
     without: str | Iterable[str] | None = (),
-    dtype: Any = None,
+    dtype: str | torch.dtype | None = None,
     revision: str | None = None,
     log: bool = True,
 ) -> Plan:
@@ -69,7 +79,11 @@ def plan(
 
 
 def is_kv_cache_dtype_supported(
-    name: Any, model: Any = None, devices: Any = None, engine: str = "kvpack", **options: Any
+    name: CacheDtype | None,
+    model: ModelSource | None = None,
+    devices: Devices | None = None,
+    engine: str = "kvpack",
+    **options: Any,
 ) -> bool:
     """True exactly when `plan` succeeds with these arguments. Without a model, a plain Llama stands in."""
     try:
@@ -109,11 +123,11 @@ def gather(
 
     instruction_set = None
     if any(device.vendor == "cpu" for device in rig.devices):
-        instruction_set = "portable" if BACKENDS["cpu"].missing() else isa.instruction_set()
+        instruction_set = isa.instruction_set()
     has_amx = instruction_set is not None and engine.name == "sglang" and _has_amx()
-    situation = Situation(geometry, directive, rig, saved, model_dtype, frozenset(absent), instruction_set, has_amx)
+    deployment = Deployment(geometry, directive, rig, saved, model_dtype, frozenset(absent), instruction_set, has_amx)
     return Facts(
-        engine, checkpoint, situation, [*directive.notes, *checkpoint.notes, *rig.notes, *notes, *geometry.notes]
+        engine, checkpoint, deployment, [*directive.notes, *checkpoint.notes, *rig.notes, *notes, *geometry.notes]
     )
 
 
@@ -133,10 +147,10 @@ def _has_amx() -> bool:
 
 
 def conclude(facts: Facts, request: CacheSpec | None, log: bool) -> Plan:
-    engine, checkpoint, situation = facts.engine, facts.checkpoint, facts.situation
-    decision = decide(engine, situation, request)
-    spec, route, directive, rig = decision.spec, decision.route, situation.directive, situation.rig
-    warnings = list(dict.fromkeys([*rig.warnings, *route.warnings, *quality_warnings(engine, situation, spec)]))
+    engine, checkpoint, deployment = facts.engine, facts.checkpoint, facts.deployment
+    decision = decide(engine, deployment, request)
+    spec, launch, directive, rig = decision.spec, decision.launch, deployment.directive, deployment.rig
+    warnings = list(dict.fromkeys([*rig.warnings, *launch.warnings, *quality_warnings(engine, deployment, spec)]))
     if log:
         if decision.ignored:
             logger.info("%s", decision.reason)
@@ -144,30 +158,30 @@ def conclude(facts: Facts, request: CacheSpec | None, log: bool) -> Plan:
             logger.warning("%s", warning)
     reasons = [
         decision.reason,
-        backend_reason(engine, situation, decision),
+        backend_reason(engine, deployment, decision),
         *facts.notes,
-        *route.notes,
-        *scale_notes(situation, spec),
+        *launch.notes,
+        *scale_notes(deployment, spec),
     ]
 
     layers = []
-    for index, layer in enumerate(situation.model.layers):
-        backend = route.layer_backends.get((layer, spec.for_layer(index)), route.backend) if layer.cached else None
-        layers.append(LayerPlan(index, layer, spec.for_layer(index) if backend else None, backend))
+    for index, layer in enumerate(deployment.model.layers):
+        backend = launch.layer_backends.get((layer, spec.for_layer(index)), launch.backend) if layer.cached else None
+        layers.append(LayerPlan(index, layer, spec.for_layer(index) if backend else None, backend, backend))
     return Plan(
         kv_cache_dtype=spec.name,
         checkpoint_directive=None if directive.unknown else directive.name,
         cache_dtype_from_checkpoint=decision.from_checkpoint,
-        backend=route.backend,
-        bytes_per_token=bytes_per_token(situation.model.layers, spec),
-        bytes_per_token_16bit=int(bytes_per_token(situation.model.layers, CacheSpec.parse("float16"))),
+        backend=launch.backend,
+        bytes_per_token=bytes_per_token(deployment.model.layers, spec),
+        bytes_per_token_16bit=int(bytes_per_token(deployment.model.layers, CacheSpec.parse("float16"))),
         reasons=list(dict.fromkeys(reasons + warnings)),
-        rejected=decision.rejected | route.rejected,
-        engine_args=route.args,
+        rejected=decision.rejected | launch.rejected,
+        engine_args=launch.args,
         warnings=warnings,
         engine=engine.name,
         engine_version=engine.version,
-        model_dtype=situation.model_dtype,
+        model_dtype=deployment.model_dtype,
         devices=[str(device) for device in rig.devices],
         tensor_parallel_size=rig.tensor,
         pipeline_parallel_size=rig.pipeline,
@@ -179,7 +193,7 @@ def conclude(facts: Facts, request: CacheSpec | None, log: bool) -> Plan:
             checkpoint.folder,
             checkpoint.hub_name,
             checkpoint.revision,
-            situation.model.model_type,
+            deployment.model.model_type,
             directive.producer,
             directive.declares_scales,
             directive.per_head_scales,

@@ -9,6 +9,14 @@ from kvpack.methods import CacheSpec, LayerFormat
 from kvpack.methods.plan_file import CacheShape, plan_file_fields
 from kvpack.planning.layers import LayerGeometry
 
+#: Programs and plan files rely on these, so a new field of `Plan` is not one of them until it is named here.
+_JSON_KEYS = (
+    *("kv_cache_dtype", "checkpoint_directive", "cache_dtype_from_checkpoint", "backend"),
+    *("bytes_per_token", "bytes_per_token_16bit", "reasons", "rejected", "engine_args", "warnings"),
+    *("engine", "engine_version", "model_dtype", "devices"),
+    *("tensor_parallel_size", "pipeline_parallel_size", "data_parallel_size"),
+)
+
 
 @dataclass(frozen=True)
 class LayerPlan:
@@ -16,7 +24,10 @@ class LayerPlan:
     geometry: LayerGeometry
     #: None if the layer stores no keys and values, or if it stays on the framework's own cache.
     format: LayerFormat | None
+    #: The backend that attends: "torch" also where the model's own attention reads the layer dequantized.
     backend: str | None
+    #: The backend that encodes and holds the layer's pages.
+    storage_backend: str | None = None
 
 
 @dataclass(frozen=True)
@@ -67,5 +78,5 @@ class Plan:
 
     def to_dict(self) -> dict[str, Any]:
         """What `kvpack plan --json` prints. Saved as JSON, it is a plan file."""
-        plain = {key: value for key, value in vars(self).items() if key not in ("spec", "layers", "checkpoint")}
-        return plain | {"model": self.checkpoint.name} | plan_file_fields(self.kv_cache_dtype, self.cache_shapes)
+        report = {key: getattr(self, key) for key in _JSON_KEYS} | {"model": self.checkpoint.name}
+        return report | plan_file_fields(self.kv_cache_dtype, self.cache_shapes)

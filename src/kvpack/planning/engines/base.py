@@ -5,6 +5,7 @@ from collections.abc import Callable, Container, Iterable
 from dataclasses import dataclass, field
 from functools import cached_property
 
+from kvpack.backends.selection import Choice, Request, choose_backend
 from kvpack.methods import CacheSpec, LayerFormat
 from kvpack.planning.devices import Device
 from kvpack.planning.directive import Directive
@@ -14,8 +15,8 @@ from kvpack.planning.rig import Rig
 
 
 @dataclass(frozen=True)
-class Situation:
-    """All the facts. Deciding reads nothing else."""
+class Deployment:
+    """A model on some devices. Deciding reads nothing else."""
 
     model: ModelGeometry
     directive: Directive
@@ -36,9 +37,19 @@ class Situation:
         """Each different pair of a layer and its format."""
         return list(dict.fromkeys((layer, spec.for_layer(index)) for index, layer in self.cached_layers))
 
+    def kvpack_backend(self, layer: LayerGeometry, stored: LayerFormat) -> Choice:
+        """Which of kvpack's own backends runs this layer on all the devices."""
+        requests = [
+            Request(stored, layer.key_dim, layer.value_dim, one.torch_type, one.capability, one.gfx, one.present)
+            for one in self.rig.kinds
+        ]
+        return choose_backend(requests, {name: f"{name} is not installed" for name in self.without})
+
 
 @dataclass
-class Route:
+class Launch:
+    """How an engine is started with one format: its backend and its flags."""
+
     backend: str
     args: list[str]
     rejected: dict[str, str] = field(default_factory=dict)
@@ -60,7 +71,7 @@ class Engine(ABC):
     serves = True
 
     @abstractmethod
-    def route(self, situation: Situation, spec: CacheSpec) -> Route:
+    def launch_for(self, deployment: Deployment, spec: CacheSpec) -> Launch:
         """Raises `Unsupported`."""
 
     @abstractmethod
@@ -69,20 +80,20 @@ class Engine(ABC):
     def missing_libraries(self) -> set[str]:
         return set()
 
-    def why_not_directive(self, situation: Situation) -> str | None:
+    def why_not_directive(self, deployment: Deployment) -> str | None:
         """Why the engine would not do what the checkpoint means, even though it has the format."""
         return None
 
 
 @dataclass(frozen=True)
-class Case:
+class LayerCase:
     """One kind of layer on one kind of device. A backend's rule returns why it cannot serve that, or None."""
 
     device: Device
     layer: LayerGeometry
     #: The stored format, or None for an unquantized cache.
     format: str | None
-    situation: Situation
+    deployment: Deployment
 
     @property
     def sm(self) -> int:
@@ -90,34 +101,34 @@ class Case:
         return int(self.device.architecture[3:]) if self.device.capability else 0
 
 
-Rule = Callable[[Case], str | None]
+Rule = Callable[[LayerCase], str | None]
 
 
 def first_failure(*checks: tuple[object, str]) -> str | None:
     return next((reason for failed, reason in checks if failed), None)
 
 
-def basics(case: Case, formats: tuple[str, ...], library: str = "", float32: bool = False) -> str | None:
+def basics(case: LayerCase, formats: tuple[str, ...], library: str = "", float32: bool = False) -> str | None:
     return first_failure(
-        (library in case.situation.without, f"{library} is not installed"),
+        (library in case.deployment.without, f"{library} is not installed"),
         (case.format not in (None, *formats), f"it cannot read {case.format}"),
-        (case.situation.model_dtype == "float32" and not float32, "it cannot run a float32 model"),
+        (case.deployment.model_dtype == "float32" and not float32, "it cannot run a float32 model"),
     )
 
 
-def head_size(case: Case, sizes: tuple[int, ...]) -> tuple[object, str]:
+def head_size(case: LayerCase, sizes: tuple[int, ...]) -> tuple[object, str]:
     return case.layer.key_dim not in sizes, f"it needs a head size in {list(sizes)}, not {case.layer.key_dim}"
 
 
-def cases_of(situation: Situation, spec: CacheSpec) -> list[Case]:
+def cases_of(deployment: Deployment, spec: CacheSpec) -> list[LayerCase]:
     return [
-        Case(device, layer, stored.name if stored.quantized else None, situation)
-        for device in situation.rig.kinds
-        for layer, stored in situation.stored(spec)
+        LayerCase(device, layer, stored.name if stored.quantized else None, deployment)
+        for device in deployment.rig.kinds
+        for layer, stored in deployment.stored(spec)
     ]
 
 
-def first_backend(candidates: Iterable[tuple[str, Rule]], cases: list[Case]) -> tuple[str, dict[str, str]]:
+def first_backend(candidates: Iterable[tuple[str, Rule]], cases: list[LayerCase]) -> tuple[str, dict[str, str]]:
     """The first backend that serves every layer on every device, and why each other one lost."""
     verdicts = {name: next(filter(None, map(rule, cases)), None) for name, rule in candidates}
     winner = next((name for name, reason in verdicts.items() if reason is None), None)
@@ -136,26 +147,26 @@ def single_vendor(engine: Engine, rig: Rig) -> str:
     return vendors[0]
 
 
-def check_formats(engine: Engine, situation: Situation, stored: list[LayerFormat], known: Container[str]) -> None:
+def check_formats(engine: Engine, deployment: Deployment, stored: list[LayerFormat], known: Container[str]) -> None:
     """The servers keep keys and values alike, and do not convert between unquantized types."""
-    old = next((device for device in situation.rig.devices if device.before_ampere), None)
+    old = next((device for device in deployment.rig.devices if device.before_ampere), None)
     for entry in stored:
         if foreign := next((method.name for method in (entry.keys, entry.values) if method.name not in known), None):
             raise Unsupported(f"{engine.title} has no format with the numerics of {foreign}")
         if entry.keys.name != entry.values.name:
             raise Unsupported(f"{engine.title} stores keys and values in one format")
-        if old and "bfloat16" in (entry.name, situation.model_dtype):
+        if old and "bfloat16" in (entry.name, deployment.model_dtype):
             raise Unsupported(f"bfloat16 needs sm_80 or newer, and {old} is older")
-        if not entry.quantized and entry.name != situation.model_dtype:
+        if not entry.quantized and entry.name != deployment.model_dtype:
             raise Unsupported(
-                f"an unquantized cache must have the dtype that the model runs in, which is {situation.model_dtype} "
+                f"an unquantized cache must have the dtype that the model runs in, which is {deployment.model_dtype} "
                 f"unless you pass --dtype {entry.name}"
             )
 
 
-def common_args(situation: Situation, parallel_flags: tuple[str, str, str]) -> list[str]:
-    rig = situation.rig
-    args = ["--dtype", situation.model_dtype] if situation.model_dtype != situation.saved_dtype else []
+def common_args(deployment: Deployment, parallel_flags: tuple[str, str, str]) -> list[str]:
+    rig = deployment.rig
+    args = ["--dtype", deployment.model_dtype] if deployment.model_dtype != deployment.saved_dtype else []
     for flag, size in zip(parallel_flags, (rig.tensor, rig.pipeline, rig.data), strict=True):
         args += [flag, str(size)] if size > 1 else []
     return args

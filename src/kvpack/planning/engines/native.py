@@ -4,11 +4,10 @@ from collections import Counter
 from collections.abc import Iterable
 
 import kvpack
-from kvpack.backends.selection import BACKENDS, Request
 from kvpack.methods import CacheSpec, KVCacheQuantMethodBase, LayerFormat
 from kvpack.methods.spec import layer_ranges
 from kvpack.planning.devices import Device
-from kvpack.planning.engines.base import Engine, Route, Situation, Unsupported
+from kvpack.planning.engines.base import Deployment, Engine, Launch, Unsupported
 from kvpack.planning.layers import LayerGeometry
 
 #: The backend of a plan in which no layer is ours.
@@ -25,23 +24,23 @@ class Kvpack(Engine):
     def command(self, model: str, args: list[str]) -> list[str]:
         return ["kvpack", "generate", model, *args, "--prompt", "Hello"]
 
-    def route(self, situation: Situation, spec: CacheSpec) -> Route:
-        route = Route(STOCK, ["--kv-cache-dtype", spec.name, "--dtype", situation.model_dtype])
-        for layer, stored in situation.stored(spec):
+    def launch_for(self, deployment: Deployment, spec: CacheSpec) -> Launch:
+        launch = Launch(STOCK, ["--kv-cache-dtype", spec.name, "--dtype", deployment.model_dtype])
+        for layer, stored in deployment.stored(spec):
             _check_codec(stored)
             if not (reasons := stored.why_not(layer.key_dim, layer.value_dim)):
-                route.layer_backends[layer, stored] = _choose_backend(situation, layer, stored, route)
-            elif stored.name == situation.model_dtype:
-                route.layer_backends[layer, stored] = None
-                indices = ", ".join(layer_ranges(i for i, other in situation.cached_layers if other == layer))
-                route.notes.append(f"Layers {indices} stay on the stock transformers cache: {'; '.join(reasons)}.")
+                launch.layer_backends[layer, stored] = _choose_backend(deployment, layer, stored, launch)
+            elif stored.name == deployment.model_dtype:
+                launch.layer_backends[layer, stored] = None
+                indices = ", ".join(layer_ranges(i for i, other in deployment.cached_layers if other == layer))
+                launch.notes.append(f"Layers {indices} stay on the stock transformers cache: {'; '.join(reasons)}.")
             else:
                 raise Unsupported("; ".join(reasons))
-        used = Counter(route.layer_backends[layer, spec.for_layer(i)] for i, layer in situation.cached_layers)
-        route.backend = next((name for name, _ in used.most_common() if name), STOCK)
-        route.rejected = {name: reason for name, reason in route.rejected.items() if name not in used}
-        _describe_speed(situation, spec, route)
-        return route
+        used = Counter(launch.layer_backends[layer, spec.for_layer(i)] for i, layer in deployment.cached_layers)
+        launch.backend = next((name for name, _ in used.most_common() if name), STOCK)
+        launch.rejected = {name: reason for name, reason in launch.rejected.items() if name not in used}
+        _describe_speed(deployment, spec, launch)
+        return launch
 
 
 def _check_codec(stored: LayerFormat) -> None:
@@ -51,35 +50,16 @@ def _check_codec(stored: LayerFormat) -> None:
                 raise Unsupported(f"the method {method.name} does not define {name}()")
 
 
-def _choose_backend(situation: Situation, layer: LayerGeometry, stored: LayerFormat, route: Route) -> str:
-    """As `select_backend` does, but for every device at once."""
-    devices = situation.rig.kinds
-    own = "cpu" if all(device.vendor == "cpu" for device in devices) else "triton"
-    verdicts = {
-        name: "; ".join(
-            dict.fromkeys(why for device in devices for why in _why_not(name, device, layer, stored, situation))
+def _choose_backend(deployment: Deployment, layer: LayerGeometry, stored: LayerFormat, launch: Launch) -> str:
+    choice = deployment.kvpack_backend(layer, stored)
+    launch.rejected |= choice.rejected
+    if not choice.fused:
+        last = choice.passed_over[-1]
+        launch.warnings.append(
+            f"The {last} backend cannot run {stored.name} here ({choice.rejected[last]}), "
+            "so it runs on the slow torch backend."
         )
-        for name in BACKENDS
-    }
-    winner = "torch" if verdicts[own] else own
-    route.rejected |= {name: why or f"it is slower than {winner}" for name, why in verdicts.items() if name != winner}
-    if verdicts[own]:
-        route.warnings.append(
-            f"The {own} backend cannot run {stored.name} here ({verdicts[own]}), so it runs on the slow torch backend."
-        )
-    return winner
-
-
-def _why_not(name: str, device: Device, layer: LayerGeometry, stored: LayerFormat, situation: Situation) -> list[str]:
-    device_type = "cuda" if device.vendor in ("nvidia", "amd") else device.vendor
-    backend = BACKENDS[name]
-    request = Request(stored, layer.key_dim, layer.value_dim, device_type, device.capability, device.gfx)
-    if reasons := backend.why_not(request):
-        return reasons
-    if name in situation.without:
-        return [f"{name} is not installed"]
-    # A card that was only named is on another machine, and what is installed here says nothing about that one.
-    return backend.missing() if device.present and name != "torch" else []
+    return choice.backend.name
 
 
 def _describe_checks(devices: Iterable[Device]) -> str:
@@ -90,19 +70,19 @@ def _describe_checks(devices: Iterable[Device]) -> str:
     return f"The triton kernels were {compiled} and interpreted, but never run on a GPU, so no speed is claimed."
 
 
-def _describe_speed(situation: Situation, spec: CacheSpec, route: Route) -> None:
-    used = set(route.layer_backends.values())
-    quantized = [layer for layer, stored in situation.stored(spec) if stored.quantized]
+def _describe_speed(deployment: Deployment, spec: CacheSpec, launch: Launch) -> None:
+    used = set(launch.layer_backends.values())
+    quantized = [layer for layer, stored in deployment.stored(spec) if stored.quantized]
     if "triton" in used:
-        route.notes.append(_describe_checks(situation.rig.kinds))
-        old = next((device for device in situation.rig.kinds if device.before_ampere), None)
+        launch.notes.append(_describe_checks(deployment.rig.kinds))
+        old = next((device for device in deployment.rig.kinds if device.before_ampere), None)
         if old and quantized:
-            route.warnings.append(
+            launch.warnings.append(
                 f"On {old} Triton uses no tensor cores: the kernels save memory and may be slower than 16 bits."
             )
-    if "cpu" in used and situation.instruction_set == "portable" and quantized:
-        route.warnings.append("This CPU has no vector kernels: a quantized cache saves memory but is slow here.")
+    if "cpu" in used and deployment.instruction_set == "portable" and quantized:
+        launch.warnings.append("This CPU has no vector kernels: a quantized cache saves memory but is slow here.")
     elif "cpu" in used:
-        route.notes.append(f"The CPU kernels use the {situation.instruction_set} instruction set.")
+        launch.notes.append(f"The CPU kernels use the {deployment.instruction_set} instruction set.")
     if any(layer.latent for layer in quantized):
-        route.warnings.append("Latent attention (MLA) is dequantized at every step: that saves memory, but is slow.")
+        launch.warnings.append("Latent attention (MLA) is dequantized at every step: that saves memory, but is slow.")

@@ -2,7 +2,7 @@
 
 from kvpack.methods import CacheSpec
 from kvpack.planning.engines import base
-from kvpack.planning.engines.base import Case, Engine, Route, Rule, Situation, Unsupported
+from kvpack.planning.engines.base import Deployment, Engine, Launch, LayerCase, Rule, Unsupported
 from kvpack.planning.engines.vllm_backends import AITER_ARCHITECTURES, FP8
 
 SPELLINGS = {
@@ -14,27 +14,27 @@ SPELLINGS = {
 _PARALLEL_FLAGS = ("--tp-size", "--pp-size", "--dp-size")
 
 
-def fa3(case: Case) -> str | None:
+def fa3(case: LayerCase) -> str | None:
     return base.basics(case, ("fp8_e4m3",), "flash-attn") or base.first_failure(
         (case.sm // 10 != 9, f"it is chosen only on sm_90, not on {case.device}"),
         (not case.layer.latent and case.layer.key_dim > 256, f"it has no head size {case.layer.key_dim}"),
     )
 
 
-def fa4(case: Case) -> str | None:
+def fa4(case: LayerCase) -> str | None:
     return base.basics(case, (), "flash-attn") or base.first_failure(
         (case.layer.key_dim > 128 or case.layer.key_dim % 8, f"it has no head size {case.layer.key_dim}")
     )
 
 
-def trtllm_mha(case: Case) -> str | None:
+def trtllm_mha(case: LayerCase) -> str | None:
     majors = (10, 12) if case.format == "nvfp4" else (10,)
     return base.basics(case, ("fp8_e4m3", "nvfp4", "fp4_mx_block16"), "flashinfer") or base.first_failure(
         (case.sm // 10 not in majors, f"it does not run on {case.device}"), base.head_size(case, (64, 128, 256))
     )
 
 
-def flashinfer(case: Case) -> str | None:
+def flashinfer(case: LayerCase) -> str | None:
     return base.basics(case, FP8, "flashinfer") or base.first_failure(
         (case.sm < 75, f"it needs sm_75 or newer, not {case.device}"),
         (case.layer.sinks, "it has no attention sinks"),
@@ -42,30 +42,30 @@ def flashinfer(case: Case) -> str | None:
     )
 
 
-def aiter(case: Case) -> str | None:
-    heads = case.layer.query_heads // case.situation.rig.tensor
+def aiter(case: LayerCase) -> str | None:
+    heads = case.layer.query_heads // case.deployment.rig.tensor
     return base.basics(case, ("fp8_e4m3",), "aiter") or base.first_failure(
         (case.device.architecture not in AITER_ARCHITECTURES, f"AITER does not run on {case.device}"),
         (case.layer.latent and heads not in (16, 128), f"its MLA needs 16 or 128 heads on a device, not {heads}"),
     )
 
 
-def triton(case: Case) -> str | None:
+def triton(case: LayerCase) -> str | None:
     return base.basics(case, (*FP8, "fp4_mx_block16"), "triton", float32=True) or base.first_failure(
         (case.format == "fp8_e4m3" and 0 < case.sm < 89, f"its fp8_e4m3 needs sm_89 or newer, not {case.device}")
     )
 
 
-def intel_amx(case: Case) -> str | None:
-    usable = case.situation.has_amx and case.situation.instruction_set == "avx512"
+def intel_amx(case: LayerCase) -> str | None:
+    usable = case.deployment.has_amx and case.deployment.instruction_set == "avx512"
     return base.basics(case, ("fp8_e4m3",)) or (None if usable else "it needs AMX, which this CPU lacks")
 
 
-def torch_native(case: Case) -> str | None:
+def torch_native(case: LayerCase) -> str | None:
     return base.basics(case, ("fp4_mx_block16",), float32=True)
 
 
-def _candidates(vendor: str, cases: list[Case]) -> list[Rule]:
+def _candidates(vendor: str, cases: list[LayerCase]) -> list[Rule]:
     majors = {case.sm // 10 for case in cases}
     if vendor != "nvidia":
         return [aiter, triton] if vendor == "amd" else [intel_amx, torch_native]
@@ -84,44 +84,44 @@ class Sglang(Engine):
     def command(self, model: str, args: list[str]) -> list[str]:
         return ["python", "-m", "sglang.launch_server", "--model-path", model, *args]
 
-    def why_not_directive(self, situation: Situation) -> str | None:
-        return "SGLang does not load scales for each head" if situation.directive.per_head_scales else None
+    def why_not_directive(self, deployment: Deployment) -> str | None:
+        return "SGLang does not load scales for each head" if deployment.directive.per_head_scales else None
 
-    def route(self, situation: Situation, spec: CacheSpec) -> Route:
-        vendor = base.single_vendor(self, situation.rig)
-        stored = list(dict.fromkeys(entry for _, entry in situation.stored(spec))) or [spec.default]
-        base.check_formats(self, situation, stored, SPELLINGS)
+    def launch_for(self, deployment: Deployment, spec: CacheSpec) -> Launch:
+        vendor = base.single_vendor(self, deployment.rig)
+        stored = list(dict.fromkeys(entry for _, entry in deployment.stored(spec))) or [spec.default]
+        base.check_formats(self, deployment, stored, SPELLINGS)
         if len(stored) > 1:
             raise Unsupported("SGLang stores every layer in one format")
         name = stored[0].name
-        _check_format(situation, name)
+        _check_format(deployment, name)
 
-        cases = base.cases_of(situation, spec)
+        cases = base.cases_of(deployment, spec)
         backend, rejected = base.first_backend([(rule.__name__, rule) for rule in _candidates(vendor, cases)], cases)
-        route = Route(backend, ["--kv-cache-dtype", SPELLINGS[name]], rejected)
-        if situation.model.sparse:
-            route.backend, route.rejected = "auto", {}
-            route.warnings.append("SGLang picks its own backend for sparse attention, and its limits are not checked.")
+        launch = Launch(backend, ["--kv-cache-dtype", SPELLINGS[name]], rejected)
+        if deployment.model.sparse:
+            launch.backend, launch.rejected = "auto", {}
+            launch.warnings.append("SGLang picks its own backend for sparse attention, and its limits are not checked.")
         elif name == "nvfp4" and any(case.sm // 10 == 12 for case in cases):
-            route.args += ["--prefill-attention-backend", "flashinfer", "--decode-attention-backend", backend]
-            route.notes.append("Prompts run on flashinfer, which reads nvfp4 through an FP8 workspace.")
+            launch.args += ["--prefill-attention-backend", "flashinfer", "--decode-attention-backend", backend]
+            launch.notes.append("Prompts run on flashinfer, which reads nvfp4 through an FP8 workspace.")
         elif cases:
-            route.args += ["--attention-backend", backend]
-        route.args += ["--device", "cpu"] if vendor == "cpu" else []
-        route.args += base.common_args(situation, _PARALLEL_FLAGS)
-        _add_cautions(situation, name, route)
-        return route
+            launch.args += ["--attention-backend", backend]
+        launch.args += ["--device", "cpu"] if vendor == "cpu" else []
+        launch.args += base.common_args(deployment, _PARALLEL_FLAGS)
+        _add_cautions(deployment, name, launch)
+        return launch
 
 
-def _check_format(situation: Situation, name: str) -> None:
-    directive = situation.directive
+def _check_format(deployment: Deployment, name: str) -> None:
+    directive = deployment.directive
     static_fp8 = directive.spec is not None and directive.name == "fp8_e4m3" and directive.declares_scales
     if SPELLINGS[name] == "auto" and static_fp8 and not directive.per_head_scales and directive.producer != "quark":
         raise Unsupported(
             f"SGLang has no name for {name}, and with 'auto' it would follow the checkpoint's fp8_e4m3 directive; "
             f"remove the directive from {directive.file}, or use another engine"
         )
-    for device in situation.rig.kinds:
+    for device in deployment.rig.kinds:
         if (device.capability or (7, 0)) < (7, 0):
             raise Unsupported(f"SGLang's kernels need sm_70 or newer, not {device}")
         if name == "nvfp4" and (device.capability or (0, 0))[0] not in (10, 12):
@@ -131,21 +131,21 @@ def _check_format(situation: Situation, name: str) -> None:
             raise Unsupported(f"on {device} SGLang {outcome}")
 
 
-def _add_cautions(situation: Situation, name: str, route: Route) -> None:
-    for device in situation.rig.kinds:
+def _add_cautions(deployment: Deployment, name: str, launch: Launch) -> None:
+    for device in deployment.rig.kinds:
         if (device.capability or (7, 5)) < (7, 5):
-            route.warnings.append(f"SGLang's published wheels refuse {device}: below sm_75 it needs a patched build.")
+            launch.warnings.append(f"SGLang's published wheels refuse {device}: below sm_75 it needs a patched build.")
         if device.vendor == "amd" and device.architecture not in AITER_ARCHITECTURES:
-            route.warnings.append(f"SGLang's published wheels have no kernels for {device}: build it from source.")
-        if device.before_ampere and route.backend == "triton":
-            route.warnings.append(f"The triton backend is slow on {device}, where Triton uses no tensor cores.")
+            launch.warnings.append(f"SGLang's published wheels have no kernels for {device}: build it from source.")
+        if device.before_ampere and launch.backend == "triton":
+            launch.warnings.append(f"The triton backend is slow on {device}, where Triton uses no tensor cores.")
         if name == "fp8_e4m3" and device.architecture == "gfx942":
-            route.notes.append("On gfx942 SGLang stores the e4m3fnuz variant of FP8, and doubles the loaded scales.")
+            launch.notes.append("On gfx942 SGLang stores the e4m3fnuz variant of FP8, and doubles the loaded scales.")
     if name == "fp4_mx_block16":
-        route.warnings.append(
+        launch.warnings.append(
             "SGLang expands fp4_mx_block16 to bfloat16 before attention: it saves memory, but is slow."
         )
-    if name == "nvfp4" and situation.directive.producer == "modelopt" and situation.directive.declares_scales:
-        route.notes.append("On sm_100 SGLang multiplies the checkpoint's nvfp4 scales by 6, and vLLM does not.")
-    if route.backend == "torch_native":
-        route.warnings.append("torch_native is SGLang's last resort, and is slow.")
+    if name == "nvfp4" and deployment.directive.producer == "modelopt" and deployment.directive.declares_scales:
+        launch.notes.append("On sm_100 SGLang multiplies the checkpoint's nvfp4 scales by 6, and vLLM does not.")
+    if launch.backend == "torch_native":
+        launch.warnings.append("torch_native is SGLang's last resort, and is slow.")

@@ -5,9 +5,9 @@ from importlib.util import find_spec
 
 from kvpack.methods import CacheSpec
 from kvpack.planning.engines import base
-from kvpack.planning.engines.base import Case, Engine, Route, Situation, Unsupported
+from kvpack.planning.engines.base import Deployment, Engine, Launch, LayerCase, Unsupported
 from kvpack.planning.engines.vllm_backends import FP8, candidates
-from kvpack.planning.engines.vllm_pack import PACK_FORMATS, pack_route
+from kvpack.planning.engines.vllm_pack import PACK_FORMATS, pack_launch
 
 SPELLINGS = {
     **{name: name for name in ("float16", "bfloat16", *FP8, "nvfp4", *PACK_FORMATS)},
@@ -38,42 +38,42 @@ class Vllm(Engine):
         lacks_it = _installed("vllm", "vllm") and not _installed("flashinfer", "flashinfer-python")
         return {"flashinfer"} if lacks_it else set()
 
-    def route(self, situation: Situation, spec: CacheSpec) -> Route:
-        vendor = base.single_vendor(self, situation.rig)
-        stored = list(dict.fromkeys(entry for _, entry in situation.stored(spec))) or [spec.default]
-        base.check_formats(self, situation, stored, SPELLINGS)
+    def launch_for(self, deployment: Deployment, spec: CacheSpec) -> Launch:
+        vendor = base.single_vendor(self, deployment.rig)
+        stored = list(dict.fromkeys(entry for _, entry in deployment.stored(spec))) or [spec.default]
+        base.check_formats(self, deployment, stored, SPELLINGS)
         quantized = [entry.name for entry in stored if entry.quantized]
         if len(quantized) > 1:
             raise Unsupported("vLLM takes one quantized format, and can only leave some layers in the model's dtype")
-        name = quantized[0] if quantized else situation.model_dtype
-        _check_checkpoint(situation, name)
-        if old := next((device for device in situation.rig.kinds if (device.capability or (7, 0)) < (7, 0)), None):
+        name = quantized[0] if quantized else deployment.model_dtype
+        _check_checkpoint(deployment, name)
+        if old := next((device for device in deployment.rig.kinds if (device.capability or (7, 0)) < (7, 0)), None):
             raise Unsupported(f"vLLM needs sm_70 or newer, not {old}")
 
-        cases = base.cases_of(situation, spec)
+        cases = base.cases_of(deployment, spec)
         if name in PACK_FORMATS:
-            route = pack_route(situation, spec, name)
-            route.args += base.common_args(situation, _PARALLEL_FLAGS)
-            _add_cautions(situation, cases, name, route)
-            return route
+            launch = pack_launch(deployment, spec, name)
+            launch.args += base.common_args(deployment, _PARALLEL_FLAGS)
+            _add_cautions(deployment, cases, name, launch)
+            return launch
         backend, rejected = base.first_backend(candidates(vendor, cases), cases)
         # Never "auto" where a name exists: vLLM's layers would go back to a compressed-tensors checkpoint's FP8.
-        route = Route(backend, ["--kv-cache-dtype", SPELLINGS[name]], rejected)
+        launch = Launch(backend, ["--kv-cache-dtype", SPELLINGS[name]], rejected)
         if quantized and len(stored) > 1:
-            skipped = [str(index) for index, _ in situation.cached_layers if not spec.for_layer(index).quantized]
-            route.args += ["--kv-cache-dtype-skip-layers", *skipped]
-        if situation.model.sparse:
-            route.backend, route.rejected = "auto", {}
-            route.warnings.append("vLLM picks its own backend for sparse attention, and its limits are not checked.")
+            skipped = [str(index) for index, _ in deployment.cached_layers if not spec.for_layer(index).quantized]
+            launch.args += ["--kv-cache-dtype-skip-layers", *skipped]
+        if deployment.model.sparse:
+            launch.backend, launch.rejected = "auto", {}
+            launch.warnings.append("vLLM picks its own backend for sparse attention, and its limits are not checked.")
         elif vendor != "cpu" and cases:  # the CPU platform ignores the flag
-            route.args += ["--attention-backend", backend]
-        route.args += base.common_args(situation, _PARALLEL_FLAGS)
-        _add_cautions(situation, cases, name, route)
-        return route
+            launch.args += ["--attention-backend", backend]
+        launch.args += base.common_args(deployment, _PARALLEL_FLAGS)
+        _add_cautions(deployment, cases, name, launch)
+        return launch
 
 
-def _check_checkpoint(situation: Situation, name: str) -> None:
-    directive = situation.directive
+def _check_checkpoint(deployment: Deployment, name: str) -> None:
+    directive = deployment.directive
     readable = directive.spec is not None and directive.name == "fp8_e4m3"
     if directive.producer in ("compressed-tensors", "quark") and directive.name and not readable:
         raise Unsupported(
@@ -87,30 +87,32 @@ def _check_checkpoint(situation: Situation, name: str) -> None:
         raise Unsupported("vLLM has no name for float32, and with 'auto' it would follow the checkpoint's directive")
 
 
-def _add_cautions(situation: Situation, cases: list[Case], name: str, route: Route) -> None:
-    for device in situation.rig.kinds:
+def _add_cautions(deployment: Deployment, cases: list[LayerCase], name: str, launch: Launch) -> None:
+    for device in deployment.rig.kinds:
         if (device.capability or (7, 5)) < (7, 5) or (
             device.vendor == "amd" and device.architecture not in _WHEEL_ARCHITECTURES
         ):
-            route.warnings.append(
+            launch.warnings.append(
                 f"vLLM's published wheel has no kernels for {device}: build it from source"
                 + (" with a CUDA older than 12.8." if device.capability else ".")
             )
-        if device.before_ampere and route.backend.startswith("TRITON"):
-            route.warnings.append(f"{route.backend} is slow on {device}, where Triton uses no tensor cores.")
+        if device.before_ampere and launch.backend.startswith("TRITON"):
+            launch.warnings.append(f"{launch.backend} is slow on {device}, where Triton uses no tensor cores.")
         if name in FP8 and (8, 0) <= (device.capability or (0, 0)) < (8, 9):
-            route.notes.append(f"{device} has no FP8 arithmetic, so the kernel converts the cache as it reads it.")
+            launch.notes.append(f"{device} has no FP8 arithmetic, so the kernel converts the cache as it reads it.")
         if name == "fp8_e4m3" and device.architecture == "gfx942":
-            route.notes.append("On gfx942 vLLM stores the e4m3fnuz variant of FP8, and doubles the loaded scales.")
-    if situation.model.image_prefix and "--attention-backend" in route.args:
-        route.notes.append("The backend is chosen for text. If vLLM refuses it for images, drop --attention-backend.")
-    if route.backend == "FLEX_ATTENTION":
-        route.warnings.append("FLEX_ATTENTION is vLLM's last resort, and is slow.")
-    elif route.backend.startswith("TRITON") and all(case.sm >= 80 for case in cases):
-        route.warnings.append(f"{route.backend} is vLLM's general fallback, and may be slower than its tuned kernels.")
-    if route.backend == "TRITON_ATTN" and name == "fp8_e5m2" and cases[0].sm:
-        route.warnings.append(
+            launch.notes.append("On gfx942 vLLM stores the e4m3fnuz variant of FP8, and doubles the loaded scales.")
+    if deployment.model.image_prefix and "--attention-backend" in launch.args:
+        launch.notes.append("The backend is chosen for text. If vLLM refuses it for images, drop --attention-backend.")
+    if launch.backend == "FLEX_ATTENTION":
+        launch.warnings.append("FLEX_ATTENTION is vLLM's last resort, and is slow.")
+    elif launch.backend.startswith("TRITON") and all(case.sm >= 80 for case in cases):
+        launch.warnings.append(
+            f"{launch.backend} is vLLM's general fallback, and may be slower than its tuned kernels."
+        )
+    if launch.backend == "TRITON_ATTN" and name == "fp8_e5m2" and cases[0].sm:
+        launch.warnings.append(
             "vLLM accepts fp8_e5m2 on TRITON_ATTN, but its source suggests that the first step fails."
         )
-    if situation.rig.devices[0].vendor == "cpu":
-        route.warnings.append("vLLM's published wheel on PyPI is for CUDA: a CPU needs its CPU build.")
+    if deployment.rig.devices[0].vendor == "cpu":
+        launch.warnings.append("vLLM's published wheel on PyPI is for CUDA: a CPU needs its CPU build.")

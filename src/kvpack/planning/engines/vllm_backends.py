@@ -1,21 +1,21 @@
 """The limits of vLLM's attention backends, those that only show when a layer is built included."""
 
-from kvpack.planning.engines.base import Case, Rule, basics, first_failure, head_size
+from kvpack.planning.engines.base import LayerCase, Rule, basics, first_failure, head_size
 
 FP8 = ("fp8_e4m3", "fp8_e5m2")
 AITER_ARCHITECTURES = ("gfx942", "gfx950")
 
 
-def _one_scale(case: Case) -> tuple[object, str]:
+def _one_scale(case: LayerCase) -> tuple[object, str]:
     # The checkpoint's scheme asks for this, whatever the cache stores.
-    return case.situation.directive.per_head_scales, "it cannot take the checkpoint's scales for each head"
+    return case.deployment.directive.per_head_scales, "it cannot take the checkpoint's scales for each head"
 
 
-def _triton_fp8(case: Case) -> tuple[object, str]:
+def _triton_fp8(case: LayerCase) -> tuple[object, str]:
     return case.format in FP8 and 0 < case.sm < 89, f"its FP8 needs sm_89 or newer, not {case.device}"
 
 
-def flash_attn(case: Case) -> str | None:
+def flash_attn(case: LayerCase) -> str | None:
     size, modern = case.layer.key_dim, case.sm // 10 in (9, 10)  # FlashAttention 3 and 4
     largest = 512 if modern else 256
     return basics(case, ("fp8_e4m3",), "flash-attn") or first_failure(
@@ -25,13 +25,13 @@ def flash_attn(case: Case) -> str | None:
         (case.format and case.sm // 10 == 10 and size > 128 and size != 256, f"it has no FP8 for head size {size}"),
         (case.layer.sinks and not modern, f"it has no attention sinks on {case.device}"),
         (
-            case.situation.directive.per_head_scales and not modern,
+            case.deployment.directive.per_head_scales and not modern,
             "it takes scales for each head only on sm_90 and sm_10x",
         ),
     )
 
 
-def flashinfer(case: Case) -> str | None:
+def flashinfer(case: LayerCase) -> str | None:
     prebuilt, fp4 = case.sm // 10 == 10, case.format == "nvfp4"
     return basics(case, (*FP8, "nvfp4"), "flashinfer") or first_failure(
         (not 80 <= case.sm <= 121, f"it needs sm_80 to sm_121, not {case.device}"),
@@ -42,7 +42,7 @@ def flashinfer(case: Case) -> str | None:
     )
 
 
-def triton_attn(case: Case) -> str | None:
+def triton_attn(case: LayerCase) -> str | None:
     return basics(case, (*FP8, "int8"), "triton", float32=True) or first_failure(
         _triton_fp8(case),
         (case.layer.key_dim < 32, f"it needs a head size of at least 32, not {case.layer.key_dim}"),
@@ -50,14 +50,14 @@ def triton_attn(case: Case) -> str | None:
     )
 
 
-def flex_attention(case: Case) -> str | None:
+def flex_attention(case: LayerCase) -> str | None:
     return basics(case, (), "triton", float32=True) or first_failure(
         (case.layer.sinks, "it has no attention sinks"), _one_scale(case)
     )
 
 
 def _tuned_mla(major: int, formats: tuple[str, ...], library: str = "", quantized_only: bool = False) -> Rule:
-    def rule(case: Case) -> str | None:
+    def rule(case: LayerCase) -> str | None:
         width = case.layer.key_dim + case.layer.value_dim
         return basics(case, formats, library) or first_failure(
             (case.sm // 10 != major, f"it runs only on sm_{major}x, not on {case.device}"),
@@ -70,11 +70,11 @@ def _tuned_mla(major: int, formats: tuple[str, ...], library: str = "", quantize
     return rule
 
 
-def triton_mla(case: Case) -> str | None:
+def triton_mla(case: LayerCase) -> str | None:
     return basics(case, ("fp8_e4m3",), "triton") or first_failure(_triton_fp8(case), _one_scale(case))
 
 
-def rocm_attn(case: Case) -> str | None:
+def rocm_attn(case: LayerCase) -> str | None:
     return basics(case, FP8, float32=True) or first_failure(
         head_size(case, (32, 64, 80, 96, 128, 160, 192, 224, 256)),
         (case.layer.sinks, "it has no attention sinks"),
@@ -82,7 +82,7 @@ def rocm_attn(case: Case) -> str | None:
     )
 
 
-def aiter_unified(case: Case) -> str | None:
+def aiter_unified(case: LayerCase) -> str | None:
     return basics(case, FP8, "aiter") or first_failure(
         (case.device.architecture not in AITER_ARCHITECTURES, f"AITER does not run on {case.device}"),
         (case.layer.key_dim < 32, f"it needs a head size of at least 32, not {case.layer.key_dim}"),
@@ -90,14 +90,14 @@ def aiter_unified(case: Case) -> str | None:
     )
 
 
-def aiter_flash(case: Case) -> str | None:
+def aiter_flash(case: LayerCase) -> str | None:
     return aiter_unified(case) or first_failure(head_size(case, (64, 128, 256)))
 
 
-def cpu_attn(case: Case) -> str | None:
+def cpu_attn(case: LayerCase) -> str | None:
     return basics(case, FP8, float32=True) or first_failure(
         head_size(case, (32, 64, 80, 96, 112, 128, 160, 192, 224, 256, 512)),
-        (case.format and case.situation.instruction_set != "avx512", "its FP8 needs AVX-512, which this CPU lacks"),
+        (case.format and case.deployment.instruction_set != "avx512", "its FP8 needs AVX-512, which this CPU lacks"),
         (
             case.format and case.layer.key_dim % 32,
             f"its FP8 needs a multiple of 32, not head size {case.layer.key_dim}",
@@ -125,7 +125,7 @@ RULES: dict[str, Rule] = {
 }
 
 
-def candidates(vendor: str, cases: list[Case]) -> list[tuple[str, Rule]]:
+def candidates(vendor: str, cases: list[LayerCase]) -> list[tuple[str, Rule]]:
     """In vLLM's order of preference."""
     latent = any(case.layer.latent for case in cases)
     majors = {case.sm // 10 for case in cases}
