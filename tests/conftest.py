@@ -1,6 +1,17 @@
+import os
+import tempfile
+
 import pytest
 import support.triton_mode  # noqa: F401  (must come before anything imports triton)
 import torch
+
+
+def pytest_configure(config):
+    """Before collection, so that no fixture or child process finds the user's own cache folder."""
+    folder = tempfile.TemporaryDirectory(prefix="kvpack-tests-")
+    config.add_cleanup(folder.cleanup)
+    os.environ["KVPACK_CACHE_DIR"] = folder.name
+    os.environ.pop("COLUMNS", None)
 
 
 @pytest.fixture(autouse=True)

@@ -1,13 +1,20 @@
-"""Reading the text that users save, and writing files so that an interruption loses nothing."""
+"""Reading the text that users save, and writing files so that neither a slip nor an interruption loses anything."""
 
 import codecs
+import fcntl
 import os
+import re
 import secrets
+import shutil
+import signal
+import threading
 from collections.abc import Iterator
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 from pathlib import Path
 
+from kvpack.file_kinds import FileKind
 from kvpack.notices import logger
+from kvpack.text import one_line
 
 FilePath = str | os.PathLike[str]
 
@@ -65,29 +72,124 @@ def _guess_encoding(data: bytes, source: str) -> str:
     return "utf-8"
 
 
-def check_writable(path: str | os.PathLike[str]) -> None:
-    """Refuse an output path before the work that would fill it."""
-    target = Path(path)
-    if target.is_dir():
-        raise ValueError(f"Cannot write '{path}': it is a folder. Name a file inside it.")
+def cache_folder() -> Path:
+    """Where kvpack keeps what it can make again. Whoever writes there creates the folder."""
+    if chosen := os.environ.get("KVPACK_CACHE_DIR", "").strip():
+        return Path(chosen).expanduser().absolute()
+    from platformdirs import user_cache_path
+
+    return user_cache_path("kvpack", appauthor=False)
+
+
+def check_writable(path: FilePath, kind: FileKind | None = None) -> None:
+    """Refuse an output path before the work that would fill it. A file that is there must be empty, or of `kind`."""
+    if problem := _why_not_writable(os.fspath(path), kind):
+        raise ValueError(f"Cannot write '{one_line(path)}': {problem}.")
+
+
+def _why_not_writable(path: str, kind: FileKind | None) -> str | None:
+    target = Path(os.path.realpath(path))
+    folder = one_line(target.parent if os.path.islink(path) else Path(path).parent)
+    if target.is_dir() or path.endswith(os.sep):
+        return "it is a folder. Name a file inside it"
     if not target.parent.is_dir():
-        raise ValueError(f"Cannot write '{path}': the folder '{target.parent}' does not exist.")
+        return f"the folder '{folder}' does not exist"
     if not os.access(target.parent, os.W_OK):
-        raise ValueError(f"Cannot write '{path}': the folder '{target.parent}' is read-only.")
+        return f"the folder '{folder}' is read-only"
+    if not os.path.exists(path):
+        return None
+    if not target.is_file():
+        return "it is not a regular file"
+    if kind is not None and target.stat().st_size and not kind.recognizes(target):
+        contents = "tensors" if target.suffix.lower() == ".safetensors" else "data"
+        return f"it is not {kind.name}, and holds other {contents}, which would be lost. Name a new file"
+    return None if os.access(target, os.W_OK) else "it is read-only"
 
 
 @contextmanager
-def atomic_path(path: str | os.PathLike[str]) -> Iterator[Path]:
-    """Yields a temporary path to write. It replaces `path` only if the block finishes."""
-    check_writable(path)
+def atomic_path(path: FilePath, kind: FileKind | None = None) -> Iterator[Path]:
+    """Yields a temporary path to write. It replaces `path` only if the block finishes, and takes over its mode.
+
+    Leave out `kind` only for a path that kvpack chose itself, as in `cache_folder()`.
+    """
+    from safetensors import SafetensorError
+
+    check_writable(path, kind)
     target = Path(os.path.realpath(path))
-    if target.exists() and not target.is_file():
-        raise ValueError(f"Cannot write '{path}': it is not a regular file.")
-    temporary = target.with_name(f".{target.name}.{secrets.token_hex(4)}{target.suffix}")
     try:
-        yield temporary
-        with open(temporary, "rb+") as file:
-            os.fsync(file.fileno())
-        os.replace(temporary, target)
+        with _staging_folder(target) as folder:
+            yield (temporary := folder / target.name)
+            with open(temporary, "rb+") as file:
+                os.fsync(file.fileno())
+            with suppress(FileNotFoundError, PermissionError):  # no earlier file, or a file system without modes
+                earlier = target.stat()
+                os.chmod(temporary, earlier.st_mode)
+                os.chown(temporary, earlier.st_uid if os.geteuid() == 0 else -1, earlier.st_gid)
+            os.replace(temporary, target)
+    except (OSError, SafetensorError) as error:
+        if isinstance(error, OSError) and error.errno is None:  # the writer has worded it
+            raise
+        cause = f"Cannot write '{one_line(path)}': {getattr(error, 'strerror', error)}."
+        raise (type(error) if isinstance(error, OSError) else OSError)(cause) from error
+
+
+@contextmanager
+def _staging_folder(target: Path) -> Iterator[Path]:
+    """A private folder beside the target, since safetensors makes hidden files of its own beside what it writes.
+
+    Only SIGKILL or a crash leaves it behind: in plain sight, and until the next write, which finds its lock free.
+    """
+    prefix = f"{target.name[:48]}.partial-"
+    _remove_abandoned(target.parent, prefix)
+    folder = target.with_name(prefix + secrets.token_hex(8))
+    with _removed_on_exit(folder):
+        while True:
+            folder.mkdir(mode=0o700)
+            with _locked(folder, fcntl.LOCK_EX):
+                if folder.exists():  # another writer may have taken it for abandoned before it was locked
+                    yield folder
+                    return
+
+
+def _remove_abandoned(parent: Path, prefix: str) -> None:
+    with suppress(OSError):
+        for name in filter(re.compile(re.escape(prefix) + "[0-9a-f]{16}").fullmatch, os.listdir(parent)):
+            with _locked(parent / name, fcntl.LOCK_EX | fcntl.LOCK_NB) as is_abandoned:
+                if is_abandoned:
+                    shutil.rmtree(parent / name)
+
+
+@contextmanager
+def _locked(folder: Path, how: int) -> Iterator[bool]:
+    """Yields whether the lock is held. Some file systems have no locks."""
+    descriptor, held = None, False
+    try:
+        with suppress(OSError):
+            descriptor = os.open(folder, os.O_RDONLY | os.O_DIRECTORY)
+            fcntl.flock(descriptor, how)
+            held = True
+        yield held
     finally:
-        temporary.unlink(missing_ok=True)
+        if descriptor is not None:
+            os.close(descriptor)
+
+
+@contextmanager
+def _removed_on_exit(folder: Path) -> Iterator[None]:
+    """Also on the signals that would end the process without unwinding it."""
+
+    def remove_and_die(number: int, frame: object) -> None:
+        shutil.rmtree(folder, ignore_errors=True)
+        signal.signal(number, signal.SIG_DFL)
+        signal.raise_signal(number)
+
+    endings = (signal.SIGTERM, signal.SIGHUP) if threading.current_thread() is threading.main_thread() else ()
+    unhandled = [number for number in endings if signal.getsignal(number) == signal.SIG_DFL]
+    try:
+        for number in unhandled:
+            signal.signal(number, remove_and_die)
+        yield
+    finally:
+        shutil.rmtree(folder, ignore_errors=True)
+        for number in unhandled:
+            signal.signal(number, signal.SIG_DFL)

@@ -6,6 +6,7 @@ from contextlib import contextmanager
 from pathlib import Path
 from typing import Any
 
+from kvpack.file_kinds import PLOT, PLOT_SIGNATURE
 from kvpack.files import atomic_path, check_writable
 
 PICTURE_TYPES = ("png", "svg", "pdf", "jpg", "jpeg", "webp")
@@ -30,7 +31,7 @@ def check_plot_path(path: str | os.PathLike[str]) -> None:
     """Refuse a plot that could not be drawn or saved, before the work that it would show."""
     if _picture_type(path) not in PICTURE_TYPES:
         raise ValueError(f"Cannot draw '{path}': name a file that ends in one of .{', .'.join(PICTURE_TYPES)}.")
-    check_writable(path)
+    check_writable(path, PLOT)
     try:
         import matplotlib  # noqa: F401
     except ImportError:
@@ -48,13 +49,24 @@ def figure(path: str | os.PathLike[str], columns: int = 1) -> Iterator[list[Any]
     with matplotlib.rc_context(_STYLE | {"axes.prop_cycle": cycler(color=COLORS)}):
         picture = Figure(figsize=(5.4 * columns, 4.0), layout="constrained")
         yield list(picture.subplots(1, columns, squeeze=False)[0])
-        with atomic_path(path) as temporary:
-            picture.savefig(temporary, format=_picture_type(path))
+        with atomic_path(path, PLOT) as temporary:
+            picture.savefig(temporary, format=_picture_type(path), **_signature(_picture_type(path)))
 
 
 def literal(text: str) -> str:
     """A label that matplotlib will not read as a formula."""
     return text.replace("$", r"\$")
+
+
+def _signature(picture_type: str) -> dict[str, Any]:
+    """Tells a plot, which a later one may replace, from a photograph."""
+    if picture_type not in ("jpg", "jpeg", "webp"):
+        return {}
+    from PIL import ExifTags, Image
+
+    exif = Image.Exif()
+    exif[ExifTags.Base.Software] = PLOT_SIGNATURE
+    return {"pil_kwargs": {"exif": exif.tobytes()}}
 
 
 def _picture_type(path: str | os.PathLike[str]) -> str:

@@ -7,7 +7,7 @@ from support.shared import shared_path
 from kvpack.evaluation.baselines import BASELINES
 from kvpack.evaluation.evaluate import Candidate, evaluate
 from kvpack.evaluation.passages import Text, cut_passages
-from kvpack.inference.loading import load_model
+from kvpack.inference.loading import open_model
 from kvpack.methods import CacheSpec
 
 pytestmark = pytest.mark.real_model
@@ -19,7 +19,8 @@ def mean_kl(model, passages, steps, names, baselines=()):
 
 
 def measure(text, context, steps, most):
-    model, tokenizer = load_model(SMOL, "float32", "cpu")
+    source = open_model(SMOL, dtype="float32", device="cpu")
+    model, tokenizer = source.load(), source.tokenizer
     passages = cut_passages(text, tokenizer, context=context, limit=None, most=most)
     kl = mean_kl(model, passages, steps, ["fp8", "pack8", "pack4", "pack3", "pack2"], BASELINES)
     return kl | {"pack4 with outliers": mean_kl(plant_outlier_channels(model), passages, steps, ["pack4"])["pack4"]}

@@ -40,9 +40,9 @@ def test_a_plan_meets_its_budget_and_a_looser_budget_is_smaller(folder, capsys, 
 
 
 def test_a_budget_that_cannot_be_met_leaves_the_old_plan(folder, capsys, output):
-    output.write_text("the old plan")
+    output.write_text(old := '{"format_version": 1, "kv_cache_dtype": "pack4", "cache_shapes": []}')
     assert "cannot be met" in refusal(capsys, "tune", folder, "--max-kl", "1e-12", "--output", output, *QUICK)
-    assert output.read_text() == "the old plan"
+    assert output.read_text() == old
 
 
 def test_searching_and_confirming_see_different_text(folder, capsys, output, tmp_path, monkeypatch):

@@ -18,7 +18,7 @@ from transformers import (
 )
 
 import kvpack
-from kvpack.inference.loading import load_model
+from kvpack.inference.loading import open_model
 from kvpack.integrations.transformers import layer as packed_layer
 
 SAMPLE = {
@@ -246,7 +246,8 @@ def test_a_format_that_ruins_the_model_is_reported_once(caplog):
 @pytest.mark.real_model
 @pytest.mark.parametrize("name", ["HuggingFaceTB/SmolLM2-135M-Instruct", "openai-community/gpt2"])
 def test_a_real_model_recalls_from_its_packed_pages(name):
-    model, tokenizer = load_model(name, "float32", "cpu")
+    source = open_model(name, dtype="float32", device="cpu")
+    model, tokenizer = source.load(), source.tokenizer
     secret = "The password of the northern gate is"
     filler = " ".join(f"On day {day} the miller sold {day * 7 % 31} sacks of flour." for day in range(1, 20))
     ids = tokenizer(f"{secret} violet harbour lantern. {filler} {secret} violet", return_tensors="pt").input_ids

@@ -21,33 +21,19 @@ from kvpack.cache.config import LayerCalibration
 from kvpack.calibration.checkpoint import open_safetensors
 from kvpack.calibration.scales import checked_scale
 from kvpack.calibration.sglang import check_model_type, lowered, other_model, sglang_fields
-from kvpack.files import atomic_path, check_writable
+from kvpack.file_kinds import CALIBRATION, CALIBRATION_KEY
+from kvpack.files import atomic_path
 from kvpack.json_files import read_json_object
 from kvpack.planning.result import Plan
-from kvpack.text import one_line, quoted
+from kvpack.text import quoted
 
 FORMAT_VERSION = 1
-HEADER_KEY = "kvpack_calibration"
 MAX_FILE_BYTES = 512 * 2**20
 MAX_HEADER_BYTES = 99_000_000  # safetensors reads no header above 100 MB
 
 
 def is_safetensors(path: str | os.PathLike[str]) -> bool:
     return Path(path).suffix.lower() == ".safetensors"
-
-
-def check_output(path: str | os.PathLike[str]) -> None:
-    """The output's natural place is beside the weights, which a slip must not replace."""
-    check_writable(path)
-    if not (is_safetensors(path) and os.path.isfile(path)):
-        return
-    try:
-        with open_safetensors(Path(path)) as file:
-            ours = HEADER_KEY in (file.metadata() or {})
-    except ValueError:
-        return
-    if not ours:
-        raise ValueError(f"'{one_line(path)}' holds other tensors, which would be lost. Name a new file.")
 
 
 def write_calibration(
@@ -58,7 +44,6 @@ def write_calibration(
     ranks: int = 1,
 ) -> None:
     """`layers` has None where a layer stores nothing. `ranks` is SGLang's tensor-parallel size."""
-    check_output(path)
     shared = [max(float(layer.key_scale), float(layer.value_scale)) if layer else 1.0 for layer in layers]
     document = {
         "format_version": FORMAT_VERSION,
@@ -71,9 +56,9 @@ def write_calibration(
     limit = MAX_HEADER_BYTES if is_safetensors(path) else MAX_FILE_BYTES
     if len(text) > limit:
         raise ValueError(f"This model's statistics pass the limit of {limit:,} bytes. Pass --scales-only.")
-    with atomic_path(path) as temporary:
+    with atomic_path(path, CALIBRATION) as temporary:
         if is_safetensors(path):
-            save_file(dict(checkpoint_tensors), temporary, {"format": "pt", HEADER_KEY: text})
+            save_file(dict(checkpoint_tensors), temporary, {"format": "pt", CALIBRATION_KEY: text})
         else:
             temporary.write_text(text + "\n", encoding="utf-8")
 
@@ -82,7 +67,7 @@ def read_document(path: str | os.PathLike[str], source: str, plan: Plan) -> dict
     """What the file says, with its version and its model checked where it states them."""
     if is_safetensors(path) and os.path.isfile(path):
         with open_safetensors(Path(path)) as file:
-            text = (file.metadata() or {}).get(HEADER_KEY, "{}")
+            text = (file.metadata() or {}).get(CALIBRATION_KEY, "{}")
         try:
             document = lowered(json.loads(text))
         except (ValueError, RecursionError):

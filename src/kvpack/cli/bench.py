@@ -5,20 +5,20 @@ from __future__ import annotations
 import argparse
 import itertools
 import re
+from collections.abc import Callable
 from dataclasses import asdict
 
-from kvpack.cli.arguments import positive_int
+from kvpack.cli.arguments import positive_int, thread_count
 from kvpack.cli.bench_tables import print_break_even, print_case, print_machine, print_model
 from kvpack.cli.output import print_json, printable, progress_bar
 from kvpack.methods import LayerFormat, available_methods
 
 EXAMPLE = "kvpack bench --kv-cache-dtype pack4 --kv-cache-dtype fp8 --context 4096,32768 --plot speed.png"
-MAX_THREADS = 1024
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
-    def numbers(flag: str, meaning: str) -> None:
-        parser.add_argument(flag, type=_numbers, action="extend", metavar="N[,N]", help=meaning)
+    def numbers(flag: str, meaning: str, each: Callable[[str], int] = positive_int) -> None:
+        parser.add_argument(flag, type=_list_of(each), action="extend", metavar="N[,N]", help=meaning)
 
     parser.add_argument(
         "model", nargs="?", metavar="MODEL", help="a hub name or a folder; without one, attention alone"
@@ -33,7 +33,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
         "--context",
         "tokens in the cache (default: 4096,32768, and on a GPU also 256,1024; with a model, 64,8000 where they fit)",
     )
-    numbers("--threads", "CPU threads (default: torch's choice)")
+    numbers("--threads", "CPU threads (default: torch's choice)", thread_count)
     parser.add_argument("--dtype", default="auto", help="of the model, or of the queries (default: auto, or bfloat16)")
     parser.add_argument("--device", default="cpu", help="a torch device (default: cpu)")
     parser.add_argument("--rounds", type=positive_int, default=9, help="turns that each candidate takes (default: 9)")
@@ -57,8 +57,6 @@ def run(args: argparse.Namespace) -> None:
     for flag in ("shape", "batch") if args.model else ("beams", "chunk"):
         if getattr(args, flag):
             raise ValueError(f"--{flag} applies only {'without' if args.model else 'with'} a MODEL.")
-    if max(args.threads or [1]) > MAX_THREADS:
-        raise ValueError(f"--threads must be at most {MAX_THREADS}, not {max(args.threads)}.")
     if args.plot:
         from kvpack.plotting import check_plot_path
 
@@ -120,16 +118,13 @@ def _bench_model(args: argparse.Namespace) -> None:
     from kvpack.bench.model import MOST_PROMPT_ROUNDS, STEPS_PER_TURN, measure_model
     from kvpack.bench.plots import plot_model
     from kvpack.bench.runner import Setup
-    from kvpack.inference.loading import choose_dtype, load_config
-    from kvpack.planning import plan
-    from kvpack.torch_names import choose_device
+    from kvpack.inference.loading import open_model
 
-    config, device = load_config(args.model), choose_device(args.device)
-    dtype = choose_dtype(config, args.dtype, device)
-    dtype_name, devices = str(dtype).removeprefix("torch."), "cpu" if device.type == "cpu" else None
-    plans = [plan(args.model, devices, name, dtype=dtype_name) for name in _format_names(args, ["pack4"])]
+    asked_threads = args.threads[0] if args.threads else None
+    source = open_model(args.model, dtype=args.dtype, device=args.device, threads=asked_threads, tokenizer=False)
+    plans = [source.plan(name, log=True) for name in _format_names(args, ["pack4"])]
     formats = list(dict.fromkeys(each.kv_cache_dtype for each in plans))
-    positions = getattr(config.get_text_config(decoder=True), "max_position_embeddings", None) or 2**31
+    positions, dtype_name = source.positions or 2**31, source.dtype_name
     room = positions - args.rounds * STEPS_PER_TURN - 1
     contexts = sorted(set(args.context or [max(min(context, room), 1) for context in (64, 8000)]))
     if max(contexts) > room:
@@ -137,12 +132,12 @@ def _bench_model(args: argparse.Namespace) -> None:
             f"--context {max(contexts)} leaves no room to decode {args.rounds} rounds: the model has {positions} "
             f"positions. Use at most {max(room, 1)}, or fewer rounds."
         )
-    threads = args.threads[0] if args.threads else torch.get_num_threads()
-    setup = Setup(args.model, dtype, device, threads, args.beams or 1, args.chunk)
+    threads = torch.get_num_threads()
+    setup = Setup(args.model, source.dtype, source.device, threads, args.beams or 1, args.chunk)
     turns = args.rounds + min(args.rounds, MOST_PROMPT_ROUNDS)
     with progress_bar("Timing", len(contexts) * (len(formats) + 1) * turns) as advance:
         timings = measure_model(setup, formats, contexts, args.rounds, advance)
-    machine = describe_machine(device)
+    machine = describe_machine(source.device)
     if args.json:
         run = {"model": args.model, "dtype": dtype_name, "threads": threads, "beams": setup.beams, "chunk": args.chunk}
         print_json({"machine": machine, **run, "caches": [asdict(timing) for timing in timings]})
@@ -163,8 +158,8 @@ def _format_names(args: argparse.Namespace, default: list[str]) -> list[str]:
     return names
 
 
-def _numbers(text: str) -> list[int]:
-    return [positive_int(word) for word in text.split(",")]
+def _list_of(each: Callable[[str], int]) -> Callable[[str], list[int]]:
+    return lambda text: [each(word) for word in text.split(",")]
 
 
 def _shape(text: str) -> tuple[int, ...]:

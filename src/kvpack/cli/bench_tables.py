@@ -24,7 +24,7 @@ def print_case(result: CaseResult) -> None:
         f"memory reads at {result.memory_gb_per_s:.1f} GB/s"
     )
     print_table(
-        ["cache", "backend", "bits/value", "ms/layer", "speed", "GB/s", "of memory", "kernel error"],
+        ["cache", "backend", "bits/value", "ms/layer", "speed", "GB/s", "of memory", "error"],
         [
             [
                 timing.name,
@@ -68,4 +68,5 @@ def print_model(timings: list[ModelTiming]) -> None:
             ]
             for timing in timings
         ],
+        keys=2,
     )

@@ -4,9 +4,10 @@ import argparse
 from dataclasses import replace
 
 from kvpack.cli.arguments import positive_int
-from kvpack.cli.measuring import Subject, add_measuring_arguments, significant
+from kvpack.cli.measuring import add_measuring_arguments, open_measured_model, passages_for, significant
 from kvpack.cli.output import print_json, print_table, printable, progress_bar
 from kvpack.evaluation.passages import Text
+from kvpack.file_kinds import CALIBRATION
 from kvpack.files import check_writable
 from kvpack.methods import CacheSpec
 
@@ -47,19 +48,17 @@ def run(args: argparse.Namespace) -> None:
     if args.tensor_parallel_size > MOST_RANKS:
         raise ValueError(f"--tensor-parallel-size can be at most {MOST_RANKS}, not {args.tensor_parallel_size}.")
     for path in args.output:
-        check_writable(path)
+        check_writable(path, CALIBRATION)
     text = Text.for_searching() if args.text is None else Text.read(args.text)
 
-    from kvpack.calibration.file import check_output, is_safetensors, write_calibration
+    from kvpack.calibration.file import is_safetensors, write_calibration
     from kvpack.evaluation.calibrate import calibrate, checkpoint_tensors
 
-    for path in args.output:
-        check_output(path)
-    subject = Subject(args)
-    plan, passages = subject.plan(spec), subject.passages(text, args.passages)
+    source = open_measured_model(args)
+    plan, passages = source.plan(spec), passages_for(source, text, args.context, args.passages)
     largest_code = FP8_LARGEST * (FP4_LARGEST if (spec.name, args.engine) == ("nvfp4", "sglang") else 1)
 
-    model = subject.load()
+    model = source.load()
     with progress_bar("Calibrating", len(passages)) as advance:
         layers = calibrate(model, passages, largest_code, advance)
     if args.scales_only:

@@ -8,7 +8,14 @@ from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
 from kvpack.cli.calibration_options import add_calibration_arguments
-from kvpack.cli.measuring import Subject, add_measuring_arguments, estimate_fields, significant
+from kvpack.cli.measuring import (
+    add_measuring_arguments,
+    decode_steps,
+    estimate_fields,
+    open_measured_model,
+    passages_for,
+    significant,
+)
 from kvpack.cli.output import print_json, print_table, printable, progress_bar
 from kvpack.evaluation.passages import Text
 from kvpack.methods import CacheSpec, is_auto
@@ -64,16 +71,16 @@ def run(args: argparse.Namespace) -> None:
 
     from kvpack.evaluation.evaluate import evaluate
 
-    subject = Subject(args)
-    plans = [subject.plan(spec, log=spec is None) for spec in specs]
+    source = open_measured_model(args)
+    plans = [source.plan(spec, log=spec is None) for spec in specs]
     labels = {plan.kv_cache_dtype: _label(spec, plan) for spec, plan in zip(specs, plans, strict=True)}
     plans = list({plan.kv_cache_dtype: plan for plan in plans}.values())
     _candidates(args, plans, log=False)
-    passages = subject.passages(text, args.passages)
-    steps = subject.steps(len(passages[0]), DEFAULT_STEPS)
-    baselines = _baselines(subject.plan(subject.dtype_name), named if args.no_baselines else None)
+    passages = passages_for(source, text, args.context, args.passages)
+    steps = decode_steps(args.steps, len(passages[0]), DEFAULT_STEPS)
+    baselines = _baselines(source.plan(source.dtype_name), named if args.no_baselines else None)
 
-    model = subject.load()  # a hub model's scales arrive with its weights
+    model = source.load()  # a hub model's scales arrive with its weights
     candidates: list[Candidate | Baseline] = [*_candidates(args, plans, log=True), *baselines]
     with progress_bar("Measuring", len(passages) * (len(candidates) + 1)) as advance:
         exact, results = evaluate(model, passages, steps, candidates, advance)
@@ -81,10 +88,10 @@ def run(args: argparse.Namespace) -> None:
     protocol = {"context": len(passages[0]), "steps": steps, "passages": len(passages)}
     names = [labels.get(result.kv_cache_dtype, f"{result.kv_cache_dtype} (llama.cpp)") for result in results]
     if args.json:
-        about = {"model": args.model, "dtype": subject.dtype_name, "text": args.text, **protocol, "confidence": 0.95}
+        about = {"model": args.model, "dtype": source.dtype_name, "text": args.text, **protocol, "confidence": 0.95}
         print_json(about | {"exact": _fields(exact), "results": [_fields(result) for result in results]})
     else:
-        title = f"{args.model} in {subject.dtype_name}, on {text.name}"
+        title = f"{args.model} in {source.dtype_name}, on {text.name}"
         _print_report(title, ["exact", *names], [exact, *results], **protocol)
     if args.plot is not None:
         from kvpack.evaluation.plot import plot_results

@@ -13,22 +13,18 @@ from typing import Any
 
 import torch
 
-from kvpack import planning
 from kvpack.calibration import load_calibration
 from kvpack.cli.dialogue import Dialogue, room_for_answer
 from kvpack.cli.generation_report import Report, reading_line
-from kvpack.cli.model_options import set_threads
 from kvpack.cli.output import print_json, printable, progress_bar
 from kvpack.cli.prompt_cache import PromptCache
 from kvpack.cli.terminal import Printer, stop_on_interrupt, typed_lines
-from kvpack.inference import loading
+from kvpack.inference.loading import open_model
 from kvpack.inference.prompts import CHUNK_TOKENS
 from kvpack.inference.session import Session, common_prefix
 from kvpack.integrations.transformers import PackedCache, enable
 from kvpack.integrations.transformers.hooks import enabled_recipe
 from kvpack.notices import logger
-from kvpack.planning.detection import torch_device
-from kvpack.torch_names import choose_device
 
 # For fewer, a progress bar would only flicker.
 BAR_TOKENS = 200
@@ -38,10 +34,9 @@ class Generation:
     def __init__(self, args: argparse.Namespace, document: str) -> None:
         """Whatever can be refused is refused before the weights load."""
         self.args = args
-        set_threads(args)
-        config, device = loading.load_config(args.model), choose_device(args.device)
-        dtype = loading.choose_dtype(config, args.dtype, device)
-        self.dialogue = Dialogue(loading.load_tokenizer(args.model), document, args.system, not args.no_chat_template)
+        source = open_model(args.model, dtype=args.dtype, device=args.device, threads=args.threads)
+        config, device = source.config, source.device
+        self.dialogue = Dialogue(source.tokenizer, document, args.system, not args.no_chat_template)
         if document or args.prompt:
             room_for_answer(config, len(self.dialogue.prompt_for(args.prompt or "")), args.max_new_tokens)
         self.file = None
@@ -51,13 +46,13 @@ class Generation:
         saved, request = self.file and self.file.saved, args.kv_cache_dtype
         if request is None:
             request = saved.cache.plan.spec if saved else "auto"
-        plan = planning.plan(config, [torch_device(device)], request, dtype=dtype)
+        plan = source.plan(request, log=True)
         files = {"quantization_param_path": args.quantization_param_path, "calibration": args.calibration}
         load_calibration(plan, log=False, **files)
         if saved:
             saved.check_settings(plan)
 
-        model = loading.load_weights(args.model, dtype, device)
+        model = source.load()
         self.plan = enable(model, plan, **files)
         recipe = enabled_recipe(model)
         self.session = (

@@ -6,13 +6,13 @@ import argparse
 import math
 from typing import TYPE_CHECKING, Any
 
-from kvpack import planning
 from kvpack.cli.arguments import positive_int
-from kvpack.cli.model_options import add_model_arguments, set_threads
+from kvpack.cli.model_options import add_model_arguments
 from kvpack.evaluation.passages import DEFAULT_CONTEXT, Text, cut_passages
 
 if TYPE_CHECKING:
     from kvpack.evaluation.estimates import Estimate
+    from kvpack.inference.loading import ModelSource
 
 FEWEST_STEPS = 8
 SHORTEST_PROMPT = 24
@@ -58,49 +58,27 @@ def positive_number(text: str) -> float:
     return number
 
 
-class Subject:
-    """The model to measure, as far as it is known without its weights."""
+def open_measured_model(args: argparse.Namespace) -> ModelSource:
+    from kvpack.inference.loading import open_model
 
-    def __init__(self, args: argparse.Namespace) -> None:
-        from kvpack.inference import loading
+    # 16-bit arithmetic has noise of its own, which would hide the error of the 8-bit formats.
+    return open_model(args.model, dtype=args.dtype, device=args.device, threads=args.threads, cpu_dtype="float32")
 
-        set_threads(args)
-        self._args = args
-        self.config = loading.load_config(args.model)
-        self.device = loading.choose_device(args.device)
-        # 16-bit arithmetic has noise of its own, which would hide the error of the 8-bit formats.
-        dtype = "float32" if args.dtype == "auto" and self.device.type == "cpu" else args.dtype
-        self.dtype = loading.choose_dtype(self.config, dtype, self.device)
-        self.dtype_name = str(self.dtype).removeprefix("torch.")
-        self._tokenizer = loading.load_tokenizer(args.model)
 
-    def plan(self, kv_cache_dtype: Any, log: bool = False) -> planning.Plan:
-        devices = "cpu" if self.device.type == "cpu" else None
-        return planning.plan(self._args.model, devices, kv_cache_dtype, dtype=self.dtype_name, log=log)
+def passages_for(source: ModelSource, text: Text, context: int | None, most: int, least: int = 1) -> list[list[int]]:
+    passages = cut_passages(text, source.tokenizer, context=context, limit=source.positions, most=most, least=least)
+    source.check_tokens(map(max, passages))
+    return passages
 
-    def passages(self, text: Text, most: int, least: int = 1, context: int | None = None) -> list[list[int]]:
-        config = self.config.get_text_config(decoder=True)
-        limit = getattr(config, "max_position_embeddings", None)
-        limit = limit if isinstance(limit, int) and limit > 0 else None
-        context = context or self._args.context
-        passages = cut_passages(text, self._tokenizer, context=context, limit=limit, most=most, least=least)
-        if (largest := max(map(max, passages))) >= (known := getattr(config, "vocab_size", None) or math.inf):
-            raise ValueError(f"The tokenizer is not this model's: it gave the id {largest}, and the model has {known}.")
-        return passages
 
-    def steps(self, context: int, default: int) -> int:
-        steps = self._args.steps or min(default, context // 2)
-        if steps < FEWEST_STEPS or context - steps < SHORTEST_PROMPT:
-            raise ValueError(
-                f"Cannot take {steps} decode steps in a context of {context} tokens: --steps must be at least "
-                f"{FEWEST_STEPS}, and --context at least {SHORTEST_PROMPT} more than that."
-            )
-        return steps
-
-    def load(self) -> Any:
-        from kvpack.inference.loading import load_weights
-
-        return load_weights(self._args.model, self.dtype, self.device)
+def decode_steps(asked: int | None, context: int, default: int) -> int:
+    steps = asked or min(default, context // 2)
+    if steps < FEWEST_STEPS or context - steps < SHORTEST_PROMPT:
+        raise ValueError(
+            f"Cannot take {steps} decode steps in a context of {context} tokens: --steps must be at least "
+            f"{FEWEST_STEPS}, and --context at least {SHORTEST_PROMPT} more than that."
+        )
+    return steps
 
 
 def estimate_fields(name: str, found: Estimate | None) -> dict[str, Any]:

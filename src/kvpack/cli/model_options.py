@@ -1,11 +1,8 @@
 """The arguments of every command that loads a model."""
 
 import argparse
-import os
 
-from kvpack.cli.arguments import positive_int
-
-THREADS_PER_CPU = 16
+from kvpack.cli.arguments import thread_count
 
 
 def add_model_arguments(
@@ -18,13 +15,4 @@ def add_model_arguments(
         help=f"what the model runs in: float32, float16 or bfloat16 (default: {default_dtype})",
     )
     parser.add_argument("--device", default="auto", help="cpu, cuda, cuda:1, ... (default: a GPU if there is one)")
-    parser.add_argument("--threads", type=positive_int, metavar="N", help="CPU threads (default: torch's choice)")
-
-
-def set_threads(args: argparse.Namespace) -> None:
-    import torch
-
-    if args.threads is not None:
-        if args.threads > (limit := THREADS_PER_CPU * (os.cpu_count() or 1)):
-            raise ValueError(f"--threads can be at most {limit} on this machine, not {args.threads}.")
-        torch.set_num_threads(args.threads)
+    parser.add_argument("--threads", type=thread_count, metavar="N", help="CPU threads (default: torch's choice)")

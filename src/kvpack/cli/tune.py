@@ -7,10 +7,19 @@ import shlex
 from typing import TYPE_CHECKING, Any
 
 from kvpack.cli.calibration_options import add_calibration_arguments
-from kvpack.cli.measuring import Subject, add_measuring_arguments, estimate_fields, positive_number, significant
+from kvpack.cli.measuring import (
+    add_measuring_arguments,
+    decode_steps,
+    estimate_fields,
+    open_measured_model,
+    passages_for,
+    positive_number,
+    significant,
+)
 from kvpack.cli.output import print_json, print_table, printable, progress_bar
 from kvpack.evaluation.passages import Text
 from kvpack.evaluation.space import SearchSpace
+from kvpack.file_kinds import PLAN
 from kvpack.files import check_writable
 from kvpack.methods import CacheSpec, KVCacheQuantMethodBase, LayerFormat, get_kv_cache_quant_method, write_plan_file
 from kvpack.methods.spec import layer_ranges
@@ -18,6 +27,7 @@ from kvpack.methods.spec import layer_ranges
 if TYPE_CHECKING:
     from kvpack.cache.config import LayerCalibration
     from kvpack.evaluation.tune import Mix, Tuned
+    from kvpack.inference.loading import ModelSource
 
 EXAMPLE = "kvpack tune HuggingFaceTB/SmolLM2-135M-Instruct --max-kl 0.005 --output plan.json"
 
@@ -44,30 +54,30 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 
 def run(args: argparse.Namespace) -> None:
     methods = [get_kv_cache_quant_method(name) for name in args.kv_cache_dtype or DEFAULT_CANDIDATES]
-    check_writable(args.output)
+    check_writable(args.output, PLAN)
     if args.passages < 2:
         raise ValueError("--passages must be at least 2, not 1: one to search on and one to confirm on.")
     text = None if args.text is None else Text.read(args.text)
 
     from kvpack.evaluation.tune import Tuner
 
-    subject = Subject(args)
-    plan = subject.plan(subject.dtype_name)
+    source = open_measured_model(args)
+    plan = source.plan(source.dtype_name)
     space = SearchSpace(plan, methods)
     if args.bits is not None:
         space.size_of_bits(args.bits)
-    _calibration(args, subject, methods, log=False)
-    search, held_out = _split(subject, text, args.passages)
-    steps = subject.steps(len(search[0]), DEFAULT_STEPS)
+    _calibration(args, source, methods, log=False)
+    search, held_out = _split(source, text, args.context, args.passages)
+    steps = decode_steps(args.steps, len(search[0]), DEFAULT_STEPS)
 
-    model = subject.load()
-    calibration = _calibration(args, subject, methods, log=True)
+    model = source.load()
+    calibration = _calibration(args, source, methods, log=True)
     with progress_bar("Tuning", Tuner.work(len(search), len(held_out), args.max_kl)) as advance:
         tuned = Tuner(model, space, calibration, steps, advance).run(search, held_out, args.max_kl, args.bits)
 
     measured = {
         "model": args.model,
-        "dtype": subject.dtype_name,
+        "dtype": source.dtype_name,
         "text": args.text,
         "context": len(search[0]),
         "steps": steps,
@@ -88,23 +98,25 @@ def run(args: argparse.Namespace) -> None:
 
 
 def _calibration(
-    args: argparse.Namespace, subject: Subject, methods: list[KVCacheQuantMethodBase], log: bool
+    args: argparse.Namespace, source: ModelSource, methods: list[KVCacheQuantMethodBase], log: bool
 ) -> tuple[LayerCalibration, ...]:
     """Loaded as for the candidate that takes the most of it. Formats ignore what they have no use for."""
     from kvpack.calibration import load_calibration
 
     method = max(methods, key=lambda entry: (entry.static_scale, entry.statistics))
     files = {"quantization_param_path": args.quantization_param_path, "calibration": args.calibration}
-    return load_calibration(subject.plan(CacheSpec(LayerFormat(method, method))), log=log, **files)
+    return load_calibration(source.plan(CacheSpec(LayerFormat(method, method))), log=log, **files)
 
 
-def _split(subject: Subject, text: Text | None, most: int) -> tuple[list[list[int]], list[list[int]]]:
+def _split(
+    source: ModelSource, text: Text | None, context: int | None, most: int
+) -> tuple[list[list[int]], list[list[int]]]:
     """The passages to search on, and other ones to confirm on."""
     if text is not None:
-        passages = subject.passages(text, most, least=2)
+        passages = passages_for(source, text, context, most, least=2)
         return passages[::2], passages[1::2]
-    search = subject.passages(Text.for_searching(), most - most // 2)
-    return search, subject.passages(Text.held_out(), most // 2, context=len(search[0]))
+    search = passages_for(source, Text.for_searching(), context, most - most // 2)
+    return search, passages_for(source, Text.held_out(), len(search[0]), most // 2)
 
 
 def _fields(mix: Mix) -> dict[str, Any]:

@@ -1,30 +1,78 @@
-"""Loads a model and its tokenizer for the commands, with one clear line for each way in which that fails."""
+"""Opens a model for the commands, with one clear line for each way in which that fails. Its own code is never run."""
 
 from __future__ import annotations
 
 import sys
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 from contextlib import contextmanager
+from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
 import torch
 import transformers
-from transformers import AutoConfig, AutoModelForCausalLM, AutoTokenizer, PreTrainedConfig
+from transformers import AutoConfig, AutoModelForCausalLM, AutoModelForImageTextToText, AutoTokenizer, PreTrainedConfig
 
+from kvpack import planning
 from kvpack.methods import is_auto
 from kvpack.planning.detection import torch_device
 from kvpack.planning.loading_dtype import loading_dtype
-from kvpack.text import one_line
+from kvpack.text import one_line, quoted
 from kvpack.torch_names import choose_device, named_dtype
 
 
-def load_model(name: str, dtype: str | torch.dtype = "auto", device: str | torch.device = "auto") -> tuple[Any, Any]:
-    """The model, ready for inference, and its tokenizer. Never runs a checkpoint's own code."""
+@dataclass(frozen=True)
+class ModelSource:
+    """A model as far as it is known without its weights. A command makes its own refusals, and then calls `load`."""
+
+    name: str
+    config: PreTrainedConfig
+    dtype: torch.dtype
+    device: torch.device
+    tokenizer: Any
+
+    @property
+    def dtype_name(self) -> str:
+        return str(self.dtype).removeprefix("torch.")
+
+    @property
+    def positions(self) -> int | None:
+        """The longest text that the model was made for."""
+        text = self.config.get_text_config(decoder=True)
+        limit = getattr(text, "max_position_embeddings", None) or getattr(text, "max_seq_len", None)
+        return limit if isinstance(limit, int) and limit > 0 else None
+
+    def plan(self, kv_cache_dtype: Any, log: bool = False, **options: Any) -> planning.Plan:
+        devices = [torch_device(self.device)]
+        return planning.plan(self.config, devices, kv_cache_dtype, dtype=self.dtype_name, log=log, **options)
+
+    def check_tokens(self, ids: Iterable[int]) -> None:
+        known = getattr(self.config.get_text_config(decoder=True), "vocab_size", None)
+        if known and (largest := max(ids, default=0)) >= known:
+            raise ValueError(f"The tokenizer is not this model's: it gave the id {largest}, and the model has {known}.")
+
+    def load(self) -> Any:
+        return load_weights(self.name, self.dtype, self.device)
+
+
+def open_model(
+    name: str,
+    *,
+    dtype: str | torch.dtype = "auto",
+    device: str | torch.device = "auto",
+    threads: int | None = None,
+    cpu_dtype: str = "auto",
+    tokenizer: bool = True,
+) -> ModelSource:
+    """Refuses all that can be refused without the weights. `cpu_dtype` is what the dtype "auto" means on a CPU."""
+    if threads is not None:
+        torch.set_num_threads(threads)
     config, device = load_config(name), choose_device(device)
-    dtype = choose_dtype(config, dtype, device)
-    tokenizer = load_tokenizer(name)
-    return load_weights(name, dtype, device), tokenizer
+    _model_class(config)
+    if is_auto(dtype) and device.type == "cpu":
+        dtype = cpu_dtype
+    dtype = named_dtype(loading_dtype(config, torch_device(device)) if is_auto(dtype) else dtype)
+    return ModelSource(name, config, dtype, device, _load_tokenizer(name) if tokenizer else None)
 
 
 def load_config(name: str) -> PreTrainedConfig:
@@ -37,7 +85,7 @@ def load_config(name: str) -> PreTrainedConfig:
         return AutoConfig.from_pretrained(_location(name), trust_remote_code=False)
 
 
-def load_tokenizer(name: str) -> Any:
+def _load_tokenizer(name: str) -> Any:
     with _refusing("the tokenizer of", name):
         tokenizer = AutoTokenizer.from_pretrained(_location(name), trust_remote_code=False)
     # With no tokenizer files, transformers makes an empty tokenizer that turns every text into nothing.
@@ -47,13 +95,23 @@ def load_tokenizer(name: str) -> Any:
 
 
 def load_weights(name: str, dtype: torch.dtype, device: torch.device) -> Any:
+    """The model, ready for inference. Every command's weights come through here."""
+    model_class = _model_class(load_config(name))
     with _refusing("the weights of", name):
-        model = AutoModelForCausalLM.from_pretrained(_location(name), dtype=dtype, trust_remote_code=False)
-        return model.to(device).eval()
+        return model_class.from_pretrained(_location(name), dtype=dtype, trust_remote_code=False).to(device).eval()
 
 
-def choose_dtype(config: PreTrainedConfig, dtype: str | torch.dtype, device: torch.device) -> torch.dtype:
-    return named_dtype(loading_dtype(config, torch_device(device)) if is_auto(dtype) else dtype)
+def _model_class(config: PreTrainedConfig) -> Any:
+    """A checkpoint that also takes images or sound runs on text alone."""
+    for auto_class in (AutoModelForCausalLM, AutoModelForImageTextToText, transformers.AutoModelForMultimodalLM):
+        if type(config) in auto_class._model_mapping and (
+            auto_class is AutoModelForCausalLM or not config.is_encoder_decoder
+        ):
+            return auto_class
+    raise ValueError(
+        f"Cannot run '{one_line(config.name_or_path)}': a model of the type {quoted(config.model_type)} does not "
+        "continue text. The commands need a decoder-only language model, with or without a vision tower."
+    )
 
 
 def _location(name: str) -> str:

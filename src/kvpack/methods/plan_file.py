@@ -8,6 +8,7 @@ import os
 from collections.abc import Mapping, Sequence
 from typing import Any
 
+from kvpack.file_kinds import PLAN
 from kvpack.files import atomic_path
 from kvpack.json_files import read_json_object
 from kvpack.text import one_line, quoted
@@ -37,7 +38,7 @@ def write_plan_file(
     lines = [f"  {json.dumps(key)}: {json.dumps(value)}" for key, value in fields.items()]
     if measured is not None:
         lines.append('  "measured": ' + json.dumps(dict(measured), indent=2).replace("\n", "\n  "))
-    with atomic_path(path) as temporary:
+    with atomic_path(path, PLAN) as temporary:
         temporary.write_text("{\n" + ",\n".join(lines) + "\n}\n", encoding="utf-8")
 
 
