@@ -13,7 +13,7 @@ from kvpack.codecs.rotation import rotation_matrix
 from kvpack.codecs.statistics import fold_moment, moment_size, unfold_moment
 
 # The error of the best uniform quantizer of a Gaussian (Max, 1960), made unbiased.
-GAUSSIAN_ERROR = {2: 0.367, 3: 0.197, 4: 0.108, 8: 0.0094}
+GAUSSIAN_ERROR = {2: 0.367, 3: 0.197, 4: 0.108, 5: 0.0592, 6: 0.0323, 8: 0.0094}
 
 
 def context(side, width, pages=1):
@@ -21,7 +21,7 @@ def context(side, width, pages=1):
     return PageContext(0, side, width, positions, torch.ones(1, 1, 1, 1), torch.ones(1, 1, 1, width))
 
 
-@pytest.mark.parametrize("bits", [2, 3, 4, 8])
+@pytest.mark.parametrize("bits", [2, 3, 4, 5, 6, 8])
 @pytest.mark.parametrize("side", ["keys", "values"])
 @pytest.mark.parametrize("width", [16, 64, 80])
 def test_codes_survive_packing(bits, side, width):
@@ -44,7 +44,7 @@ def test_a_pack4_key_page_decodes_as_documented():
     torch.testing.assert_close(codec.decode(page, context("keys", 32))[0, 0, token], wanted)
 
 
-@pytest.mark.parametrize("bits", [2, 3, 4, 8])
+@pytest.mark.parametrize("bits", [2, 3, 4, 5, 6, 8])
 @pytest.mark.parametrize("magnitude", [1e-20, 1.0, 1e20])
 @pytest.mark.parametrize("offset", [0, 10])
 def test_rows_of_any_size_keep_their_length_and_beat_a_fixed_quantizer(bits, magnitude, offset):

@@ -65,7 +65,7 @@ def test_a_scale_that_is_far_too_large_is_named(caplog):
 @pytest.mark.parametrize("name", [method.name for method in kvpack.methods.available_methods() if method.kernel_format])
 def test_sound_rows_raise_no_alarm(caplog, name):
     show(RuinCheck([0]), name, [chunk(300)])
-    assert not warnings_in(caplog)
+    assert not [warning for warning in warnings_in(caplog) if "torch backend" not in warning]
 
 
 @pytest.mark.parametrize("flaw", FLAWS)

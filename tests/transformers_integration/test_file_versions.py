@@ -51,7 +51,8 @@ def test_a_file_of_each_version_holds_what_it_held(version):
 
 
 def test_the_newest_sample_has_a_layer_of_each_format():
-    assert {layer.store.config.format.name for layer in sample(VERSION)[0].layers} == set(built_in_formats())
+    newer = {"pack5", "pack6"} if VERSION == 1 else set()  # codecs/test_head_widths.py holds their layout
+    assert {layer.store.config.format.name for layer in sample(VERSION)[0].layers} == set(built_in_formats()) - newer
 
 
 def write_sample():

@@ -20,10 +20,13 @@ def exact_row_indices(first: int, last: int, device: torch.device) -> Tensor:
 
 
 class SequenceRows:
-    """The keys or the values of one sequence. Rows are [kv_heads, tokens, width]."""
+    """The keys or the values of one sequence. Rows are [kv_heads, tokens, width].
 
-    def __init__(self, kv: PagedKV, index: int, span: Span, side: Side) -> None:
-        self.kv, self.span, self.side = kv, span, side
+    Without `shaped`, running statistics only set the balance, and keys are rounded plainly.
+    """
+
+    def __init__(self, kv: PagedKV, index: int, span: Span, side: Side, shaped: bool = True) -> None:
+        self.kv, self.span, self.side, self.shaped = kv, span, side, shaped
         self.pool: Pool = kv.keys if side == "keys" else kv.values
         self.blocks = kv.block_table[index].long()
         self.device = self.pool.pages.device
@@ -32,7 +35,7 @@ class SequenceRows:
 
     def read(self, first: int, last: int) -> Tensor:
         """The stored tokens in [first, last) as attention sees them, in float32."""
-        shape = (self.pool.pages.shape[1], last - first, self.pool.width)
+        shape = (self.pool.kv_heads, last - first, self.pool.width)
         rows = torch.empty(shape, dtype=torch.float32, device=self.device)
         coded_end = max(min(last, self.coded), first)
         if first < coded_end:
@@ -47,7 +50,7 @@ class SequenceRows:
 
     def observe(self, queries: Tensor) -> None:
         """Add a chunk's queries [heads, tokens, width] to the moment."""
-        if self.kv.moment is not None:
+        if self.kv.moment is not None and self.kv.frozen is None:
             moment = self.kv.moment[self.span.slot]
             seen = observed_queries(queries, self.span.length).float().unflatten(0, (len(moment), -1)).flatten(1, 2)
             moment += fold_moment(seen.mT @ seen)
@@ -55,11 +58,12 @@ class SequenceRows:
     def write(self, chunk: Tensor) -> None:
         span = self.span
         end = span.length + span.tokens
-        code_to = end if self.exact is None else span.seal_to
-        if self.side == "keys" and code_to > self.coded:
+        position, code_to = self.coded, end if self.exact is None else span.seal_to
+        if self.exact is not None and self.kv.encodes_when_full:
+            position, code_to = max(position, span.length - span.length % PAGE_TOKENS), end - end % PAGE_TOKENS
+        if self.side == "keys" and code_to > position and self.kv.frozen is None:
             self._set_balance(chunk)
 
-        position = self.coded
         while position < code_to:
             # A page that already holds tokens is extended on its own.
             page_count = 1 if position % PAGE_TOKENS else PAGES_AT_ONCE
@@ -80,20 +84,28 @@ class SequenceRows:
         return torch.cat([self.read(first, min(last, length)), new], 1) if first < length else new
 
     def _set_balance(self, chunk: Tensor) -> None:
-        if self.kv.balance is None or self.kv.moment is None or self.kv.balance[self.span.slot].all():
+        span, width = self.span, self.pool.width
+        if self.kv.balance is None or self.kv.balance[span.slot].all():
             return
-        moment = unfold_moment(self.kv.moment[self.span.slot], self.pool.width)
-        self.kv.balance[self.span.slot] = channel_balance(self._unencoded(0, RING_TOKENS, chunk), moment)
+        if span.length + span.tokens < RING_TOKENS:
+            raise ValueError("To encode a page before token 128, the statistics must be frozen or the balance set.")
+        if self.kv.moment is None:
+            moment = self.kv.balance.new_zeros(self.pool.kv_heads, width, width)
+        else:
+            moment = unfold_moment(self.kv.moment[span.slot], width)
+        self.kv.balance[span.slot] = channel_balance(self._unencoded(0, RING_TOKENS, chunk), moment, self.shaped)
 
     def _encode(self, first: int, rows: Tensor) -> None:
         last, kept = first + rows.shape[1], first % PAGE_TOKENS
         pages = range(first // PAGE_TOKENS, pages_for(last))
         rows = torch.nn.functional.pad(rows, (0, 0, kept, -last % PAGE_TOKENS)).unflatten(1, (-1, PAGE_TOKENS))
         method, context = self.pool.method, self._context(pages)
-        if self.side == "keys" and self.kv.moment is not None:
+        if self.side == "keys" and self.kv.frozen is not None:
+            context = replace(context, shaping=self.kv.frozen.shaping)
+        elif self.side == "keys" and self.kv.moment is not None and self.shaped:
             context = replace(context, query_moment=unfold_moment(self.kv.moment[self.span.slot], self.pool.width))
         encoded = method.extend(self._load(pages), kept, rows, context) if kept else method.encode(rows, context)
-        expected = (*rows.shape[:2], self.pool.pages.shape[2])
+        expected = (self.pool.pages.shape[1], len(pages), self.pool.pages.shape[2])
         if encoded.dtype != torch.uint8 or encoded.shape != expected:
             raise ValueError(
                 f"The KV cache method '{method.name}' encoded pages as {encoded.dtype} {tuple(encoded.shape)}, "
@@ -106,12 +118,16 @@ class SequenceRows:
 
     def _context(self, pages: range) -> PageContext:
         positions = torch.arange(pages.start * PAGE_TOKENS, pages.stop * PAGE_TOKENS, device=self.device)
-        balance = self.kv.balance if self.side == "keys" else None
+        balance = None
+        if self.side == "keys" and self.kv.frozen is not None:
+            balance = self.kv.frozen.balance
+        elif self.side == "keys" and self.kv.balance is not None:
+            balance = self.kv.balance[self.span.slot]
         return PageContext(
             layer=self.kv.layer,
             side=self.side,
             width=self.pool.width,
             positions=positions.view(-1, PAGE_TOKENS),
             scale=self.pool.scale.view(-1, 1, 1, 1),
-            balance=None if balance is None else balance[self.span.slot, :, None, None],
+            balance=None if balance is None else balance[:, None, None],
         )

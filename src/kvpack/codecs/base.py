@@ -1,7 +1,7 @@
 """What a codec is given, and the part that all built-in codecs share."""
 
 from abc import ABC, abstractmethod
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 import torch
 from torch import Tensor
@@ -21,6 +21,12 @@ class PageContext:
     # For the keys of methods that ask for statistics. The balance never changes once a page was encoded with it.
     balance: Tensor | None = None  # float32 [heads, 1, 1, width]
     query_moment: Tensor | None = None  # float32 [heads, width, width]: the sum of q q^T so far; only to encode
+    # In place of the moment, if that never changes: its factors, as `statistics.freeze` makes them.
+    shaping: Tensor | None = None  # float32 [heads, width, width]
+
+    def for_heads(self, heads: slice) -> "PageContext":
+        by_head = {name: getattr(self, name) for name in ("scale", "balance", "query_moment", "shaping")}
+        return replace(self, **{name: tensor[heads] for name, tensor in by_head.items() if tensor is not None})
 
 
 class Codec(ABC):

@@ -20,8 +20,8 @@ def saturating_cast(x: Tensor, dtype: torch.dtype) -> Tensor:
 
 
 class FloatCodec(Codec):
-    def __init__(self, dtype: torch.dtype, scaled: bool = False) -> None:
-        self.dtype = dtype
+    def __init__(self, dtype: torch.dtype | str, scaled: bool = False) -> None:
+        self.dtype: torch.dtype = getattr(torch, dtype) if isinstance(dtype, str) else dtype
         self.scaled = scaled
 
     def quantize(self, rows: Tensor, context: PageContext) -> list[Tensor]:

@@ -29,9 +29,11 @@ def round_to_e2m1(x: Tensor, ties_away: bool) -> Tensor:
 
 
 class Fp4Codec(Codec):
-    block = 16
     ties_away = False
     nan_scale = 0xFF
+
+    def __init__(self, block: int) -> None:
+        self.block = block
 
     @abstractmethod
     def scale_bytes(self, amax: Tensor, context: PageContext) -> Tensor: ...
@@ -87,9 +89,7 @@ class MxBlock16Codec(Fp4Codec):
 
 
 class Mxfp4Codec(Fp4Codec):
-    """The Open Compute Project's rule: blocks of 32, the exponent is floor(log2(amax)) - 2, and ties go to even."""
-
-    block = 32
+    """The Open Compute Project's rule: the exponent is floor(log2(amax)) - 2, and ties go to even."""
 
     def scale_bytes(self, amax: Tensor, context: PageContext) -> Tensor:
         return ((amax.view(torch.int32) >> 23) - 2).clamp_min(0)

@@ -1,4 +1,4 @@
-"""pack8, pack4, pack3 and pack2.
+"""pack8, pack6, pack5, pack4, pack3 and pack2.
 
     value = unrotate((code - (2**bits - 1) / 2) * scale)
     key   = unrotate((code - (2**bits - 1) / 2) * scale) * balance + mean
@@ -16,7 +16,7 @@ from kvpack.codecs.floats import saturating_cast
 from kvpack.codecs.lanes import pack_codes, unpack_codes
 from kvpack.codecs.rotation import rotation_matrix
 from kvpack.codecs.rounding import round_rows, shaping_for
-from kvpack.codecs.statistics import expected_moment, page_means
+from kvpack.codecs.statistics import page_means, shaping_factors
 from kvpack.pages import PAGE_TOKENS, SINK_TOKENS
 
 NAN_SCALE = 0xFF80
@@ -50,9 +50,10 @@ class PackCodec(Codec):
         if means:
             assert context.balance is not None
             rows = (rows - means[0].float()) / context.balance
-            if context.query_moment is not None:
-                query_basis = context.balance[:, 0].mT * rotation
-                shaping = shaping_for(query_basis.mT @ expected_moment(context.query_moment) @ query_basis)
+            if context.shaping is not None:
+                shaping = shaping_for(context.shaping)
+            elif context.query_moment is not None:
+                shaping = shaping_for(shaping_factors(context.balance[:, 0, 0], context.query_moment))
         rows = torch.where((context.positions >= SINK_TOKENS)[..., None], rows, 0)
         codes, scales = round_rows(rows @ rotation, self.bits, shaping)
         return [codes, narrow_scales(scales)]

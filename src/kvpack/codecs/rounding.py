@@ -9,7 +9,7 @@ import torch
 from torch import Tensor
 
 # The best uniform step for a Gaussian, in units of its deviation. Eight bits have room for the largest value instead.
-GAUSSIAN_STEP = {2: 0.9957, 3: 0.5860, 4: 0.3352}
+GAUSSIAN_STEP = {2: 0.9957, 3: 0.5860, 4: 0.3352, 5: 0.1881, 6: 0.1041}
 CANDIDATES = 5
 # Added to the normalized moment's diagonal, so that it can be factored even if some channels are always zero.
 DAMPING = 2.0**-8
@@ -23,16 +23,26 @@ class Shaping(NamedTuple):
     weights: Tensor  # [heads, 1, 1, width]
 
 
-def shaping_for(moment: Tensor) -> Shaping | None:
-    """None if no head has seen queries. `moment` is [heads, width, width], in the basis of the codes."""
+def factor_moment(moment: Tensor) -> Tensor:
+    """[heads, width, width], in the basis of the codes -> its factors in one matrix of that shape.
+
+    Row k has column k of U before its diagonal, and weight k on it. A head that has seen no queries gets zeros.
+    """
     mean_power = moment.diagonal(dim1=-2, dim2=-1).mean(-1)[:, None, None]
     usable = (mean_power > 0) & mean_power.isfinite()
-    if not usable.any():
-        return None
     damped = torch.where(usable, moment / mean_power, 0) + DAMPING * torch.eye(moment.shape[-1]).to(moment)
     upper = torch.linalg.cholesky(damped.flip(-2, -1)).flip(-2, -1)
     roots = upper.diagonal(dim1=-2, dim2=-1)[:, None]
-    return Shaping((upper / roots).triu(1)[:, None], roots.square()[:, None])
+    return torch.where(usable, (upper / roots).triu(1).mT + roots[:, 0].square().diag_embed(), 0).contiguous()
+
+
+def shaping_for(factors: Tensor) -> Shaping | None:
+    """From the result of `factor_moment`. None if no head is shaped."""
+    shaped = factors[:, :1, :1] != 0
+    if not shaped.any():
+        return None
+    weights = torch.where(shaped, factors.diagonal(dim1=-2, dim2=-1)[:, None], 1)
+    return Shaping(torch.where(shaped, factors.tril(-1).mT, 0)[:, None], weights[:, None])
 
 
 def round_rows(rows: Tensor, bits: int, shaping: Shaping | None) -> tuple[Tensor, Tensor]:

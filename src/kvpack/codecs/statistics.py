@@ -5,6 +5,8 @@ from functools import cache
 import torch
 from torch import Tensor
 
+from kvpack.codecs.rotation import rotation_matrix
+from kvpack.codecs.rounding import factor_moment
 from kvpack.pages import PAGE_TOKENS, RING_TOKENS, SINK_TOKENS
 
 # Channels that are quiet at first may wake up later, so no channel's power counts as less than this share of the mean.
@@ -28,25 +30,79 @@ def page_means(rows: Tensor, positions: Tensor) -> Tensor:
 
 
 def channel_balance(first_keys: Tensor, query_moment: Tensor, shaped: bool = True) -> Tensor:
+    """The balance that a sequence's first keys [heads, tokens, width] call for. The kernels take two pages."""
+    return balance_for(centred_power(first_keys), query_moment, shaped)
+
+
+def centred_power(keys: Tensor, first_position: int = 0) -> Tensor:
+    """[heads, tokens, width] -> [heads, width]: the sum of squares that is left when each page loses its mean."""
+    before, end = first_position % PAGE_TOKENS, first_position + keys.shape[1]
+    pages = torch.nn.functional.pad(finite_or_zero(keys).float(), (0, 0, before, -end % PAGE_TOKENS))
+    positions = first_position - before + torch.arange(pages.shape[1], device=keys.device)
+    counted = ((positions >= max(first_position, SINK_TOKENS)) & (positions < end)).view(-1, PAGE_TOKENS, 1)
+    pages = pages.unflatten(1, (-1, PAGE_TOKENS)) * counted
+    means = pages.sum(2, keepdim=True) / counted.sum(1, keepdim=True).clamp_min(1)
+    return ((pages - means) * counted).square().sum((1, 2))
+
+
+def balance_for(key_power: Tensor, query_moment: Tensor, shaped: bool = True) -> Tensor:
     """Factors [heads, width] that even out the channels of keys / balance and queries * balance.
 
-    `first_keys` is the first two pages, [heads, 128, width]. Plain rounding errs least if keys and queries share the
-    unevenness equally. Shaped rounding profits from uneven queries, so there they are left with most of it.
-    With a zero moment, nothing is shaped and the keys alone decide.
+    Plain rounding errs least if keys and queries share the unevenness equally. Shaped rounding profits from uneven
+    queries, so there they are left with most of it. With a zero moment, nothing is shaped and the keys alone decide.
     """
-    pages = finite_or_zero(first_keys).unflatten(1, (2, PAGE_TOKENS))
-    positions = torch.arange(RING_TOKENS, device=pages.device).view(2, PAGE_TOKENS)
-    centred = (pages - page_means(pages, positions)).flatten(1, 2)[:, SINK_TOKENS:]
-    key_power = _relative_power(centred.square().sum(1), KEY_POWER_FLOOR)
+    key_power = _relative_power(key_power, KEY_POWER_FLOOR)
     diagonal = query_moment.diagonal(dim1=-2, dim2=-1)
     query_power, total = _relative_power(diagonal, QUERY_POWER_FLOOR), diagonal.sum(-1, keepdim=True)
     will_shape = (total > 0) & total.isfinite() & shaped
     return torch.where(will_shape, key_power ** (3 / 8) / query_power ** (1 / 16), (key_power / query_power) ** (1 / 4))
 
 
-def expected_moment(query_moment: Tensor) -> Tensor:
-    """What shaping assumes of the queries still to come, given the moment [heads, width, width] of those so far."""
-    return query_moment + CHANNEL_DAMPING * _pair_means(query_moment.diagonal(dim1=-2, dim2=-1)).diag_embed()
+def unshaped_balance(balance: Tensor, query_moment: Tensor) -> Tensor:
+    """Measured balances are always those for shaped rounding. This is their twin for a backend that rounds plainly."""
+    diagonal = query_moment.diagonal(dim1=-2, dim2=-1)
+    query_power, total = _relative_power(diagonal, QUERY_POWER_FLOOR), diagonal.sum(-1, keepdim=True)
+    key_power = (balance * query_power ** (1 / 16)) ** (8 / 3)
+    return torch.where((total > 0) & total.isfinite(), (key_power / query_power) ** (1 / 4), balance)
+
+
+def shaping_factors(balance: Tensor, query_moment: Tensor) -> Tensor:
+    """What rounding assumes of the queries still to come, in the basis of the codes, as `factor_moment` lays it out."""
+    expected = query_moment + CHANNEL_DAMPING * _pair_means(query_moment.diagonal(dim1=-2, dim2=-1)).diag_embed()
+    basis = balance[..., None] * rotation_matrix(balance.shape[-1], balance.device)
+    return factor_moment(basis.mT @ expected @ basis)
+
+
+def freeze(balance: Tensor, query_moment: Tensor, shaped: bool = True) -> tuple[Tensor, Tensor]:
+    """The tensors of a `FrozenStatistics`, from a measured balance [heads, width] and moment [heads, width, width]."""
+    balance, query_moment = balance.float().contiguous(), query_moment.float()
+    if not shaped:
+        return unshaped_balance(balance, query_moment), query_moment.new_zeros(query_moment.shape)
+    return balance, shaping_factors(balance, query_moment)
+
+
+class HeadStatistics:
+    """Watches one layer read some text. It keeps sums on the CPU, and no rows."""
+
+    def __init__(self) -> None:
+        self.tokens = 0
+        self._key_power = self._moment = torch.zeros(())
+
+    def add(self, queries: Tensor, keys: Tensor, first_position: int = 0) -> None:
+        """A chunk of one sequence: queries [heads, tokens, width] and keys [kv_heads, tokens, width]."""
+        seen = finite_or_zero(queries.detach()[:, max(SINK_TOKENS - first_position, 0) :]).float()
+        grouped = seen.unflatten(0, (len(keys), -1)).flatten(1, 2)
+        self.tokens += seen.shape[1]
+        self._moment = self._moment + (grouped.mT @ grouped).cpu()
+        self._key_power = self._key_power + centred_power(keys.detach(), first_position).cpu()
+
+    def balance(self) -> Tensor:
+        """[kv_heads, width], for shaped rounding."""
+        return balance_for(self._key_power, self._moment)
+
+    def query_moment(self) -> Tensor:
+        """[kv_heads, width, width]: q q^T, summed over each group's heads and averaged over the tokens."""
+        return self._moment / max(self.tokens, 1)
 
 
 def _pair_means(power: Tensor) -> Tensor:

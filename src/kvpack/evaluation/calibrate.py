@@ -10,9 +10,8 @@ import torch
 from torch import Tensor
 
 from kvpack.cache.config import LayerCalibration
-from kvpack.codecs.statistics import channel_balance, observed_queries
+from kvpack.codecs.statistics import HeadStatistics
 from kvpack.evaluation.replay import Replay, unquantized
-from kvpack.evaluation.stores import Rows
 from kvpack.pages import RING_TOKENS
 
 #: The stored moment weighs as much as the queries of this many tokens, so that a sequence's own soon take over.
@@ -28,8 +27,7 @@ def calibrate(
 ) -> list[LayerCalibration | None]:
     """An entry for each layer, or None where it stores nothing. A scale is the peak magnitude over `largest_code`."""
     peaks: dict[int, Tensor] = defaultdict(lambda: torch.zeros(2))
-    balances: dict[int, Any] = defaultdict(lambda: 1)
-    moments: dict[int, Any] = defaultdict(int)
+    heads: dict[int, HeadStatistics] = defaultdict(HeadStatistics)
     with unquantized(model) as plan:
         for passage in passages:
             for index, rows in Replay(model, passage).rows.items():
@@ -38,32 +36,18 @@ def calibrate(
                     raise ValueError(f"The keys or values of layer {index} are not finite. Try --dtype float32.")
                 peaks[index] = peaks[index].maximum(peak)
                 if rows.queries is not None and len(passage) >= RING_TOKENS:
-                    moment = _query_moment(rows)
-                    moments[index] += moment * PRIOR_TOKENS / len(passages)
-                    balances[index] *= _balance(rows.keys, moment) ** (1 / len(passages))
+                    heads[index].add(rows.queries[0], rows.keys[0])
             advance(1)
 
     layers: list[LayerCalibration | None] = []
     for layer in plan.layers:
         index = layer.index
         key_scale, value_scale = torch.where(peaks[index] > 0, peaks[index] / largest_code, 1).tolist()
-        known = LayerCalibration(key_scale, value_scale, balances.get(index), moments.get(index))
+        known = LayerCalibration(key_scale, value_scale)
+        if seen := heads.get(index):
+            known = LayerCalibration(key_scale, value_scale, seen.balance(), seen.query_moment() * PRIOR_TOKENS)
         layers.append(known if layer.geometry.cached else None)
     return layers
-
-
-def _balance(keys: Tensor, moment: Tensor) -> Tensor:
-    """The geometric mean of what a cache would choose, had it begun at each pair of pages."""
-    pairs = keys[0].float().cpu().unfold(1, RING_TOKENS, RING_TOKENS).mT.unbind(1)
-    return torch.stack([channel_balance(pair, moment) for pair in pairs]).log().mean(0).exp()
-
-
-def _query_moment(rows: Rows) -> Tensor:
-    """[kv_heads, width, width]: q q^T, summed over each group's heads and averaged over the tokens."""
-    assert rows.queries is not None
-    queries = observed_queries(rows.queries[0], 0).float()
-    grouped = queries.unflatten(0, (rows.keys.shape[1], -1)).flatten(1, 2)
-    return (grouped.mT @ grouped).cpu() / queries.shape[1]
 
 
 def checkpoint_tensors(model: Any, layers: Sequence[LayerCalibration | None]) -> dict[str, Tensor]:

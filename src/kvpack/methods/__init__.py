@@ -2,7 +2,7 @@
 
 from typing import TYPE_CHECKING, Any
 
-from kvpack.methods import builtin, registry
+from kvpack.methods import builtin, by_head, registry
 from kvpack.methods.base import KVCacheQuantMethodBase
 from kvpack.methods.layer_format import LayerFormat
 from kvpack.methods.plan_file import write_plan_file
@@ -19,6 +19,7 @@ __all__ = [
     "LayerFormat",
     "available_methods",
     "builtin",
+    "by_head",
     "get_kv_cache_quant_method",
     "is_auto",
     "register_kv_cache_quant_method",

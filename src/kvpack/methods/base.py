@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import math
-from typing import TYPE_CHECKING, Any
+from typing import TYPE_CHECKING, Any, Literal
 
 from kvpack.pages import PAGE_TOKENS, Side
 
@@ -11,6 +11,8 @@ if TYPE_CHECKING:
     from torch import Tensor
 
     from kvpack.codecs.base import PageContext
+
+Family = Literal["float", "fp8", "int8", "fp4", "pack"]
 
 
 class KVCacheQuantMethodBase:
@@ -30,6 +32,15 @@ class KVCacheQuantMethodBase:
     max_head_dim: int = 512
     #: The built-in format whose fused kernels read these bytes. None runs the codec on the torch backend.
     kernel_format: str | None = None
+
+    # What fused kernels and planning read off a built-in format. A new method leaves these alone.
+    family: Family | None = None
+    #: The channels that share a scale byte, in the fp4 family.
+    scale_block: int = 0
+    #: The bits of each KV head, if they differ. `bits` is then their mean.
+    head_bits: tuple[int, ...] | None = None
+    #: A size whose bytes are not defined until the model has been measured, as in `mix4`.
+    needs_measuring: bool = False
 
     def __init_subclass__(cls, **kwargs: Any) -> None:
         super().__init_subclass__(**kwargs)
@@ -55,6 +66,14 @@ class KVCacheQuantMethodBase:
     def page_bytes(self, width: int, side: Side) -> int:
         """The size of 64 tokens of one head, with their scales."""
         return math.ceil(PAGE_TOKENS * width * self.bits / 8)
+
+    def block_shape(self, kv_heads: int, width: int, side: Side) -> tuple[int, int]:
+        """The last two axes of a pool, which hold 64 tokens of all heads."""
+        return kv_heads, self.page_bytes(width, side)
+
+    def for_heads(self, heads: slice) -> KVCacheQuantMethodBase:
+        """The method of some of the KV heads, such as those of one tensor-parallel rank."""
+        return self
 
     def why_not(self, width: int) -> list[str]:
         """The reasons why heads of this size cannot be stored; none if they can."""

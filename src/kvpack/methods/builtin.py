@@ -4,24 +4,23 @@ from __future__ import annotations
 
 from typing import TYPE_CHECKING
 
-from kvpack.methods.base import KVCacheQuantMethodBase
+from kvpack.methods.base import Family, KVCacheQuantMethodBase
 from kvpack.methods.registry import register_kv_cache_quant_method
 from kvpack.pages import PAGE_TOKENS, Side
 
 if TYPE_CHECKING:
     from torch import Tensor
 
+    from kvpack.codecs import HeadwiseCodec
     from kvpack.codecs.base import Codec, PageContext
 
 
 class BuiltinMethod(KVCacheQuantMethodBase):
     exact_rows = False
 
-    def codec(self) -> Codec:
-        from kvpack.codecs import CODECS
-
-        name = next(name for base in type(self).__mro__ if (name := vars(base).get("kernel_format")))
-        return CODECS[name]
+    def codec(self) -> Codec | HeadwiseCodec:
+        """Imported on first use, because codecs need torch."""
+        raise NotImplementedError
 
     def encode(self, rows: Tensor, context: PageContext) -> Tensor:
         return self.codec().encode(rows, context)
@@ -35,60 +34,80 @@ class BuiltinMethod(KVCacheQuantMethodBase):
         return self.codec().extend(pages, kept, rows, context)
 
 
-@register_kv_cache_quant_method("float32")
-class Float32(BuiltinMethod):
+class FloatMethod(BuiltinMethod):
     description = "Unquantized"
-    kernel_format = "float32"
+    family: Family = "float"
+    dtype_name: str  # in torch
+
+    def codec(self) -> Codec:
+        from kvpack.codecs import FloatCodec
+
+        return FloatCodec(self.dtype_name, scaled=self.family == "fp8")
+
+
+@register_kv_cache_quant_method("float32")
+class Float32(FloatMethod):
+    kernel_format = dtype_name = "float32"
     bits = 32
 
 
 @register_kv_cache_quant_method("float16")
-class Float16(BuiltinMethod):
-    description = "Unquantized"
-    kernel_format = "float16"
+class Float16(FloatMethod):
+    kernel_format = dtype_name = "float16"
     bits = 16
 
 
 @register_kv_cache_quant_method("bfloat16")
-class BFloat16(BuiltinMethod):
-    description = "Unquantized"
-    kernel_format = "bfloat16"
+class BFloat16(FloatMethod):
+    kernel_format = dtype_name = "bfloat16"
     bits = 16
 
 
-@register_kv_cache_quant_method("fp8_e4m3")
-class Fp8E4M3(BuiltinMethod):
-    description = "8-bit floats up to 448, with the checkpoint's static scales"
-    kernel_format = "fp8_e4m3"
+class Fp8Method(FloatMethod):
+    family = "fp8"
     bits = 8
     static_scale = True
+
+
+@register_kv_cache_quant_method("fp8_e4m3")
+class Fp8E4M3(Fp8Method):
+    description = "8-bit floats up to 448, with the checkpoint's static scales"
+    kernel_format = "fp8_e4m3"
+    dtype_name = "float8_e4m3fn"
 
 
 @register_kv_cache_quant_method("fp8_e5m2")
-class Fp8E5M2(BuiltinMethod):
+class Fp8E5M2(Fp8Method):
     description = "8-bit floats up to 57344, with the checkpoint's static scales"
     kernel_format = "fp8_e5m2"
-    bits = 8
-    static_scale = True
+    dtype_name = "float8_e5m2"
 
 
 @register_kv_cache_quant_method("int8")
 class Int8(BuiltinMethod):
     description = "Symmetric integers, with a scale per token and head"
     kernel_format = "int8"
+    family = "int8"
     bits = 8
+
+    def codec(self) -> Codec:
+        from kvpack.codecs import Int8Codec
+
+        return Int8Codec()
 
     def page_bytes(self, width: int, side: Side) -> int:
         return PAGE_TOKENS * (width + 4)
 
 
 class Fp4Method(BuiltinMethod):
-    """E2M1 codes, with one scale byte per block of `head_dim_multiple` channels."""
+    """E2M1 codes, with one scale byte per block of `scale_block` channels."""
 
+    family = "fp4"
     bits = 4
+    scale_block = 16
 
     def page_bytes(self, width: int, side: Side) -> int:
-        return PAGE_TOKENS * (width // 2 + width // self.head_dim_multiple)
+        return PAGE_TOKENS * (width // 2 + width // self.scale_block)
 
 
 @register_kv_cache_quant_method("nvfp4")
@@ -97,24 +116,48 @@ class Nvfp4(Fp4Method):
     kernel_format = "nvfp4"
     static_scale = True
 
+    def codec(self) -> Codec:
+        from kvpack.codecs import Nvfp4Codec
+
+        return Nvfp4Codec(self.scale_block)
+
 
 @register_kv_cache_quant_method("fp4_mx_block16")
 class Fp4MxBlock16(Fp4Method):
     description = "4-bit floats in blocks of 16, with power-of-two scales"
     kernel_format = "fp4_mx_block16"
 
+    def codec(self) -> Codec:
+        from kvpack.codecs import MxBlock16Codec
+
+        return MxBlock16Codec(self.scale_block)
+
 
 @register_kv_cache_quant_method("mxfp4")
 class Mxfp4(Fp4Method):
     description = "4-bit floats in blocks of 32, with power-of-two scales"
     kernel_format = "mxfp4"
-    head_dim_multiple = 32
+    scale_block = head_dim_multiple = 32
+
+    def codec(self) -> Codec:
+        from kvpack.codecs import Mxfp4Codec
+
+        return Mxfp4Codec(self.scale_block)
 
 
 class PackMethod(BuiltinMethod):
     description = "Centred, balanced and rotated integers, with the first and the newest tokens exact"
+    family = "pack"
     exact_rows = True
     statistics = True
+
+    def codec(self) -> Codec | HeadwiseCodec:
+        from kvpack.codecs import HeadwiseCodec, PackCodec
+
+        if self.head_bits:
+            return HeadwiseCodec([PACK_METHODS[bits]() for bits in self.head_bits])
+        # A subclass that wraps this codec may count more bits than the codes have.
+        return PackCodec(next(vars(base)["bits"] for base in type(self).__mro__ if base in PACK_METHODS.values()))
 
     def page_bytes(self, width: int, side: Side) -> int:
         scales, mean = 2 * PAGE_TOKENS, 2 * width if side == "keys" else 0
@@ -125,6 +168,18 @@ class PackMethod(BuiltinMethod):
 class Pack8(PackMethod):
     kernel_format = "pack8"
     bits = 8
+
+
+@register_kv_cache_quant_method("pack6")
+class Pack6(PackMethod):
+    kernel_format = "pack6"
+    bits = 6
+
+
+@register_kv_cache_quant_method("pack5")
+class Pack5(PackMethod):
+    kernel_format = "pack5"
+    bits = 5
 
 
 @register_kv_cache_quant_method("pack4")
@@ -143,3 +198,7 @@ class Pack3(PackMethod):
 class Pack2(PackMethod):
     kernel_format = "pack2"
     bits = 2
+
+
+#: By their bits, narrowest first.
+PACK_METHODS = {int(method.bits): method for method in (Pack2, Pack3, Pack4, Pack5, Pack6, Pack8)}

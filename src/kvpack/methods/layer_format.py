@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 from dataclasses import dataclass
+from math import prod
 
 from kvpack.methods.base import KVCacheQuantMethodBase
 from kvpack.methods.registry import get_kv_cache_quant_method
@@ -31,6 +32,18 @@ class LayerFormat:
 
     def why_not(self, key_dim: int, value_dim: int) -> list[str]:
         return list(dict.fromkeys(self.keys.why_not(key_dim) + self.values.why_not(value_dim)))
+
+    def for_heads(self, heads: slice) -> LayerFormat:
+        return LayerFormat(self.keys.for_heads(heads), self.values.for_heads(heads))
+
+    def block_bytes(self, kv_heads: int, key_dim: int, value_dim: int) -> int:
+        """The size of 64 tokens' keys and values, over all heads."""
+        keys = self.keys.block_shape(kv_heads, key_dim, "keys")
+        return prod(keys) + prod(self.values.block_shape(kv_heads, value_dim, "values"))
+
+    @property
+    def needs_measuring(self) -> bool:
+        return self.keys.needs_measuring or self.values.needs_measuring
 
     @property
     def quantized(self) -> bool:

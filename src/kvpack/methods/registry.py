@@ -16,11 +16,13 @@ if TYPE_CHECKING:
     from importlib.metadata import EntryPoint
 
 MethodClass = TypeVar("MethodClass", bound=type[KVCacheQuantMethodBase])
+NameParser = Callable[[str], KVCacheQuantMethodBase]
 
 ENTRY_POINT_GROUP = "kvpack.methods"
 
 KV_CACHE_QUANT_REGISTRY: dict[str, type[KVCacheQuantMethodBase]] = {}
 
+_name_patterns: dict[str, NameParser] = {}
 _plugin_lock = threading.RLock()
 _pending_plugins: "list[EntryPoint] | None" = None
 _loading_plugins = False
@@ -37,7 +39,7 @@ def register_kv_cache_quant_method(name: str) -> Callable[[MethodClass], MethodC
     key = normalized(name)
 
     def register(method: MethodClass) -> MethodClass:
-        if key in KV_CACHE_QUANT_REGISTRY or key in ALIASES or key in DEPRECATED or key == "auto":
+        if key in KV_CACHE_QUANT_REGISTRY or key in ALIASES or key in DEPRECATED or key == "auto" or _parser_of(key):
             state = "already registered" if key in KV_CACHE_QUANT_REGISTRY else "already registered as a reserved name"
             raise ValueError(f"The KV cache quantization method '{name}' is {state}. Choose another name.")
         if problem := _problem_with(method):
@@ -47,6 +49,15 @@ def register_kv_cache_quant_method(name: str) -> Callable[[MethodClass], MethodC
         return method
 
     return register
+
+
+def register_name_pattern(pattern: str) -> Callable[[NameParser], NameParser]:
+    """For built-in methods whose names carry numbers. The function makes one from a normalized name that matches."""
+    return lambda parse: _name_patterns.setdefault(pattern, parse)
+
+
+def _parser_of(spelling: str) -> NameParser | None:
+    return next((parse for pattern, parse in _name_patterns.items() if re.fullmatch(pattern, spelling)), None)
 
 
 def _problem_with(method: Any) -> str | None:
@@ -72,6 +83,10 @@ def get_kv_cache_quant_method(name: str, **kwargs: Any) -> KVCacheQuantMethodBas
             f"The KV cache quantization method '{spelling}' is deprecated. Use '{DEPRECATED[spelling]}', "
             "which is the same format."
         )
+    if parse := _parser_of(spelling):
+        if kwargs:
+            raise ValueError(f"The KV cache quantization method {quoted(name)} takes no options, not {sorted(kwargs)}.")
+        return parse(spelling)
     canonical = ALIASES.get(spelling, spelling)
     if canonical not in KV_CACHE_QUANT_REGISTRY:
         load_plugins()

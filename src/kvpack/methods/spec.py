@@ -122,6 +122,10 @@ class CacheSpec:
         """Each format that is named, once."""
         return list(dict.fromkeys([self.default, *(entry for _, entry in self.exceptions)]))
 
+    @property
+    def needs_measuring(self) -> bool:
+        return any(entry.needs_measuring for entry in self.formats)
+
     def for_layer(self, index: int) -> LayerFormat:
         position = bisect_left(self.exceptions, index, key=lambda exception: exception[0])
         named = position < len(self.exceptions) and self.exceptions[position][0] == index
@@ -137,11 +141,18 @@ class CacheSpec:
             )
 
     def check_shapes(self, shapes: Sequence[CacheShape]) -> None:
-        """Refuse layers that the model lacks, and a plan file that was made for another geometry."""
+        """Refuse layers and heads that the model lacks, and a plan file that was made for another geometry."""
         self.check_layer_count(len(shapes))
         for index, (planned, actual) in enumerate(zip(self.shapes or shapes, shapes, strict=True)):
             if planned != actual:
                 raise self._other_model(f"its layer {index} has {_describe(planned)}, not {_describe(actual)}")
+            stored = self.for_layer(index)
+            for method in (stored.keys, stored.values):
+                if actual and method.head_bits and len(method.head_bits) != actual[0]:
+                    raise ValueError(
+                        f"{method.name} has widths for {len(method.head_bits)} KV heads, but layer {index} has "
+                        f"{actual[0]}. Give one width for each head, or one for all, as in 'pack4'."
+                    )
 
     def _other_model(self, difference: str) -> ValueError:
         return ValueError(
