@@ -7,6 +7,7 @@
 #include <exception>
 #include <stdexcept>
 
+#include "linear/binding.h"
 #include "operations.h"
 #include "parallel.h"
 
@@ -182,7 +183,8 @@ PyMethodDef functions[] = {{"can_run", exported<can_run>, METH_VARARGS, nullptr}
                            {"run", exported<run_call>, METH_VARARGS, nullptr},
                            {"read_memory", exported<read_memory>, METH_VARARGS, nullptr},
                            {}};
-PyModuleDef module = {PyModuleDef_HEAD_INIT, "_native", nullptr, 0, functions, nullptr, nullptr, nullptr, nullptr};
+PyModuleDef_Slot slots[] = {{Py_mod_exec, reinterpret_cast<void*>(add_linear_functions)}, {}};
+PyModuleDef module = {PyModuleDef_HEAD_INIT, "_native", nullptr, 0, functions, slots, nullptr, nullptr, nullptr};
 
 }  // namespace
 }  // namespace kvpack
