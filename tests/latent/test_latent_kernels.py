@@ -1,0 +1,89 @@
+"""The torch and C++ kernels of latent and sparse attention."""
+
+import pytest
+import torch
+from support.latent import OPTIONS, LatentRig, random_selection
+from support.paged import FORMATS, allowed_error
+
+from kvpack.backends.latent import reference
+
+MIXED = ["pack4/bfloat16", "pack3/int8", "int8/pack2", "fp8_e4m3/pack4", "pack4/pack8", "pack8/nvfp4"]
+
+
+@pytest.fixture
+def bind():
+    return reference.bind
+
+
+@pytest.mark.parametrize("name", FORMATS + MIXED)
+def test_every_format_in_a_ragged_batch(bind, name):
+    rig = LatentRig(bind, name, [333, 2, 0, 130], widths=(96, 32))
+    rig.check_step(rig.queries(20, [1, 3, 5, 70]), allowed_error(name))
+    rig.check_attend(rig.queries(3, [2, 5, 1, 1]), allowed_error(name))
+
+
+@pytest.mark.parametrize("name", FORMATS + MIXED)
+def test_every_format_with_a_selection(bind, name):
+    lengths, counts = [333, 2], [2, 3]
+    rig = LatentRig(bind, name, lengths, widths=(96, 32))
+    rig.check_step(rig.queries(20, counts), 1e-5, selected=random_selection(lengths, counts, 150))
+
+
+@pytest.mark.parametrize("name", ["pack3", "pack5"])
+@pytest.mark.parametrize("widths", [(16, 16), (80, 48)])
+def test_widths_that_leave_half_a_group(bind, name, widths):
+    rig = LatentRig(bind, name, [200], widths)
+    rig.check_attend(rig.queries(4, [1]), allowed_error(name))
+    rig.check_attend(rig.queries(4, [1]), 1e-5, selected=random_selection([200], [1], 150))
+
+
+@pytest.mark.parametrize(("heads", "spread"), [(16, 1), (16, 3), (16, 10), (128, 2)])
+def test_deepseeks_shape_over_a_split_context(bind, heads, spread):
+    rig = LatentRig(bind, "pack4", [1300], (512, 64), dtype=torch.bfloat16)
+    rig.check_step(rig.queries(heads, [1], spread), allowed_error("pack4"))
+
+
+def test_the_widest_sums_do_not_overflow(bind):
+    """Rows and queries of one sign and size make every product the largest."""
+    rig = LatentRig(reference.bind, "int8", [0], (512, 128))
+    rig.store([torch.ones(1, 70, 512)], [torch.ones(1, 70, 128)])
+    rig.bind = bind
+    rig.check_attend([torch.full((2, 1, 640), 0.01)], allowed_error("int8"))
+
+
+@pytest.mark.parametrize("option", OPTIONS)
+@pytest.mark.parametrize("name", ["pack4", "float16"])
+def test_options(bind, name, option):
+    rig = LatentRig(bind, name, [400, 90], dtype=torch.float16)
+    rig.check_step(rig.queries(20, [9, 1]), allowed_error(name), OPTIONS[option])
+    rig.check_attend(rig.queries(20, [2, 2]), allowed_error(name), OPTIONS[option], ahead=True)
+    rig.check_attend(rig.queries(20, [2, 2]), 1e-5, OPTIONS[option], random_selection([400, 90], [2, 2], 200))
+
+
+def test_a_page_that_was_cut_and_a_start_within_a_page(bind):
+    rig = LatentRig(bind, "pack4", [400])
+    rig.cut(230)
+    rig.spans[0] = rig.spans[0]._replace(start=70)
+    for _ in range(2):
+        rig.check_step(rig.queries(4, [90]), allowed_error("pack4"))
+
+
+def test_the_first_seal_sets_a_balance_from_the_latent_alone(bind):
+    rig, twin = (LatentRig(each, "pack4", [0]) for each in (bind, reference.bind))
+    rows = rig.rows([200])
+    rig.store(*rows, rig.queries(4, [200]))
+    twin.store(*rows)
+    torch.testing.assert_close(rig.kv.balance, twin.kv.balance)
+    assert rig.kv.balance.std() > 0.05
+
+
+def test_a_query_that_selects_nothing_gets_zeros(bind):
+    rig = LatentRig(bind, "pack4", [200])
+    rig.check_attend(rig.queries(4, [1]), 1e-5, selected=[torch.full((1, 8), -1, dtype=torch.int32)])
+
+
+@pytest.mark.parametrize("name", ["pack4", "pack3/fp8_e4m3", "int8"])
+def test_a_selection_among_ordinary_keys_and_values(bind, name):
+    lengths, counts = [1400, 40], [2, 1]
+    rig = LatentRig(bind, name, lengths, (64, 32), kv_heads=2)
+    rig.check_step(rig.queries(6, counts), 1e-5, selected=random_selection(lengths, counts, 1100))
