@@ -57,8 +57,8 @@ class Rig:
         self.memory = {}
 
         def pool(side, method, width):
-            size = method.page_bytes(width, side)
-            self.memory[side] = torch.full((kv_heads, sequences * pages + 1, size + 32), CANARY, dtype=torch.uint8)
+            rows, size = method.block_shape(kv_heads, width, side)
+            self.memory[side] = torch.full((rows, sequences * pages + 1, size + 32), CANARY, dtype=torch.uint8)
             exact = torch.full((sequences, kv_heads, EXACT_ROWS, width), torch.nan, dtype=dtype)
             scale = torch.linspace(0.7, 1.9, kv_heads)
             blocks = self.memory[side].transpose(0, 1)[..., 16:-16]
