@@ -97,9 +97,9 @@ class Graph:
 
     def __init__(self, name: str, flash: bool, q: Tensor, k: Tensor, v: Tensor) -> None:
         ggml, value_type = library(), name if flash else "f16"
-        self.layer_bytes = int(k.numel() * (BITS[name] + BITS[value_type]) / 8)
+        self.layer_bytes = int((k.numel() * BITS[name] + v.numel() * BITS[value_type]) / 8)
         self.layers = layer_count(self.layer_bytes, q.device)
-        self._data = ggml.ggml_init(InitParams(self.layers * self.layer_bytes + 2**24, None, False))
+        self._data = ggml.ggml_init(InitParams(self.layers * self.layer_bytes + 2**26, None, False))
         nodes = ggml.ggml_init(InitParams(2**24, None, True))
         self._graph = ggml.ggml_new_graph_custom(nodes, 16 * self.layers, False)
 
@@ -109,7 +109,7 @@ class Graph:
         # Its cache has the tokens outermost, but without flash attention the values are transposed.
         rows = k.transpose(1, 2).float().contiguous(), v.transpose(*(1, 2) if flash else (2, 3)).float().contiguous()
         query, scale = by_head(self._stored(q.transpose(1, 2), "f32")), q.shape[3] ** -0.5
-        mask = self._stored(torch.zeros(len(q), 1, 1, k.shape[2]), "f16" if flash else "f32")
+        mask = self._stored(torch.zeros(len(q), 1, q.shape[2], k.shape[2]), "f16" if flash else "f32")
         for _ in range(self.layers):
             keys, values = self._stored(rows[0], name), self._stored(rows[1], value_type)
             if flash:
@@ -134,7 +134,7 @@ class Graph:
         self.compute()
         held_keys = _numbers(keys, name, rows[0].shape).transpose(1, 2)
         held_values = _numbers(values, value_type, rows[1].shape).transpose(*(1, 2) if flash else (2, 3))
-        self.error = kernel_error(_numbers(out, "f32", q.shape), q, held_keys, held_values)
+        self.error = kernel_error(_numbers(out, "f32", q.shape[:3] + v.shape[3:]), q, held_keys, held_values)
 
     def compute(self) -> None:
         if library().ggml_backend_graph_compute(self._backend, self._graph):
