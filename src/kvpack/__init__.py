@@ -16,6 +16,7 @@ if TYPE_CHECKING:
         register_kv_cache_quant_method,
     )
     from kvpack.planning import Plan, is_kv_cache_dtype_supported, plan
+    from kvpack.weights import keep_16bit_weights
 
 __version__ = "0.1.0"
 
@@ -29,6 +30,7 @@ __all__ = [
     "enable",
     "get_kv_cache_quant_method",
     "is_kv_cache_dtype_supported",
+    "keep_16bit_weights",
     "plan",
     "register_kv_cache_quant_method",
 ]
@@ -45,6 +47,7 @@ _MODULE_OF = {
     "PackedCache": "kvpack.integrations.transformers",
     "enable": "kvpack.integrations.transformers",
     "disable": "kvpack.integrations.transformers",
+    "keep_16bit_weights": "kvpack.weights",
 }
 
 

@@ -11,19 +11,18 @@ LLAMA = {"num_hidden_layers": 4, "num_attention_heads": 4, "hidden_size": 256, "
 
 
 @pytest.mark.parametrize("saved", [None, "float32", "float16", "bfloat16"])
-@pytest.mark.parametrize("name", ["cpu", "V100", "H100", "gfx942"])
-def test_it_is_the_plans_dtype(monkeypatch, name, saved):
-    monkeypatch.setattr(module, "_cpu_flags", lambda: {"avx512_bf16", "avx512_fp16"})
+@pytest.mark.parametrize("name", ["V100", "H100", "gfx942"])
+def test_it_is_the_plans_dtype(name, saved):
     config = LLAMA | {"dtype": saved}
     assert loading_dtype(config, parse_devices(name)[0]) == kvpack.plan(config, name).model_dtype
 
 
 @pytest.mark.parametrize(
-    ("layers", "expected", "notice"), [(4, "float32", "no bfloat16 arithmetic"), (400, "bfloat16", "may not fit")]
+    ("layers", "narrow_share", "expected"),
+    [(4, 0, "float32"), (50, 0, "bfloat16"), (50, 0.8, "float32"), (400, 0.8, "bfloat16"), (400, 0.99, "float32")],
 )
-def test_a_processor_without_that_arithmetic_gets_float32_if_it_fits(monkeypatch, caplog, layers, expected, notice):
-    monkeypatch.setattr(module, "_cpu_flags", set)
+def test_a_cpu_gets_float32_unless_16_bits_would_fit_better(monkeypatch, caplog, layers, narrow_share, expected):
     monkeypatch.setattr(module.psutil, "virtual_memory", lambda: type("Memory", (), {"available": 2**28}))
-    with caplog.at_level("INFO", "kvpack"):
-        assert loading_dtype(LLAMA | {"dtype": "bfloat16", "num_hidden_layers": layers}, CPU) == expected
-    assert notice in caplog.text
+    config = LLAMA | {"dtype": "bfloat16", "num_hidden_layers": layers}
+    assert loading_dtype(config, CPU, lambda: narrow_share) == expected
+    assert ("may not fit" in caplog.text) == (expected == "bfloat16")

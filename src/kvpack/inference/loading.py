@@ -2,10 +2,12 @@
 
 from __future__ import annotations
 
+import copy
 import sys
 from collections.abc import Iterable, Iterator
 from contextlib import contextmanager
 from dataclasses import dataclass
+from functools import partial
 from pathlib import Path
 from typing import Any
 
@@ -19,6 +21,7 @@ from kvpack.planning.detection import torch_device
 from kvpack.planning.loading_dtype import loading_dtype
 from kvpack.text import one_line, quoted
 from kvpack.torch_names import choose_device, named_dtype
+from kvpack.weights import load_with_16bit_weights, narrow_share
 
 
 @dataclass(frozen=True)
@@ -71,8 +74,9 @@ def open_model(
     _model_class(config)
     if is_auto(dtype) and device.type == "cpu":
         dtype = cpu_dtype
-    dtype = named_dtype(loading_dtype(config, torch_device(device)) if is_auto(dtype) else dtype)
-    return ModelSource(name, config, dtype, device, _load_tokenizer(name) if tokenizer else None)
+    if is_auto(dtype):
+        dtype = loading_dtype(config, torch_device(device), partial(_narrow_share, config))
+    return ModelSource(name, config, named_dtype(dtype), device, _load_tokenizer(name) if tokenizer else None)
 
 
 def load_config(name: str) -> PreTrainedConfig:
@@ -96,9 +100,24 @@ def _load_tokenizer(name: str) -> Any:
 
 def load_weights(name: str, dtype: torch.dtype, device: torch.device) -> Any:
     """The model, ready for inference. Every command's weights come through here."""
-    model_class = _model_class(load_config(name))
+    config = load_config(name)
+    load = partial(_model_class(config).from_pretrained, _location(name), dtype=dtype, trust_remote_code=False)
     with _refusing("the weights of", name):
-        return model_class.from_pretrained(_location(name), dtype=dtype, trust_remote_code=False).to(device).eval()
+        if device.type == "cpu" and dtype == torch.float32 and not _is_quantized(config):
+            return load_with_16bit_weights(load).eval()
+        return load().to(device).eval()
+
+
+def _is_quantized(config: PreTrainedConfig) -> bool:
+    """A quantizer may rewrite the weights after they have loaded."""
+    return bool(getattr(config, "quantization_config", None))
+
+
+def _narrow_share(config: PreTrainedConfig) -> float:
+    if _is_quantized(config):
+        return 0
+    with _refusing("the model", config.name_or_path), torch.device("meta"):
+        return narrow_share(_model_class(config).from_config(copy.deepcopy(config), trust_remote_code=False))
 
 
 def _model_class(config: PreTrainedConfig) -> Any:

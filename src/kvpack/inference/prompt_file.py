@@ -75,9 +75,9 @@ def load_prompt(path: FilePath, config: PreTrainedConfig, device: torch.device) 
 def weights_fingerprint(model: torch.nn.Module) -> str:
     """Covers every bit of every weight at the speed of memory: it hashes integer sums of rows and of columns."""
     digest = hashlib.sha256()
-    for tensor in model.state_dict().values():
+    for tensor in model.state_dict(keep_vars=True).values():  # weights that are held in 16 bits count as float32
         if isinstance(tensor, torch.Tensor) and tensor.numel():
-            words = torch.atleast_2d(tensor).view(_WORDS[tensor.element_size()]).flatten(0, -2)
+            words = torch.atleast_2d(tensor.detach()).view(_WORDS[tensor.element_size()]).flatten(0, -2)
             for axis in (0, 1):
                 digest.update(words.sum(axis, dtype=words.dtype).cpu().numpy().tobytes())
     return digest.hexdigest()

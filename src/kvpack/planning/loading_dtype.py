@@ -1,8 +1,7 @@
 """The dtype in which the commands load a model when none is named. They then plan with it, as with any `--dtype`."""
 
-import platform
-import sys
-from pathlib import Path
+import math
+from collections.abc import Callable
 from typing import Any
 
 import psutil
@@ -14,38 +13,28 @@ from kvpack.planning.weights import measure_weights
 
 #: The share of the free memory that weights may take when they are widened.
 MEMORY_SHARE = 0.6
-_CPU_FLAGS = {
-    "bfloat16": {"avx512_bf16", "amx_bf16", "bf16"},
-    "float16": {"avx512_fp16", "amx_fp16", "asimdhp"},
-}
+#: With this share of its weights in 16 bits, a model is hardly larger than in any 16-bit dtype.
+NEARLY_ALL = 0.95
 
 
-def loading_dtype(model: Any, device: Device) -> str:
-    """The plan's dtype for that device, unless this machine's processor would have to emulate it."""
+def loading_dtype(model: Any, device: Device, narrow_share: Callable[[], float] = lambda: 0) -> str:
+    """The plan's dtype for that device. A CPU computes in float32, unless that takes more memory than there is.
+
+    `narrow_share` tells how much of the weights stays in 16 bits even then. It is only asked if memory is short.
+    """
     facts = gather(model, [device], "kvpack", (None, None, None), (), None, None)
     planned, saved = facts.deployment.model_dtype, facts.deployment.saved_dtype
     if saved not in (None, planned):
         logger.info("Running in %s on %s, not in the checkpoint's %s. --dtype overrides this.", planned, device, saved)
-    if device.vendor != "cpu" or planned not in _CPU_FLAGS or _CPU_FLAGS[planned] & _cpu_flags():
+    if device.vendor != "cpu" or planned == "float32":
         return planned
     weights = measure_weights(facts.checkpoint, facts.deployment.model.layers, saved, "float32")
-    if weights is None or weights.size > MEMORY_SHARE * psutil.virtual_memory().available:
-        logger.warning(
-            f"Running in {planned}, which is slow on this processor, because float32 may not fit in memory. "
-            "--dtype float32 overrides this."
-        )
-        return planned
-    logger.info(
-        f"Choosing --dtype float32, because this processor has no {planned} arithmetic. "
-        f"--dtype {planned} is slower and takes half the memory."
+    room = MEMORY_SHARE * psutil.virtual_memory().available
+    wide = math.inf if weights is None else weights.size
+    if wide <= room or (share := narrow_share()) >= NEARLY_ALL or wide * (1 - share / 2) <= room:
+        return "float32"
+    logger.warning(
+        f"Running in {planned}, which is slower on most processors, because this model's weights may not fit in memory "
+        "with float32 arithmetic. --dtype float32 overrides this."
     )
-    return "float32"
-
-
-def _cpu_flags() -> set[str]:
-    if sys.platform == "darwin" and platform.machine() == "arm64":
-        return {"asimdhp"}
-    try:
-        return set(Path("/proc/cpuinfo").read_text().split())
-    except OSError:
-        return set()
+    return planned

@@ -1,0 +1,103 @@
+"""Float32 rows times the transpose of a 16-bit matrix [columns, depth], in float32 arithmetic."""
+
+from __future__ import annotations
+
+from collections.abc import Iterator, Sequence
+from functools import cache
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from kvpack import _native
+from kvpack.backends.cpu import _share_torch_threads
+from kvpack.backends.isa import instruction_set
+
+NARROW_DTYPES = (torch.bfloat16, torch.float16)
+#: Up to here, the weights are widened in registers. Beyond, arithmetic outweighs reading, and torch's is faster.
+FEW_ROWS = 32
+#: How many weights are held in float32 at once.
+WIDENED_AT_ONCE = 2**21
+
+
+@cache
+def kernel_for(dtype: torch.dtype) -> int:
+    if dtype not in NARROW_DTYPES:
+        raise ValueError(f"The weights must be bfloat16 or float16, not {dtype}.")
+    _share_torch_threads()
+    return _native.find_multiply(instruction_set(), dtype == torch.bfloat16)
+
+
+def multiply(x: Tensor, matrix: Tensor, bias: Tensor | None) -> Tensor:
+    """`linear` without gradients. The caller vouches for `matrix`, since this runs hundreds of times for a token."""
+    *leading, depth = x.shape
+    columns, matrix_depth = matrix.shape
+    if depth != matrix_depth or x.dtype is not torch.float32 or not x.is_cpu:
+        raise ValueError(f"Expected float32 [..., {matrix_depth}] on the cpu, not {_described(x)}.")
+    if bias is not None and not (bias.shape == (columns,) and bias.dtype is torch.float32 and bias.is_cpu):
+        raise ValueError(f"Expected a float32 bias [{columns}] on the cpu, not {_described(bias)}.")
+    x, out = x.contiguous(), x.new_empty(*leading, columns)
+    if (rows := x.numel() // depth) > FEW_ROWS:
+        _multiply_widened(x.view(rows, depth), matrix, bias, out.view(rows, columns))
+        return out
+    bias_address = 0 if bias is None else (bias := bias.contiguous()).data_ptr()
+    kernel, threads = kernel_for(matrix.dtype), torch.get_num_threads()
+    _native.multiply(
+        kernel, threads, x.data_ptr(), out.data_ptr(), rows, depth, matrix.data_ptr(), bias_address, columns
+    )
+    return out
+
+
+def _multiply_widened(x: Tensor, matrix: Tensor, bias: Tensor | None, out: Tensor) -> None:
+    for columns, wide in _widened_parts(matrix):
+        if bias is None:
+            torch.mm(x, wide.T, out=out[:, columns])
+        else:
+            torch.addmm(bias.detach()[columns], x, wide.T, out=out[:, columns])
+
+
+def _widened_parts(matrix: Tensor) -> Iterator[tuple[slice, Tensor]]:
+    """Each part overwrites the one before."""
+    first, parts = 0, matrix.chunk(-(-matrix.numel() // WIDENED_AT_ONCE))
+    scratch = torch.empty_like(parts[0], dtype=torch.float32)
+    for part in parts:
+        yield slice(first, first + len(part)), scratch[: len(part)].copy_(part)
+        first += len(part)
+
+
+def _described(tensor: Tensor) -> str:
+    return f"{tensor.dtype} {list(tensor.shape)} on {tensor.device}"
+
+
+@torch.library.custom_op("kvpack::linear", mutates_args=(), device_types="cpu")
+def linear(x: Tensor, matrix: Tensor, bias: Tensor | None) -> Tensor:
+    """The operator that autograd and `torch.compile` see. No gradient goes to the matrix."""
+    return multiply(x.detach(), matrix.contiguous(), bias)
+
+
+@torch.library.custom_op("kvpack::linear_backward", mutates_args=(), device_types="cpu")
+def _input_gradient(gradient: Tensor, matrix: Tensor) -> Tensor:
+    rows = gradient.reshape(-1, len(matrix))
+    total = rows.new_zeros(len(rows), matrix.shape[1])
+    for columns, wide in _widened_parts(matrix):
+        total.addmm_(rows[:, columns], wide)
+    return total.view(*gradient.shape[:-1], matrix.shape[1])
+
+
+def _keep_matrix(ctx: Any, inputs: Sequence[Tensor], output: Tensor) -> None:
+    ctx.save_for_backward(inputs[1])
+
+
+def _backward(ctx: Any, gradient: Tensor) -> tuple[Tensor | None, None, Tensor | None]:
+    (matrix,) = ctx.saved_tensors
+    for_input, _, *for_bias = ctx.needs_input_grad
+    return (
+        _input_gradient(gradient, matrix) if for_input else None,
+        None,
+        gradient.reshape(-1, len(matrix)).sum(0) if any(for_bias) else None,
+    )
+
+
+linear.register_fake(lambda x, matrix, bias: x.new_empty(*x.shape[:-1], matrix.shape[0]))
+linear.register_autograd(_backward, setup_context=_keep_matrix)
+_input_gradient.register_fake(lambda gradient, matrix: gradient.new_empty(*gradient.shape[:-1], matrix.shape[1]))
