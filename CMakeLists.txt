@@ -15,7 +15,8 @@ include_directories(csrc)
 # Fusing only where the source says so keeps the standard formats' bytes the same with every compiler.
 add_compile_options(-Wall -Wextra -Wno-psabi -ffp-contract=off -fno-math-errno $<$<BOOL:${KVPACK_WERROR}>:-Werror>)
 
-Python_add_library(_native MODULE csrc/module.cpp csrc/attend.cpp csrc/isa.cpp csrc/run.cpp csrc/store.cpp)
+Python_add_library(_native MODULE csrc/module.cpp csrc/attend.cpp csrc/binding.cpp csrc/isa.cpp
+                   csrc/pool_layout.cpp csrc/run.cpp csrc/store.cpp)
 target_sources(_native PRIVATE csrc/linear/binding.cpp)
 set_target_properties(_native PROPERTIES SUFFIX .abi3.so)
 target_compile_definitions(_native PRIVATE Py_LIMITED_API=0x030A0000)

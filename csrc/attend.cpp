@@ -19,6 +19,7 @@ constexpr int kLeastParallelWork = 12;
 struct Job {
   Tile tile;
   int first_page, pages;
+  int64_t bytes;  // of those pages
   int parts = 1;
   size_t partials = 0;  // where its parts' results lie, if it has several
 };
@@ -33,12 +34,14 @@ std::vector<Job> list_jobs(const Call& call) {
   for (int sequence = 0; sequence < call.kv.sequences; sequence++) {
     const Span& span = call.kv.spans[sequence];
     for (int head = 0; head < call.kv.kv_heads; head++) {
+      const int64_t bytes = page_bytes(format_of(call.kv.keys, head), call.kv.keys.width, true) +
+                            page_bytes(format_of(call.kv.values, head), call.kv.values.width, false);
       for (int row = 0; row < span.tokens * group; row += kTileRows) {
         const int rows = std::min(kTileRows, span.tokens * group - row);
         const int first = visible_to(call, span, row / group).first;
         const int last = visible_to(call, span, (row + rows - 1) / group).last;
         const int pages = first < last ? (last - 1) / kPageTokens + 1 - first / kPageTokens : 0;
-        jobs.push_back({{sequence, head, row, rows}, first / kPageTokens, pages});
+        jobs.push_back({{sequence, head, row, rows}, first / kPageTokens, pages, pages * bytes});
       }
     }
   }
@@ -49,16 +52,17 @@ std::vector<Job> list_jobs(const Call& call) {
 
 void attend(const Kernels& kernels, const Call& call, int threads) {
   std::vector<Job> jobs = list_jobs(call);
-  int64_t pages = 0, work = 0;
-  for (const Job& job : jobs) pages += job.pages, work += int64_t{job.pages} * job.tile.rows;
-  const int64_t pages_per_task =
-      std::max<int64_t>(kLeastPagesPerTask, pages / std::max(kLeastTasks, kTasksPerThread * threads));
+  int64_t bytes = 0, work = 0;
+  for (const Job& job : jobs) bytes += job.bytes, work += int64_t{job.pages} * job.tile.rows;
+  // By bytes, because heads may differ in bits.
+  const int64_t task_bytes = bytes / std::max(kLeastTasks, kTasksPerThread * threads) + 1;
 
   const size_t row_floats = partial_floats(call.kv.values.width);
   size_t partial_count = 0;
   std::vector<Task> tasks;
   for (Job& job : jobs) {
-    job.parts = std::max(1, static_cast<int>((job.pages + pages_per_task / 2) / pages_per_task));
+    const int most_parts = (job.pages + kLeastPagesPerTask / 2) / kLeastPagesPerTask;
+    job.parts = std::max(1, std::min(most_parts, static_cast<int>((job.bytes + task_bytes / 2) / task_bytes)));
     job.partials = partial_count;
     if (job.parts > 1) partial_count += job.parts * job.tile.rows * row_floats;
     for (int part = 0; part < job.parts; part++) tasks.push_back({static_cast<int>(&job - jobs.data()), part});

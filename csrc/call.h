@@ -3,51 +3,16 @@
 
 #include <cstdint>
 
+#include "formats.h"
+
 namespace kvpack {
 
-constexpr int kPageTokens = 64;
 constexpr int kSinkTokens = 4;
 constexpr int kRingTokens = 2 * kPageTokens;
 constexpr int kExactRows = kSinkTokens + kRingTokens;
 constexpr int kMaxWidth = 512;
 
-// In the order of FORMATS in kvpack/backends/cpu.py. The first three are also the types of tensors.
-enum class Format : int32_t {
-  kFloat32,
-  kFloat16,
-  kBFloat16,
-  kFp8E4M3,
-  kFp8E5M2,
-  kInt8,
-  kNvfp4,
-  kMxBlock16,
-  kMxfp4,
-  kPack8,
-  kPack4,
-  kPack3,
-  kPack2,
-};
-
-// These helpers are compiled into every instruction set's kernels. Internal linkage keeps the linker from picking a
-// copy that this processor cannot run.
-
-static constexpr bool is_pack(Format format) { return format >= Format::kPack8; }
-static constexpr bool is_fp4(Format format) { return format >= Format::kNvfp4 && format <= Format::kMxfp4; }
-static constexpr int fp4_block(Format format) { return format == Format::kMxfp4 ? 32 : 16; }
 static constexpr int moment_size(int width) { return width * (width + 16) / 2; }
-
-constexpr int kCodeBits[] = {32, 16, 16, 8, 8, 8, 4, 4, 4, 8, 4, 3, 2};
-static constexpr int code_bits(Format format) { return kCodeBits[static_cast<int>(format)]; }
-
-// Every page starts with its codes; the scales follow.
-static constexpr int code_bytes(Format format, int width) { return kPageTokens * width * code_bits(format) / 8; }
-
-static constexpr int page_bytes(Format format, int width, bool keys) {
-  const int codes = code_bytes(format, width);
-  if (is_pack(format)) return codes + 2 * kPageTokens + (keys ? 2 * width : 0);
-  if (is_fp4(format)) return codes + kPageTokens * width / fp4_block(format);
-  return format == Format::kInt8 ? codes + 4 * kPageTokens : codes;
-}
 
 struct Span {
   int32_t slot, start, length, sealed, seal_to, offset, tokens;
@@ -56,18 +21,29 @@ struct Span {
 // [batch, heads, tokens, width], with a dense last axis. Absent if `data` is null.
 struct Tensor {
   uint8_t* data;
-  Format type;
+  Dtype type;
   int64_t batch, heads, tokens, width;
   int64_t batch_stride, head_stride, token_stride;
 };
 
-struct Pool {
+struct HeadLayout {
   Format format;
+  int64_t offset;  // of its page in a block
+};
+
+struct Pool {
+  Family family;  // of all its heads, whose bits may differ
   int32_t width;
   uint8_t* pages;
-  int64_t blocks, block_stride, head_stride;
-  const float* scale;  // [kv_heads]
-  Tensor exact;        // [slots, kv_heads, kExactRows, width], for the pack formats
+  int64_t blocks, block_stride;
+  const HeadLayout* heads;  // [kv_heads]
+  const float* scale;       // [kv_heads]
+  Tensor exact;             // [slots, kv_heads, kExactRows, width], if it has exact rows
+};
+
+struct FrozenStatistics {
+  const float* balance;  // [kv_heads, width]
+  const float* shaping;  // [kv_heads, width, width]
 };
 
 struct PagedKV {
@@ -75,8 +51,10 @@ struct PagedKV {
   int32_t kv_heads, sequences, table_width;
   const int32_t* block_table;  // [sequences, table_width]
   const Span* spans;
-  float* balance;  // [slots, kv_heads, width], for pack keys
-  float* moment;   // [slots, kv_heads, moment_size]
+  float* balance;           // [slots, kv_heads, width]
+  float* moment;            // [slots, kv_heads, moment_size]. If null, no queries are observed and nothing is shaped.
+  FrozenStatistics frozen;  // in place of both, unless null
+  bool encodes_when_full;
 };
 
 struct Options {
@@ -93,6 +71,26 @@ struct Call {
   bool ahead;  // the queries follow the stored tokens, instead of being the last of them
 };
 
+// Positions [first, last).
+struct Range {
+  int first, last;
+};
+
+static inline bool has_exact_rows(const Pool& pool) { return pool.family == Family::kPack; }
+static inline bool has_statistics(const PagedKV& kv) { return kv.keys.family == Family::kPack; }
+static inline bool has_running_statistics(const PagedKV& kv) { return has_statistics(kv) && !kv.frozen.balance; }
+static inline const Format& format_of(const Pool& pool, int head) { return pool.heads[head].format; }
+
+// Where a head's running statistics are, among those of all slots.
+static inline int64_t statistics_index(const PagedKV& kv, int sequence, int head) {
+  return int64_t{kv.spans[sequence].slot} * kv.kv_heads + head;
+}
+
+static inline const float* balance_of(const PagedKV& kv, int sequence, int head) {
+  if (kv.frozen.balance) return kv.frozen.balance + int64_t{head} * kv.keys.width;
+  return kv.balance + statistics_index(kv, sequence, head) * kv.keys.width;
+}
+
 static inline uint8_t* row_of(const Tensor& tensor, const Span& span, int head, int token) {
   return tensor.data + span.offset / tensor.tokens * tensor.batch_stride + head * tensor.head_stride +
          (span.offset % tensor.tokens + token) * tensor.token_stride;
@@ -106,22 +104,23 @@ static inline uint8_t* exact_row_of(const Pool& pool, const Span& span, int head
 
 static inline uint8_t* page_of(const PagedKV& kv, const Pool& pool, int sequence, int head, int page) {
   const int64_t block = kv.block_table[int64_t{sequence} * kv.table_width + page];
-  return pool.pages + block * pool.block_stride + head * pool.head_stride;
+  return pool.pages + block * pool.block_stride + pool.heads[head].offset;
 }
 
-// The tokens before this position have codes in the pool, before and after the call's write.
+// Attention reads the tokens before this position from their codes.
 static inline int coded_before(const Pool& pool, const Span& span) {
-  return is_pack(pool.format) ? span.sealed : span.length;
-}
-static inline int coded_after(const Pool& pool, const Span& span) {
-  return is_pack(pool.format) ? span.seal_to : span.length + span.tokens;
+  return has_exact_rows(pool) ? span.sealed : span.length;
 }
 
-// The positions [first, last) that a query sees.
-struct Range {
-  int first, last;
-};
+// The positions that a write encodes. The range is empty if `last` is not above `first`.
+static inline Range to_encode(const PagedKV& kv, const Pool& pool, const Span& span) {
+  const int end = span.length + span.tokens, open_page = span.length - span.length % kPageTokens;
+  if (!has_exact_rows(pool)) return {span.length, end};
+  if (!kv.encodes_when_full) return {span.sealed, span.seal_to};
+  return {span.sealed > open_page ? span.sealed : open_page, end - end % kPageTokens};
+}
 
+// The positions that a query sees.
 static inline Range visible_to(const Call& call, const Span& span, int token) {
   const int position = span.length + token - (call.ahead ? 0 : span.tokens);
   const int window = call.options.window, chunk = call.options.chunk;

@@ -1,28 +1,17 @@
 // The one place where a call is checked. The kernels trust what passes.
 #include <algorithm>
 #include <climits>
-#include <stdexcept>
 #include <string>
 
 #include "operations.h"
+#include "require.h"
 
 namespace kvpack {
 namespace {
 
 constexpr int64_t kMaxPosition = INT_MAX - 2 * kRingTokens;
 
-void require(bool condition, const char* problem) {
-  if (!condition) throw std::invalid_argument(problem);
-}
-
-void require_within(const char* name, int64_t value, int64_t least, int64_t most) {
-  if (value >= least && value <= most) return;
-  throw std::invalid_argument(std::string(name) + " is " + std::to_string(value) + ", but must be from " +
-                              std::to_string(least) + " to " + std::to_string(most) + ".");
-}
-
 void check_tensor(const char* name, const Tensor& tensor, const Tensor& like, int64_t heads, int64_t width) {
-  require_within("A tensor's type", static_cast<int>(tensor.type), 0, static_cast<int>(Format::kBFloat16));
   if (tensor.batch == like.batch && tensor.heads == heads && tensor.tokens == like.tokens && tensor.width == width) {
     return;
   }
@@ -32,15 +21,14 @@ void check_tensor(const char* name, const Tensor& tensor, const Tensor& like, in
 }
 
 void check_pool(const PagedKV& kv, const Pool& pool, const Tensor& chunk) {
-  require_within("A pool's width", pool.width, 16, kMaxWidth);
-  require(pool.width % fp4_block(pool.format) == 0, "A pool's width must be a multiple of 16, or of 32 for mxfp4.");
-  if (!is_pack(pool.format)) return;
+  if (!has_exact_rows(pool)) return;
   require(pool.exact.data && pool.exact.tokens == kExactRows, "A pack pool needs 132 exact rows.");
   check_tensor("The exact rows", pool.exact, pool.exact, kv.kv_heads, pool.width);
   require(!chunk.data || chunk.type == pool.exact.type, "New keys and values must have the dtype of the exact rows.");
 }
 
-void check_blocks(const PagedKV& kv, const Pool& pool, int sequence, int first, int last) {
+void check_blocks(const PagedKV& kv, const Pool& pool, int sequence, Range positions) {
+  const auto [first, last] = positions;
   if (first >= last) return;
   require_within("A sequence's last page", (last - 1) / kPageTokens, 0, kv.table_width - 1);
   const int32_t* blocks = kv.block_table + int64_t{sequence} * kv.table_width;
@@ -61,21 +49,24 @@ void check_span(const Call& call, const Tensor& chunk, int sequence) {
   require_within("A span's start", span.start, 0, span.length);
   const int end = span.length + span.tokens;
   for (const Pool* pool : {&kv.keys, &kv.values}) {
-    if (is_pack(pool->format)) {
+    if (has_exact_rows(*pool)) {
       require_within("A span's slot", span.slot, 0, pool->exact.batch - 1);
       require_within("A span's sealed length", span.sealed, std::max(0, span.length - kRingTokens), span.length);
     }
-    if (is_pack(pool->format) && call.k.data) {
+    if (has_exact_rows(*pool) && call.k.data && !kv.encodes_when_full) {
       require_within("A span's seal_to", span.seal_to, std::max(span.sealed, end - kRingTokens), end);
       require(span.seal_to == span.sealed || span.seal_to % kPageTokens == 0, "Only whole pages can be sealed.");
     }
-    if (call.out.data) check_blocks(kv, *pool, sequence, visible_to(call, span, 0).first, coded_before(*pool, span));
-    if (call.k.data) check_blocks(kv, *pool, sequence, coded_before(*pool, span), coded_after(*pool, span));
+    const Range coded{visible_to(call, span, 0).first, coded_before(*pool, span)};
+    if (call.out.data) check_blocks(kv, *pool, sequence, coded);
+    if (call.k.data) check_blocks(kv, *pool, sequence, to_encode(kv, *pool, span));
   }
-  if (call.k.data && is_pack(kv.keys.format) && span.seal_to > span.sealed) {
+  const Range sealing = to_encode(kv, kv.keys, span);
+  if (call.k.data && has_running_statistics(kv) && sealing.first < sealing.last) {
     for (int head = 0; head < kv.kv_heads; head++) {
-      const bool balanced = kv.balance[(int64_t{span.slot} * kv.kv_heads + head) * kv.keys.width] != 0;
-      require(balanced || (span.sealed == 0 && end >= kRingTokens), "Sealing needs a balance, or the first 128 keys.");
+      const bool balanced = balance_of(kv, sequence, head)[0] != 0;
+      require(balanced || (span.sealed == 0 && end >= kRingTokens),
+              "Sealing needs frozen statistics, a balance that is set, or the first 128 keys.");
     }
   }
 }
@@ -87,7 +78,7 @@ void check(const Call& call) {
   require(call.out.data ? call.q.data : call.k.data, "A call needs queries and an output, or keys to store.");
   require(call.ahead || !call.k.data, "New keys must follow the stored tokens.");
   require(call.options.window >= 0 && call.options.chunk >= 0, "A window or chunk must not be negative.");
-  require(!is_pack(kv.keys.format) || (kv.balance && kv.moment), "Pack keys need a balance and a moment.");
+  require(!has_running_statistics(kv) || kv.balance, "Pack keys need a balance, or frozen statistics.");
   check_pool(kv, kv.keys, call.k);
   check_pool(kv, kv.values, call.v);
   if (call.q.data) {

@@ -15,8 +15,8 @@ constexpr int kDecodeSampling = 4;  // DECODE_SAMPLING in kvpack/codecs/statisti
 
 struct Head {
   int sequence, head;
-  bool observes, seals;
-  size_t shaping;  // where its matrix lies, if it seals
+  bool observes, seals;  // with running statistics
+  size_t shaping;        // where its matrix lies, if it seals
 };
 
 struct Page {
@@ -26,11 +26,11 @@ struct Page {
 };
 
 void fill_ring(const Pool& pool, const Tensor& chunk, const Span& span, int head) {
-  if (!is_pack(pool.format)) return;
+  if (!has_exact_rows(pool)) return;
   const auto copy = [&](int first, int last) {
     for (int position = first; position < last; position++) {
       std::memcpy(exact_row_of(pool, span, head, position), row_of(chunk, span, head, position - span.length),
-                  pool.width * code_bits(chunk.type) / 8);
+                  pool.width * bits_of(chunk.type) / 8);
     }
   };
   const int end = span.length + span.tokens;
@@ -42,7 +42,8 @@ void fill_ring(const Pool& pool, const Tensor& chunk, const Span& span, int head
 
 void store(const Kernels& kernels, const Call& call, int threads) {
   const PagedKV& kv = call.kv;
-  const bool statistics = is_pack(kv.keys.format);
+  const bool running = has_running_statistics(kv);
+  const size_t matrix_floats = kv.keys.width * kv.keys.width;
   std::vector<Head> heads;
   size_t shaping_floats = 0;
   int64_t new_rows = 0, encoded_rows = 0;
@@ -50,10 +51,12 @@ void store(const Kernels& kernels, const Call& call, int threads) {
   for (int sequence = 0; sequence < kv.sequences; sequence++) {
     const Span& span = kv.spans[sequence];
     const bool sampled = span.tokens > 1 || span.length < kRingTokens || span.length % kDecodeSampling == 0;
-    const bool observes = statistics && call.q.data && sampled, seals = statistics && span.seal_to > span.sealed;
+    const Range sealing = to_encode(kv, kv.keys, span);
+    const bool observes = running && kv.moment && call.q.data && sampled;
+    const bool seals = running && sealing.first < sealing.last;
     for (int head = 0; span.tokens && head < kv.kv_heads; head++) {
       heads.push_back({sequence, head, observes, seals, shaping_floats});
-      if (seals) shaping_floats += kv.keys.width * kv.keys.width;
+      if (seals) shaping_floats += matrix_floats;
       new_rows += span.tokens;
       learns |= observes || seals;
     }
@@ -62,11 +65,11 @@ void store(const Kernels& kernels, const Call& call, int threads) {
   for (const bool keys : {true, false}) {
     const Pool& pool = keys ? kv.keys : kv.values;
     for (const Head& head : heads) {
-      const int first = coded_before(pool, kv.spans[head.sequence]), last = coded_after(pool, kv.spans[head.sequence]);
+      const auto [first, last] = to_encode(kv, pool, kv.spans[head.sequence]);
       for (int page = first / kPageTokens; first < last && page * kPageTokens < last; page++) {
         pages.push_back({&head, keys, page});
       }
-      encoded_rows += last - first;
+      encoded_rows += std::max(last - first, 0);
     }
   }
   const std::unique_ptr<float[]> shaping(new float[shaping_floats]);
@@ -79,8 +82,10 @@ void store(const Kernels& kernels, const Call& call, int threads) {
   });
   for_each_task(pages.size(), threads_for(encoded_rows), kernels.scratch_bytes, [&](size_t i, void* scratch) {
     const auto& [head, keys, page] = pages[i];
-    const bool shaped = keys && head->seals && shaping[head->shaping] > 0;
-    kernels.encode(call, keys, head->sequence, head->head, page, shaped ? &shaping[head->shaping] : nullptr, scratch);
+    const float* matrix = nullptr;
+    if (keys && head->seals) matrix = &shaping[head->shaping];
+    if (keys && kv.frozen.shaping) matrix = kv.frozen.shaping + head->head * matrix_floats;
+    kernels.encode(call, keys, head->sequence, head->head, page, matrix && matrix[0] > 0 ? matrix : nullptr, scratch);
   });
   for_each_task(heads.size(), threads_for(new_rows), 0, [&](size_t i, void*) {
     fill_ring(kv.keys, call.k, kv.spans[heads[i].sequence], heads[i].head);

@@ -26,7 +26,7 @@ KVPACK_INLINE float largest_magnitude(const float* numbers, int count) {
 
 inline void encode_int8(const float* row, bool keys, int width, int token, uint8_t* page) {
   const float scale = max(1e-6f, largest_magnitude(row, width) / 127), inverse = 1 / scale;
-  store(page + code_bytes(Format::kInt8, width) + 4 * token, scale);
+  store(page + kPageTokens * width + 4 * token, scale);
   for (int c = 0; c < width; c += kLanes) {
     const Floats scaled = finite_or_zero(load<Floats>(row + c) * inverse);
     const Ints whole = __builtin_convertvector(scaled, Ints);
@@ -36,27 +36,29 @@ inline void encode_int8(const float* row, bool keys, int width, int token, uint8
   }
 }
 
-inline uint8_t fp4_scale_byte(Format format, float peak, float static_scale) {
-  if (!(peak < kInfinity)) return format == Format::kNvfp4 ? 0x7F : 0xFF;
-  if (format == Format::kNvfp4) return uint8_t(round_to_e4m3(splat(peak / (6 * static_scale)))[0]);
-  if (format == Format::kMxfp4) return uint8_t(max((load<int32_t>(&peak) >> 23) - 2, 0));
+inline uint8_t fp4_scale_byte(BlockScale kind, float peak, float static_scale) {
+  if (!(peak < kInfinity)) return kind == BlockScale::kE4M3 ? 0x7F : 0xFF;
+  if (kind == BlockScale::kE4M3) return uint8_t(round_to_e4m3(splat(peak / (6 * static_scale)))[0]);
+  if (kind == BlockScale::kPowerRoundedDown) return uint8_t(max((load<int32_t>(&peak) >> 23) - 2, 0));
   const float needed = max(peak / 6, 1e-10f);
   return uint8_t((load<int32_t>(&needed) + 0x7FFFFF) >> 23);
 }
 
-inline void encode_fp4(const float* row, const Pool& pool, bool keys, float static_scale, int token, uint8_t* page) {
-  const Format format = pool.format;
-  const int width = pool.width, block = fp4_block(format), lanes = keys ? kPageTokens : width;
+inline void encode_fp4(const float* row, const Pool& pool, int head, bool keys, int token, uint8_t* page) {
+  const Format& format = format_of(pool, head);
+  const BlockScale kind = format.block_scale;
+  const int width = pool.width, block = format.scale_block, lanes = keys ? kPageTokens : width;
+  const float static_scale = has_static_scale(format) ? pool.scale[head] : 1;
   for (int first = 0; first < width; first += block) {
-    const uint8_t scale_bytes[kStrip] = {fp4_scale_byte(format, largest_magnitude(row + first, block), static_scale)};
+    const uint8_t scale_bytes[kStrip] = {fp4_scale_byte(kind, largest_magnitude(row + first, block), static_scale)};
     page[code_bytes(format, width) + first / block * kPageTokens + token] = scale_bytes[0];
     Floats scales[kStripVectors];
-    load_block_scales(format, scale_bytes, scales);
-    const float scale = scales[0][0] * (format == Format::kNvfp4 ? static_scale : 1);
+    load_block_scales(kind, scale_bytes, scales);
+    const float scale = scales[0][0] * static_scale;
     for (int c = first; c < first + block; c += kLanes) {
       Floats scaled = scale > 0 ? load<Floats>(row + c) / scale : Floats{};
       // Setting the last bit moves a tie away from zero, and carries no other number across one.
-      if (format == Format::kMxBlock16) scaled = Floats(Uints(scaled) | 1);
+      if (kind == BlockScale::kPowerRoundedUp) scaled = Floats(Uints(scaled) | 1);
       const Uints codes = round_to_minifloat<2, 1>(scaled, 6, 0);
       for (int i = 0; i < kLanes; i++) {
         const int depth = keys ? c + i : token, lane = keys ? token : c + i, shift = depth & 4;
@@ -85,16 +87,17 @@ inline void write_codes(int bits, bool keys, int width, int kept, EncodeScratch&
 // `balance` is null for values.
 inline void encode_pack(const Unencoded& source, int index, int kept, const float* balance, const float* shaping,
                         EncodeScratch& scratch, uint8_t* page) {
-  const int width = source.pool.width, bits = code_bits(source.pool.format);
+  const Format& format = format_of(source.pool, source.head);
+  const int width = source.pool.width, bits = format.bits;
   const bool keys = balance != nullptr;
-  uint8_t* const scales = page + code_bytes(source.pool.format, width);
+  uint8_t* const scales = page + code_bytes(format, width);
   uint8_t* const codes = reinterpret_cast<uint8_t*>(scratch.quads);
   alignas(64) float mean[kMaxWidth], row[kMaxWidth];
   if (keys && !kept) {
     source.page_mean(index, mean);
-    store_row(Format::kFloat16, mean, width, 1, scales + 2 * kPageTokens);
+    store_row(Dtype::kFloat16, mean, width, 1, scales + 2 * kPageTokens);
   }
-  if (keys) load_row(Format::kFloat16, scales + 2 * kPageTokens, width, mean);
+  if (keys) load_row(Dtype::kFloat16, scales + 2 * kPageTokens, width, mean);
 
   for (int first = 0; first < kPageTokens; first += kLanes) {
     for (int token = first; token < first + kLanes; token++) {
@@ -129,21 +132,23 @@ inline void encode(const Call& call, bool keys, int sequence, int head, int inde
   const PagedKV& kv = call.kv;
   const Pool& pool = keys ? kv.keys : kv.values;
   const Unencoded source{pool, keys ? call.k : call.v, kv.spans[sequence], head};
-  const int base = index * kPageTokens, kept = max(coded_before(pool, source.span) - base, 0);
+  const Format& format = format_of(pool, head);
+  const Range positions = to_encode(kv, pool, source.span);
+  const int base = index * kPageTokens, kept = max(positions.first - base, 0);
   uint8_t* const page = page_of(kv, pool, sequence, head, index);
-  if (is_pack(pool.format)) {
-    const float* balance = keys ? kv.balance + head_index(kv, sequence, head) * pool.width : nullptr;
+  if (format.family == Family::kPack) {
+    const float* balance = keys ? balance_of(kv, sequence, head) : nullptr;
     return encode_pack(source, index, kept, balance, shaping, *static_cast<EncodeScratch*>(scratch), page);
   }
   alignas(64) float row[kMaxWidth];
-  for (int token = kept; token < min(coded_after(pool, source.span) - base, kPageTokens); token++) {
+  for (int token = kept; token < min(positions.last - base, kPageTokens); token++) {
     source.load(base + token, row);
-    if (pool.format == Format::kInt8) {
+    if (format.family == Family::kInt8) {
       encode_int8(row, keys, pool.width, token, page);
-    } else if (is_fp4(pool.format)) {
-      encode_fp4(row, pool, keys, pool.scale[head], token, page);
+    } else if (format.family == Family::kFp4) {
+      encode_fp4(row, pool, head, keys, token, page);
     } else {
-      store_row(pool.format, row, pool.width, pool.scale[head], page + token * pool.width * code_bits(pool.format) / 8);
+      store_row(format.dtype, row, pool.width, pool.scale[head], page + token * pool.width * format.bits / 8);
     }
   }
 }

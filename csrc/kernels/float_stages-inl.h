@@ -8,7 +8,6 @@ namespace kvpack::KVPACK_ISA {
 
 // Evenly spaced rows that stand for the tokens in `range` of a page.
 struct FloatRows {
-  Format format;
   int width;
   Range range;
   const uint8_t* first_row;
@@ -20,8 +19,9 @@ struct FloatRows {
 };
 
 // Sets the scores in the rows' range, and leaves the others.
-template <Format kFormat, int kRows>
-KVPACK_STAGE void score_floats(const FloatRows rows, Query* queries) {
+template <Dtype kDtype, int kRows>
+KVPACK_STAGE void score_floats(const FloatRows& source, Query* queries) {
+  const FloatRows rows = source;  // a copy cannot change with the stores below
   constexpr int kTokens = kRows <= 2 ? 4 : kAccumulators / kBlockRows;
   const Range range = rows.range;
   const int width = rows.width;
@@ -35,10 +35,10 @@ KVPACK_STAGE void score_floats(const FloatRows rows, Query* queries) {
         sources[t] = rows.row(max(range.first, min(i * kLanes + lane + t, range.last - 1)));
       Floats sums[kRows][kTokens] = {};
       for (int channel = 0; channel < width; channel += kStrip) {
-        read_ahead<kTokens * kStrip * code_bits(kFormat) / 8>(ahead);
+        read_ahead<kTokens * kStrip * bits_of(kDtype) / 8>(ahead);
         Floats keys[kTokens][kStripVectors];
         KVPACK_UNROLL
-        for (int t = 0; t < kTokens; t++) load_strip<kFormat>(sources[t], channel, keys[t]);
+        for (int t = 0; t < kTokens; t++) load_strip<kDtype>(sources[t], channel, keys[t]);
         KVPACK_UNROLL
         for (int j = 0; j < kRows * kStripVectors; j++) {
           const int r = j % kRows, v = j / kRows;
@@ -59,8 +59,9 @@ KVPACK_STAGE void score_floats(const FloatRows rows, Query* queries) {
   }
 }
 
-template <Format kFormat, int kRows>
-KVPACK_STAGE void sum_floats(const FloatRows rows, Query* queries) {
+template <Dtype kDtype, int kRows>
+KVPACK_STAGE void sum_floats(const FloatRows& source, Query* queries) {
+  const FloatRows rows = source;  // a copy cannot change with the stores below
   constexpr int kFitting = kAccumulators / (kStripVectors * (kRows == 3 ? 4 : kRows)),
                 kMost = kFitting < 4 ? kFitting : 4;
   const Range range = rows.range;
@@ -72,10 +73,10 @@ KVPACK_STAGE void sum_floats(const FloatRows rows, Query* queries) {
       Floats sums[kRows][kVectors] = {};
       const uint8_t* row = rows.first_row;
       for (int64_t token = range.first; token < range.last; token++, row += rows.stride) {
-        read_ahead<kStrips * kStrip * code_bits(kFormat) / 8>(ahead);
+        read_ahead<kStrips * kStrip * bits_of(kDtype) / 8>(ahead);
         Floats values[kVectors];
         KVPACK_UNROLL
-        for (int s = 0; s < kStrips; s++) load_strip<kFormat>(row, channel + s * kStrip, values + s * kStripVectors);
+        for (int s = 0; s < kStrips; s++) load_strip<kDtype>(row, channel + s * kStrip, values + s * kStripVectors);
         KVPACK_UNROLL
         for (int j = 0; j < kRows * kVectors; j++) {
           const int r = j / kVectors, v = j % kVectors;

@@ -9,39 +9,39 @@ namespace kvpack::KVPACK_ISA {
 constexpr float kE4M3Factor = 0x1p8f;
 
 // The kStrip channels of a row that start at `channel`, without any scale.
-template <Format kFormat>
+template <Dtype kDtype>
 KVPACK_INLINE void load_strip(const uint8_t* row, int channel, Floats* out) {
-  const uint8_t* at = row + channel * (code_bits(kFormat) / 8);
-  if constexpr (kFormat == Format::kFloat32) {
+  const uint8_t* at = row + channel * (bits_of(kDtype) / 8);
+  if constexpr (kDtype == Dtype::kFloat32) {
     for (int i = 0; i < kStripVectors; i++) out[i] = load<Floats>(at + 4 * kLanes * i);
-  } else if constexpr (kFormat == Format::kBFloat16) {
+  } else if constexpr (kDtype == Dtype::kBFloat16) {
     for (int i = 0; i < kStripVectors; i++) out[i] = Floats(load_high_words(at + 2 * kLanes * i));
-  } else if constexpr (kFormat == Format::kFloat16) {
+  } else if constexpr (kDtype == Dtype::kFloat16) {
     for (int i = 0; i < kStripVectors; i++) out[i] = load_halves(at + 2 * kLanes * i);
-  } else if constexpr (kFormat == Format::kFp8E5M2) {
+  } else if constexpr (kDtype == Dtype::kFp8E5M2) {
     widen_halves(load_bytes(at) << 8, out);
   } else {
-    static_assert(kFormat == Format::kFp8E4M3);
+    static_assert(kDtype == Dtype::kFp8E4M3);
     // Bit 14 is a second copy of the sign. It is cleared, unless a carry from the NaN code reaches it.
     const Words bits = load_bytes(at) << 7;
     widen_halves(bits ^ ((bits + 0x80) & 0x4000), out);
   }
 }
 
-template <Format kFormat>
+template <Dtype kDtype>
 inline void load_row_as(const uint8_t* row, int width, float* out) {
   for (int c = 0; c < width; c += kStrip) {
     Floats strip[kStripVectors];
-    load_strip<kFormat>(row, c, strip);
+    load_strip<kDtype>(row, c, strip);
     for (int i = 0; i < kStripVectors; i++) store(out + c + i * kLanes, strip[i]);
   }
 }
 
 // `type` is that of a tensor.
-inline void load_row(Format type, const uint8_t* row, int width, float* out) {
-  if (type == Format::kFloat32) load_row_as<Format::kFloat32>(row, width, out);
-  if (type == Format::kFloat16) load_row_as<Format::kFloat16>(row, width, out);
-  if (type == Format::kBFloat16) load_row_as<Format::kBFloat16>(row, width, out);
+inline void load_row(Dtype type, const uint8_t* row, int width, float* out) {
+  if (type == Dtype::kFloat32) load_row_as<Dtype::kFloat32>(row, width, out);
+  if (type == Dtype::kFloat16) load_row_as<Dtype::kFloat16>(row, width, out);
+  if (type == Dtype::kBFloat16) load_row_as<Dtype::kBFloat16>(row, width, out);
 }
 
 // The code of the nearest number, ties to even, of a float type that saturates at `largest`.
@@ -70,15 +70,15 @@ KVPACK_INLINE void store_codes(uint8_t* row, int channel, Uints codes) {
   for (int lane = 0; lane < kLanes; lane++) store(row + (channel + lane) * sizeof(Code), Code(codes[lane]));
 }
 
-// `format` is one of the five float formats. Only FP8 has a scale.
-inline void store_row(Format format, const float* numbers, int width, float scale, uint8_t* row) {
+// Only FP8 has a scale.
+inline void store_row(Dtype dtype, const float* numbers, int width, float scale, uint8_t* row) {
   for (int c = 0; c < width; c += kLanes) {
     const Floats x = load<Floats>(numbers + c);
-    if (format == Format::kFloat32) store(row + 4 * c, x);
-    if (format == Format::kFloat16) store_codes<uint16_t>(row, c, round_to_minifloat<5, 10>(x, 65504, 0x7E00));
-    if (format == Format::kBFloat16) store_codes<uint16_t>(row, c, round_to_bfloat16(x));
-    if (format == Format::kFp8E4M3) store_codes<uint8_t>(row, c, round_to_e4m3(x / scale));
-    if (format == Format::kFp8E5M2) store_codes<uint8_t>(row, c, round_to_minifloat<5, 2>(x / scale, 57344, 0x7F));
+    if (dtype == Dtype::kFloat32) store(row + 4 * c, x);
+    if (dtype == Dtype::kFloat16) store_codes<uint16_t>(row, c, round_to_minifloat<5, 10>(x, 65504, 0x7E00));
+    if (dtype == Dtype::kBFloat16) store_codes<uint16_t>(row, c, round_to_bfloat16(x));
+    if (dtype == Dtype::kFp8E4M3) store_codes<uint8_t>(row, c, round_to_e4m3(x / scale));
+    if (dtype == Dtype::kFp8E5M2) store_codes<uint8_t>(row, c, round_to_minifloat<5, 2>(x / scale, 57344, 0x7F));
   }
 }
 

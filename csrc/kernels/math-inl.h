@@ -43,6 +43,7 @@ KVPACK_INLINE Floats splat(float x) { return x - Floats{}; }
 KVPACK_INLINE Uints splat_bits(uint32_t x) { return x + Uints{}; }
 KVPACK_INLINE Floats abs(Floats x) { return Floats(Uints(x) & 0x7FFFFFFF); }
 KVPACK_INLINE Floats to_floats(Uints x) { return __builtin_convertvector(Ints(x), Floats); }
+KVPACK_INLINE Uints truncate(Floats x) { return Uints(__builtin_convertvector(x, Ints)); }
 KVPACK_INLINE Floats nearest(Floats x) { return x + kRounder - kRounder; }
 KVPACK_INLINE Floats finite_or_zero(Floats x) { return abs(x) < kInfinity ? x : Floats{}; }
 KVPACK_INLINE void prefetch(uintptr_t address) { __builtin_prefetch(reinterpret_cast<const void*>(address), 0, 2); }
@@ -113,16 +114,43 @@ struct Interleave {
   static constexpr int source(int i) { return (kCrossed ? i ^ kDistance : i) + (i & kDistance ? kLanes : 0); }
 };
 
-// Lane i is the sum of the lanes of vectors[i].
-template <int kCount = kLanes>
-KVPACK_INLINE Floats sum_each(const Floats* vectors) {
+// Lane i combines those lanes of vectors[i % kCount] that are in the same group of kCount lanes as itself.
+template <int kCount, class Vector, class Combine>
+KVPACK_INLINE Vector combine_each(const Vector* vectors, const Combine& combine) {
   if constexpr (kCount == 1) {
     return vectors[0];
   } else {
     constexpr int kHalf = kCount / 2;
-    const Floats a = sum_each<kHalf>(vectors), b = sum_each<kHalf>(vectors + kHalf);
-    return shuffle<Interleave<kHalf, false>>(a, b) + shuffle<Interleave<kHalf, true>>(a, b);
+    const Vector a = combine_each<kHalf>(vectors, combine), b = combine_each<kHalf>(vectors + kHalf, combine);
+    return combine(shuffle<Interleave<kHalf, false>>(a, b), shuffle<Interleave<kHalf, true>>(a, b));
   }
+}
+
+struct Add {
+  template <class Vector>
+  KVPACK_INLINE Vector operator()(Vector a, Vector b) const {
+    return a + b;
+  }
+};
+
+struct Larger {
+  template <class Vector>
+  KVPACK_INLINE Vector operator()(Vector a, Vector b) const {
+    return max(a, b);
+  }
+};
+
+// Lane i is the sum of the lanes of vectors[i].
+KVPACK_INLINE Floats sum_each(const Floats* vectors) { return combine_each<kLanes>(vectors, Add{}); }
+
+// Lane r combines all lanes of rows[r], for up to 4 rows: a third of the work of reducing each on its own.
+template <int kRows, class Vector, class Combine>
+KVPACK_INLINE Vector reduce_rows(const Vector (&rows)[kRows], const Combine& combine) {
+  const Vector four[] = {rows[0], rows[1 % kRows], rows[2 % kRows], rows[3 % kRows]};
+  Vector x = combine_each<4>(four, combine);
+  if constexpr (kLanes > 4) x = combine(x, shuffle<Swap<4 % kLanes>>(x, x));
+  if constexpr (kLanes > 8) x = combine(x, shuffle<Swap<8 % kLanes>>(x, x));
+  return x;
 }
 
 // 2^x for x < 64, to 2e-7 or, if not precise, 8e-5. Below 2^-63 it is exactly zero, so slow subnormals never arise.

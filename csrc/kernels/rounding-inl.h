@@ -6,6 +6,8 @@
 namespace kvpack::KVPACK_ISA {
 
 constexpr int kCandidates = 5;
+// By bits, up to 6.
+constexpr float kGaussianStep[] = {0, 0, 0.9957f, 0.5860f, 0.3352f, 0.1881f, 0.1041f};
 constexpr float kSmallestRow = 1e-30f;
 
 class Rounder {
@@ -56,11 +58,10 @@ class Rounder {
   static constexpr int kInput = kCandidates, kStreams = kCandidates + 1;
 
   void choose_steps(int bits, Floats mean_power) {
-    const float gaussian_step = bits == 2 ? 0.9957f : bits == 3 ? 0.5860f : 0.3352f;
     Floats deviation = {};
     for (int lane = 0; lane < kLanes; lane++) deviation[lane] = __builtin_sqrtf(mean_power[lane]);
     for (int n = 0; n < kCandidates; n++) {
-      steps_[n] = bits == 8 ? splat((1 + 0.01f * n) / 128) : deviation * (gaussian_step * (0.82f + 0.1f * n));
+      steps_[n] = bits == 8 ? splat((1 + 0.01f * n) / 128) : deviation * (kGaussianStep[bits] * (0.82f + 0.1f * n));
       inverse_steps_[n] = 1 / steps_[n];
     }
     top_level_ = ((1 << bits) - 1) / 2.f;

@@ -6,34 +6,62 @@
 
 namespace kvpack::KVPACK_ISA {
 
-constexpr bool is_integer(Format format) { return format >= Format::kInt8; }
+struct IntegerStages {
+  void (*score)(const IntegerPage&, Digit, Query*);
+  void (*sum)(const IntegerPage&, Query*);
+};
 
-template <class Function>
-KVPACK_INLINE void with_rows(int rows, const Function& function) {
-  if (rows == 4) return function(Constant<4>{});
-  if (rows == 3) return function(Constant<3>{});
-  if (rows == 2) return function(Constant<2>{});
-  function(Constant<1>{});
+struct FloatStages {
+  void (*score)(const FloatRows&, Query*);
+  void (*sum)(const FloatRows&, Query*);
+};
+
+// Each table is indexed by the number of rows, less one.
+template <class Indices>
+struct StageTables;
+
+template <int... kIndex>
+struct StageTables<std::integer_sequence<int, kIndex...>> {
+  template <int kBits>
+  static const IntegerStages* of_bits() {
+    static constexpr IntegerStages kTable[] = {{score_integers<kBits, kIndex + 1>, sum_integers<kBits, kIndex + 1>}...};
+    return kTable;
+  }
+  static const IntegerStages* of_fp4() {
+    static constexpr IntegerStages kTable[] = {{score_fp4<kIndex + 1>, sum_fp4<kIndex + 1>}...};
+    return kTable;
+  }
+  template <Dtype kDtype>
+  static const FloatStages* of_dtype() {
+    static constexpr FloatStages kTable[] = {{score_floats<kDtype, kIndex + 1>, sum_floats<kDtype, kIndex + 1>}...};
+    return kTable;
+  }
+};
+
+// Null for the formats that hold floats.
+inline const IntegerStages* integer_stages(const Format& format) {
+  using Tables = StageTables<std::make_integer_sequence<int, kIntegerRows>>;
+  if (has_float_rows(format.family)) return nullptr;
+  if (format.family == Family::kFp4) return Tables::of_fp4();
+  if (format.bits == 2) return Tables::of_bits<2>();
+  if (format.bits == 3) return Tables::of_bits<3>();
+  if (format.bits == 4) return Tables::of_bits<4>();
+  if (format.bits == 5) return Tables::of_bits<5>();
+  if (format.bits == 6) return Tables::of_bits<6>();
+  if (format.bits == 8) return Tables::of_bits<8>();
+  __builtin_trap();  // lay_out_heads refuses any other width
 }
 
-// Bytes are too coarse as weights of 8-bit codes.
-template <class Function>
-KVPACK_INLINE void with_precision(int bits, bool fine, const Function& function) {
-  if (bits == 8) return function(Constant<8>{}, std::true_type{});
-  const auto choose = [&](auto narrow) {
-    fine ? function(narrow, std::true_type{}) : function(narrow, std::false_type{});
-  };
-  if (bits == 4) return choose(Constant<4>{});
-  if (bits == 3) return choose(Constant<3>{});
-  choose(Constant<2>{});
+inline const FloatStages* float_stages(Dtype dtype) {
+  using Tables = StageTables<std::make_integer_sequence<int, kBlockRows>>;
+  if (dtype == Dtype::kFloat32) return Tables::of_dtype<Dtype::kFloat32>();
+  if (dtype == Dtype::kFloat16) return Tables::of_dtype<Dtype::kFloat16>();
+  if (dtype == Dtype::kBFloat16) return Tables::of_dtype<Dtype::kBFloat16>();
+  return dtype == Dtype::kFp8E4M3 ? Tables::of_dtype<Dtype::kFp8E4M3>() : Tables::of_dtype<Dtype::kFp8E5M2>();
 }
 
-template <Format kFormat = Format::kFloat32, class Function>
-KVPACK_INLINE void with_float_format(Format format, const Function& function) {
-  if (format == kFormat) return function(std::integral_constant<Format, kFormat>{});
-  if constexpr (kFormat < Format::kFp8E5M2)
-    with_float_format<static_cast<Format>(static_cast<int>(kFormat) + 1)>(format, function);
-}
+// Whether a query meets these keys as bytes, and so has a low digit.
+constexpr bool has_query_digits(const Format& keys) { return keys.family == Family::kPack && keys.bits < 8; }
 
 // The keys or the values of one sequence and head. Ranges count from the start of a page.
 class Side {
@@ -43,79 +71,80 @@ class Side {
         pool_(keys ? kv_.keys : kv_.values),
         chunk_(keys ? call.k : call.v),
         span_(kv_.spans[sequence]),
+        format_(format_of(pool_, head)),
+        integer_stages_(integer_stages(format_)),
         keys_(keys),
         sequence_(sequence),
         head_(head),
-        coded_(coded_before(pool_, span_)) {}
+        sinks_(has_exact_rows(pool_) ? min(kSinkTokens, span_.length) : 0),
+        coded_(max(coded_before(pool_, span_), sinks_)),
+        scale_(has_static_scale(format_) ? pool_.scale[head] : 1) {}
 
-  // Whether the page can be read with bytes as weights.
-  bool has_coarse_form(int page) const {
-    return code_bits(pool_.format) < 8 && !(keys_ && is_fp4(pool_.format)) && page * kPageTokens < coded_;
-  }
+  const Format& format() const { return format_; }
+  bool has_codes(int page) const { return max(page * kPageTokens, sinks_) < coded_; }
 
   // Scores the keys, or sums the values, of the tokens in `range`. `next` is the page that will be read after this one.
-  void read(int page, int next, Range range, bool fine, Query* queries, int rows) const {
-    const int base = page * kPageTokens, sinks = is_pack(pool_.format) ? min(kSinkTokens, span_.length) - base : 0;
-    const int coded = max(coded_ - base, sinks), stored = span_.length - base;
-    const auto part = [&](int first, int last) { return Range{max(first, range.first), min(last, range.last)}; };
-
+  KVPACK_INLINE void read(int page, int next, Range range, Query* queries, int rows) const {
     // The codes come first, because the integer stages set all 64 scores.
-    if (const Range tokens = part(sinks, coded); tokens.first < tokens.last) {
-      read_codes(page, next * kPageTokens < coded_ ? next : page, tokens, fine, queries, rows);
-    }
-    for (const Range tokens : {part(0, sinks), part(coded, stored)}) {
-      if (tokens.first >= tokens.last) continue;
-      const uint8_t* first = exact_row_of(pool_, span_, head_, base + tokens.first);
-      read_floats(
-          {pool_.exact.type, pool_.width, tokens, first, pool_.exact.token_stride, 1, after_exact(base + tokens.first)},
-          queries, rows);
-    }
-    if (const Range tokens = part(stored, kPageTokens); tokens.first < tokens.last) {
-      const uint8_t* first = row_of(chunk_, span_, head_, tokens.first - stored);
-      read_floats({chunk_.type, pool_.width, tokens, first, chunk_.token_stride, 1, uintptr_t(first)}, queries, rows);
-    }
+    const Range coded = within(range, page, sinks_, coded_);
+    if (coded.first < coded.last) read_codes(page, has_codes(next) ? next : page, coded, kHigh, queries, rows);
+    if (coded.last - coded.first < kPageTokens) read_exact(page, range, queries, rows);
+  }
+
+  // Corrects the scores that `read` set from codes, if the query has digits.
+  void add_low_digit(int page, Range range, Query* queries, int rows) const {
+    const Range coded = within(range, page, sinks_, coded_);
+    if (coded.first < coded.last) read_codes(page, page, coded, kLow, queries, rows);
   }
 
  private:
-  void read_codes(int page, int next, Range tokens, bool fine, Query* queries, int rows) const {
-    const Format format = pool_.format;
+  // The part of `range` that lies between two positions.
+  static Range within(Range range, int page, int first, int last) {
+    return {max(first - page * kPageTokens, range.first), min(last - page * kPageTokens, range.last)};
+  }
+
+  KVPACK_INLINE void read_codes(int page, int next, Range tokens, Digit digit, Query* queries, int rows) const {
     const uint8_t* codes = page_of(kv_, pool_, sequence_, head_, page);
     const uintptr_t ahead = uintptr_t(page_of(kv_, pool_, sequence_, head_, next));
-    const bool scaled = format == Format::kFp8E4M3 || format == Format::kFp8E5M2 || format == Format::kNvfp4;
-    const float scale = scaled ? pool_.scale[head_] : 1;
-    const IntegerPage integers{format, pool_.width, codes, ahead, scale};
-    if (is_fp4(format)) {
-      with_rows(rows, [&](auto count) {
-        if (keys_) return score_fp4<count>(integers, queries);
-        fine ? sum_fp4<true, count>(integers, tokens, queries) : sum_fp4<false, count>(integers, tokens, queries);
-      });
-    } else if (is_integer(format)) {
-      with_precision(code_bits(format), fine, [&](auto bits, auto precise) {
-        with_rows(rows, [&](auto count) {
-          if (keys_) return score_integers<bits, precise, count>(integers, queries);
-          sum_integers<bits, precise, count>(integers, tokens, queries);
-        });
-      });
+    if (integer_stages_) {
+      const IntegerPage integers{format_, pool_.width, scale_, codes, tokens, ahead, kDither.of_page(page)};
+      for (int r = 0; r < rows; r += kIntegerRows) {
+        const IntegerStages& stages = integer_stages_[min(rows - r, kIntegerRows) - 1];
+        keys_ ? stages.score(integers, digit, queries + r) : stages.sum(integers, queries + r);
+      }
     } else {
-      const int stride = pool_.width * code_bits(format) / 8;
-      const float unit = format == Format::kFp8E4M3 ? scale * kE4M3Factor : scale;
-      read_floats({format, pool_.width, tokens, codes + tokens.first * stride, stride, unit, ahead}, queries, rows);
+      const int stride = pool_.width * format_.bits / 8;
+      const float unit = format_.dtype == Dtype::kFp8E4M3 ? scale_ * kE4M3Factor : scale_;
+      read_floats(format_.dtype, {pool_.width, tokens, codes + tokens.first * stride, stride, unit, ahead}, queries,
+                  rows);
     }
   }
 
-  void read_floats(const FloatRows& source, Query* queries, int rows) const {
-    with_float_format(source.format, [&](auto format) {
-      with_rows(rows, [&](auto count) {
-        keys_ ? score_floats<format, count>(source, queries) : sum_floats<format, count>(source, queries);
-      });
-    });
+  // The sinks, the ring and the new chunk.
+  void read_exact(int page, Range range, Query* queries, int rows) const {
+    const int base = page * kPageTokens, width = pool_.width;
+    for (const Range tokens : {within(range, page, 0, sinks_), within(range, page, coded_, span_.length)}) {
+      if (tokens.first >= tokens.last) continue;
+      const uint8_t* first = exact_row_of(pool_, span_, head_, base + tokens.first);
+      const uintptr_t ahead = after_exact(base + tokens.first);
+      read_floats(pool_.exact.type, {width, tokens, first, pool_.exact.token_stride, 1, ahead}, queries, rows);
+    }
+    if (const Range tokens = within(range, page, span_.length, INT32_MAX); tokens.first < tokens.last) {
+      const uint8_t* first = row_of(chunk_, span_, head_, base + tokens.first - span_.length);
+      read_floats(chunk_.type, {width, tokens, first, chunk_.token_stride, 1, uintptr_t(first)}, queries, rows);
+    }
+  }
+
+  void read_floats(Dtype dtype, const FloatRows& source, Query* queries, int rows) const {
+    const FloatStages& stages = float_stages(dtype)[rows - 1];
+    keys_ ? stages.score(source, queries) : stages.sum(source, queries);
   }
 
   // While exact keys are scored their values are fetched, and while those are summed, the next page's keys.
   uintptr_t after_exact(int position) const {
     const Pool& other = keys_ ? kv_.values : kv_.keys;
     const int next = keys_ ? position : (position / kPageTokens + 1) * kPageTokens;
-    const bool exists = is_pack(other.format) && next < span_.length;
+    const bool exists = has_exact_rows(other) && next < span_.length;
     return uintptr_t(exact_row_of(exists ? other : pool_, span_, head_, exists ? next : position));
   }
 
@@ -123,8 +152,12 @@ class Side {
   const Pool& pool_;
   const Tensor& chunk_;
   const Span& span_;
+  const Format& format_;
+  const IntegerStages* const integer_stages_;
   const bool keys_;
-  const int sequence_, head_, coded_;
+  const int sequence_, head_;
+  const int sinks_, coded_;  // the positions between these two are read from codes
+  const float scale_;
 };
 
 }  // namespace kvpack::KVPACK_ISA

@@ -43,10 +43,6 @@ struct Unencoded {
   }
 };
 
-inline int64_t head_index(const PagedKV& kv, int sequence, int head) {
-  return int64_t{kv.spans[sequence].slot} * kv.kv_heads + head;
-}
-
 constexpr int moment_columns(int row) { return row / 16 * 16 + 16; }
 constexpr int moment_row_start(int row) { return moment_size(row / 16 * 16) + row % 16 * moment_columns(row); }
 
@@ -83,7 +79,7 @@ inline void observe(const Call& call, int sequence, int head, void* scratch) {
                rows + (r - first) * width);
     }
     for (int i = 0; i < count * width; i += kLanes) store(rows + i, finite_or_zero(load<Floats>(rows + i)));
-    add_outer_products(rows, count, width, kv.moment + head_index(kv, sequence, head) * moment_size(width));
+    add_outer_products(rows, count, width, kv.moment + statistics_index(kv, sequence, head) * moment_size(width));
   }
 }
 
@@ -99,6 +95,7 @@ inline bool make_relative(float* power, int width, float floor) {
   return usable;
 }
 
+// `moment` may be null.
 inline void set_balance(const Unencoded& keys, const float* moment, float* balance) {
   const int width = keys.pool.width;
   alignas(64) float mean[kMaxWidth], key_power[kMaxWidth] = {}, query_power[kMaxWidth] = {};
@@ -109,7 +106,7 @@ inline void set_balance(const Unencoded& keys, const float* moment, float* balan
       store(key_power + c, fma(centred, centred, load<Floats>(key_power + c)));
     });
   }
-  for (int c = 0; c < width; c++) query_power[c] = moment[moment_row_start(c) + c];
+  for (int c = 0; moment && c < width; c++) query_power[c] = moment[moment_row_start(c) + c];
   make_relative(key_power, width, kKeyPowerFloor);
   const float key_exponent = make_relative(query_power, width, kQueryPowerFloor) ? 3 / 8.f : 1 / 4.f;
   for (int c = 0; c < width; c++) {
@@ -135,9 +132,12 @@ inline void factor(float* matrix, int width) {
 inline void prepare_seal(const Call& call, int sequence, int head, float* shaping, void* scratch) {
   const PagedKV& kv = call.kv;
   const int width = kv.keys.width;
-  const float* const moment = kv.moment + head_index(kv, sequence, head) * moment_size(width);
-  float* const balance = kv.balance + head_index(kv, sequence, head) * width;
+  const float* const moment =
+      kv.moment ? kv.moment + statistics_index(kv, sequence, head) * moment_size(width) : nullptr;
+  float* const balance = kv.balance + statistics_index(kv, sequence, head) * width;
   if (balance[0] == 0) set_balance({kv.keys, call.k, kv.spans[sequence], head}, moment, balance);
+  shaping[0] = 0;
+  if (!moment) return;
 
   const auto power = [&](int c) { return moment[moment_row_start(c) + c]; };
   const auto damped = [&](int c) {
@@ -145,7 +145,6 @@ inline void prepare_seal(const Call& call, int sequence, int head, float* shapin
   };
   float mean_power = 0;
   for (int c = 0; c < width; c++) mean_power += damped(c) * balance[c] * balance[c] / width;
-  shaping[0] = 0;
   if (!(mean_power > 0 && mean_power < kInfinity)) return;
 
   // Into the basis of the codes: rotate the rows, and then the columns.

@@ -1,39 +1,42 @@
-_Tensor = tuple[int, int, tuple[int, ...], tuple[int, ...]] | None  # address, type, shape and strides
-# Format, width, address, blocks, block stride, head stride, address of the scales, exact rows and page bytes.
-_Pool = tuple[int, int, int, int, int, int, int, _Tensor, int]
+from collections.abc import Callable
+
+from torch import Tensor
+
+from kvpack.backends.call import AttentionOptions, FrozenStatistics
+
+# Family, kernel format, scale block, the bits of each head, width, pages, scale and exact rows.
+_Pool = tuple[str, str, int, tuple[int, ...], int, Tensor, Tensor, Tensor | None]
 
 def can_run(isa: str, /) -> bool: ...
 def share_threads(gomp_parallel: int, /) -> None: ...
+def view_tensors_with(exchange_api: object, to_dlpack: Callable[[Tensor], object], /) -> None: ...
 def bind(
     isa: str,
     keys: _Pool,
     values: _Pool,
-    kv_heads: int,
     sequences: int,
     table_width: int,
-    block_table: int,
-    spans: int,
-    balance: int,
-    moment: int,
+    block_table: Tensor,
+    spans: Tensor,
+    balance: Tensor | None,
+    moment: Tensor | None,
+    frozen: FrozenStatistics | None,
+    encodes_when_full: bool,
     /,
 ) -> object: ...
 def run(
     bound: object,
-    q: _Tensor,
-    k: _Tensor,
-    v: _Tensor,
-    out: _Tensor,
-    lse: int,
-    scale: float,
-    softcap: float,
-    window: int,
-    chunk: int,
-    sinks: int,
+    q: Tensor | None,
+    k: Tensor | None,
+    v: Tensor | None,
+    out: Tensor | None,
+    lse: Tensor | None,
+    options: AttentionOptions,
     ahead: bool,
     threads: int,
     /,
 ) -> None: ...
-def read_memory(isa: str, data: int, parts: int, part_bytes: int, streams: int, threads: int, /) -> int: ...
+def read_memory(isa: str, rows: Tensor, streams: int, threads: int, /) -> int: ...
 def find_multiply(isa: str, bfloat16: bool, /) -> int: ...
 
 # For each matrix, `matrices` has the addresses of its weights and of its bias (or 0), and its number of columns.

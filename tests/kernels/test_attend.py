@@ -2,11 +2,14 @@
 
 import pytest
 import torch
-from support.paged import FORMATS, PLAIN, Rig, allowed_error, exact_attention, relative_error
+from support.paged import PLAIN, STANDARD_FORMATS, Rig, allowed_error, exact_attention, relative_error
 
 from kvpack.backends.call import AttentionOptions
+from kvpack.methods.builtin import PACK_METHODS
 
-MIXED = ["pack4/pack2", "pack3/fp8", "int8/pack4", "nvfp4/bfloat16", "float16/mxfp4"]
+PACK_FORMATS = [f"pack{bits}" for bits in PACK_METHODS]
+FORMATS = STANDARD_FORMATS + PACK_FORMATS
+MIXED = ["pack4/pack2", "pack3/fp8", "int8/pack4", "nvfp4/bfloat16", "float16/mxfp4", "pack8+5/pack2+6"]
 ONE_OF_EACH_KIND = ["bfloat16", "fp8_e4m3", "int8", "nvfp4", "pack4"]
 
 
@@ -34,7 +37,7 @@ def test_ragged_sequences_in_shuffled_blocks(bind, name, group):
     check_attend(rig, name, [torch.randn(2 * group, 1, 64) for _ in range(5)])
 
 
-@pytest.mark.parametrize("name", ["float16", "fp8_e5m2", "int8", "fp4_mx_block16", "pack8", "pack4", "pack3", "pack2"])
+@pytest.mark.parametrize("name", ["float16", "fp8_e5m2", "int8", "fp4_mx_block16", *PACK_FORMATS])
 @pytest.mark.parametrize("width", [16, 48, 80, 96, 128, 272, 512])
 def test_head_sizes(bind, name, width):
     check_attend(filled(bind, name, [400], 1, width), name, [torch.randn(5, 1, width)])
@@ -63,7 +66,7 @@ def test_options(bind, name, options):
     check_attend(filled(bind, name, [345, 20]), name, [torch.randn(4, 9, 64), torch.randn(4, 2, 64)], options)
 
 
-@pytest.mark.parametrize("name", ["pack8", "pack4", "pack2", "mxfp4"])
+@pytest.mark.parametrize("name", ["pack8", "pack6", "pack4", "pack2", "mxfp4"])
 def test_split_contexts_from_flat_to_peaked_attention(bind, name):
     rig = filled(bind, name, [6000], kv_heads=1)
     for sharpness in (0.0, 0.3, 1.0, 2.0, 3.0, 5.0, 12.0):
@@ -87,9 +90,7 @@ def test_one_strong_token_does_not_hide_its_faint_neighbours(bind, name):
     check_attend(rig, name, [torch.ones(1, 1, 64)])
 
 
-@pytest.mark.parametrize(
-    ("name", "largest_codes"), [("pack4", 0xFF), ("pack3", 0xFF), ("pack2", 0xFF), ("nvfp4", 0x77)]
-)
+@pytest.mark.parametrize(("name", "largest_codes"), [*((f"pack{bits}", 0xFF) for bits in range(2, 7)), ("nvfp4", 0x77)])
 @pytest.mark.parametrize("width", [128, 320])
 def test_the_largest_codes_under_the_largest_weights_do_not_overflow(bind, name, largest_codes, width):
     rig = Rig(bind, name, 1, width, 1600)
@@ -101,6 +102,32 @@ def test_the_largest_codes_under_the_largest_weights_do_not_overflow(bind, name,
     along = key if rig.kv.balance is None else key / rig.kv.balance[0, :, None] ** 2
     for sign in (1, -1):
         check_attend(rig, name, [sign * 0.3 * width**0.5 * along / (along * key).sum()])
+
+
+@pytest.mark.parametrize("name", ["pack8", "pack6", "pack4", "int8", "nvfp4", "mxfp4"])
+@pytest.mark.parametrize("shared", [0, 1], ids=["noise", "common part"])
+def test_one_token_or_one_value_dominates_each_page(bind, name, shared):
+    """The others' weights are then a fraction of one rounding step, in every page alike."""
+    keys, values = torch.randn(2, 1, 8192, 64)
+    cases = [(gap, 1, slice(None)) for gap in (5.5, 7, 11)]
+    cases += [(0, size, channels) for size in (100, 500, 3e4) for channels in (slice(None), slice(5, 6))]
+    rig = Rig(bind, name, len(cases), 64, 8192)
+    rig.kv.values.scale[:] = 30  # keeps the largest value within the range of nvfp4
+    k, v = 0.1 * keys.repeat(len(cases), 1, 1), (values + shared * torch.randn(64)).repeat(len(cases), 1, 1)
+    for head, (gap, size, channels) in enumerate(cases):
+        k[head, 17::64, 0] += gap
+        v[head, 17::64, channels] = size * values[0, 17::64, channels]
+    rig.store([k], [v])
+    q = torch.zeros(len(cases), 1, 64)
+    q[..., 0] = 8
+    (out,), _ = rig.attend([q])
+    wanted, _ = exact_attention(q, *rig.stored(), 8191)
+    assert max(map(relative_error, out, wanted)) < allowed_error(name)
+
+
+def test_heads_of_different_widths_are_split_by_their_bytes(bind):
+    name = "pack8+2+5/pack6+2+3"
+    check_attend(filled(bind, name, [5000], kv_heads=3, width=16), name, [torch.randn(6, 1, 16)])
 
 
 @pytest.mark.parametrize("name", ["fp8_e4m3", "pack4"])

@@ -1,13 +1,25 @@
 """A call that would reach outside its memory is refused before it changes anything."""
 
+import copy
 from dataclasses import replace
 
 import pytest
 import torch
 from support.paged import PLAIN, Rig
+from torch.utils.dlpack import to_dlpack
 
+from kvpack import _native
 from kvpack.backends import cpu
 from kvpack.backends.call import Span
+
+
+@pytest.fixture(params=["exchange API", "capsules"])
+def either_torch(request):
+    """Older releases of torch show their tensors only through capsules."""
+    exchange_api = getattr(torch.Tensor, "__dlpack_c_exchange_api__", None)
+    _native.view_tensors_with(exchange_api if request.param == "exchange API" else None, to_dlpack)
+    yield
+    _native.view_tensors_with(exchange_api, to_dlpack)
 
 
 def prepared(bind):
@@ -73,18 +85,42 @@ def test_tensors_that_do_not_fit(bind, name, tensor, message):
     ("tensor", "message"),
     [
         (torch.zeros(1, 2, 1, 64)[..., ::2], "dense"),
+        (torch.zeros(2, 1, 32), r"4 axes.*\[2, 1, 32\]"),
         (torch.zeros(1, 2, 1, 32).double(), "float64"),
         (torch.zeros(1, 2, 1, 32, device="meta"), "meta"),
     ],
 )
-def test_tensors_that_the_binding_cannot_read(tensor, message):
+def test_tensors_that_the_binding_cannot_read(either_torch, tensor, message):
     rig, kernels, tensors = prepared(cpu.bind)
     assert_refused(rig, kernels, tensors | {"q": tensor}, message)
 
 
-def test_arrays_are_never_copied_to_make_them_fit():
+def test_arrays_are_never_copied_to_make_them_fit(either_torch):
     kv = prepared(cpu.bind)[0].kv
     with pytest.raises(ValueError, match="dense"):
         cpu.bind(replace(kv, balance=torch.zeros(1, 2, 64)[..., ::2]))
     with pytest.raises(ValueError, match="page_bytes"):
         cpu.bind(replace(kv, keys=replace(kv.keys, pages=kv.keys.pages[..., :-1])))
+
+
+def test_a_view_into_a_larger_tensor_is_read_where_it_starts(either_torch):
+    rig, q = prepared(cpu.bind)[0], torch.randn(3, 2, 2, 32)[1:2, :, 1:]
+    kernels, outs = rig.describe([q[0]], writing=False), torch.zeros(2, 1, 2, 1, 32)
+    kernels.attend(q, outs[1], None, PLAIN, False)
+    assert torch.equal(outs[1, 0], rig.attend([q[0].clone()])[0][0]) and not outs[0].any()
+
+
+@pytest.mark.parametrize(("field", "value"), [("bits", 7), ("bits", 1), ("head_bits", (4, 9)), ("family", "fp4")])
+def test_a_format_that_the_kernels_lack(field, value):
+    kv = prepared(cpu.bind)[0].kv
+    method = copy.copy(kv.keys.method)
+    setattr(method, field, value)
+    with pytest.raises(ValueError, match="have no format"):
+        cpu.bind(replace(kv, keys=replace(kv.keys, method=method)))
+
+
+def test_a_page_that_fills_before_the_balance_can_be_set(bind):
+    rig = Rig(bind, "pack4", 1, 32, 128)
+    rig.kv = replace(rig.kv, encodes_when_full=True)
+    with pytest.raises(ValueError, match="frozen statistics"):
+        rig.store([torch.randn(1, 64, 32)], [torch.randn(1, 64, 32)])

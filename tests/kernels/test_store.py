@@ -1,8 +1,16 @@
 """The bytes that the kernels write, against the torch codecs."""
 
+from dataclasses import replace
+
 import pytest
 import torch
-from support.paged import PACK_FORMATS, STANDARD_FORMATS, Rig, relative_error
+from support.paged import CANARY, STANDARD_FORMATS, Rig, allowed_error, exact_attention, relative_error
+
+from kvpack.backends.call import FrozenStatistics
+from kvpack.codecs.statistics import freeze
+from kvpack.methods.builtin import PACK_METHODS
+
+PACK_FORMATS = [*(f"pack{bits}" for bits in PACK_METHODS), "pack5+2/pack3+6"]
 
 
 def store_in_both(rig, keys, values, queries=None, cuts=()):
@@ -82,3 +90,50 @@ def test_a_page_that_is_cut_back_keeps_its_codes(bind, name, length):
         torch.testing.assert_close(got[:, :length], before, rtol=1e-5, atol=1e-5)
         error, wanted_error = (relative_error(rows[:, length:128], second[:, : 128 - length]) for rows in (got, wanted))
         assert error == pytest.approx(wanted_error, rel=0.03)
+
+
+def uneven_queries(tokens):
+    return torch.randn(2, tokens, 32) * torch.logspace(-1.5, 0, 32) @ torch.linalg.qr(torch.randn(32, 32)).Q
+
+
+def frozen_rig(bind, queries, **changes):
+    """The second head is not shaped."""
+    rig, moment = Rig(bind, "pack4", 2, 32, 450), queries.mT @ queries
+    moment[1] = 0
+    frozen = FrozenStatistics(*freeze(torch.rand(2, 32) + 0.5, moment))
+    rig.kv = replace(rig.kv, balance=None, moment=None, frozen=frozen, **changes)
+    return rig
+
+
+def test_frozen_statistics_shape_the_keys_and_never_change(bind):
+    (keys, values), queries = torch.randn(2, 2, 450, 32), uneven_queries(450)
+    rig = frozen_rig(bind, queries)
+    twin = store_in_both(rig, keys, values, [queries], cuts=(2, 200, 201))
+    assert all(map(torch.equal, rig.kv.frozen, twin.kv.frozen))
+    got, wanted = ((queries @ (each.stored()[0] - keys).mT).norm(dim=(1, 2)) for each in (rig, twin))
+    torch.testing.assert_close(got, wanted, rtol=0.05, atol=0)
+    assert got[0] < 0.8 * got[1]
+    (out,), _ = rig.attend([queries[:, -1:]])
+    assert relative_error(out, exact_attention(queries[:, -1:], *rig.stored(), 449)[0]) < allowed_error("pack4")
+
+
+def test_a_page_is_encoded_once_by_the_write_that_fills_it(bind):
+    keys, values = torch.randn(2, 2, 330, 32)
+    rig = frozen_rig(bind, uneven_queries(100), encodes_when_full=True)
+    twin, blocks = rig.with_reference(), rig.kv.block_table[0].long()
+    for first, last in ((0, 63), (63, 64), (64, 65), (65, 128), (128, 129), (129, 330)):
+        for each in (rig, twin):
+            each.memory["keys"].fill_(CANARY), each.memory["values"].fill_(CANARY)
+            each.store([keys[:, first:last]], [values[:, first:last]])
+        for pool, wanted in ((rig.kv.keys, twin.kv.keys), (rig.kv.values, twin.kv.values)):
+            written = (pool.pages[blocks] != CANARY).flatten(1).any(1).nonzero()[:, 0]
+            assert written.tolist() == list(range(first // 64, last // 64))
+            assert (pool.pages[blocks[written]] != wanted.pages[blocks[written]]).sum() <= 100 * len(written)
+
+
+def test_without_a_moment_the_keys_alone_set_the_balance(bind):
+    keys = torch.randn(2, 200, 32) * torch.logspace(-1, 1, 32)
+    rig = Rig(bind, "pack4", 2, 32, 200)
+    rig.kv = replace(rig.kv, moment=None)
+    twin = store_in_both(rig, keys, keys, [uneven_queries(200)])
+    torch.testing.assert_close(rig.kv.balance, twin.kv.balance, rtol=1e-4, atol=0)

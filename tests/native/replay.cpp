@@ -9,6 +9,7 @@
 
 #include "operations.h"
 #include "parallel.h"
+#include "pool_layout.h"
 
 // Null in the builds that link no OpenMP runtime, which then use one thread.
 extern "C" __attribute__((weak)) void GOMP_parallel(void (*)(void*), void*, unsigned, unsigned);
@@ -45,17 +46,37 @@ T* read_pointer() {
 
 // Braces evaluate from left to right.
 Tensor read_tensor() {
-  return {read_pointer<uint8_t>(), Format(read_int()), read(), read(), read(), read(), read(), read(), read()};
+  return {read_pointer<uint8_t>(), Dtype(read_int()), read(), read(), read(), read(), read(), read(), read()};
 }
 
-Pool read_pool() {
-  return {Format(read_int()),    read_int(),   read_pointer<uint8_t>(), read(), read(), read(),
-          read_pointer<float>(), read_tensor()};
+std::string read_text() {
+  std::string text(read(), ' ');
+  read_bytes(text.data(), text.size());
+  return text;
+}
+
+Pool read_pool(bool keys) {
+  static std::vector<HeadLayout> layouts[2];
+  MethodFacts method{read_text(), read_text(), read_int(), std::vector<int32_t>(read())};
+  for (int32_t& bits : method.head_bits) bits = read_int();
+  const int32_t width = read_int();
+  const auto& heads = layouts[keys] = lay_out_heads(method, width, keys, {read(), read(), read()});
+  return {heads[0].format.family, width,        read_pointer<uint8_t>(), read(), read(), heads.data(),
+          read_pointer<float>(),  read_tensor()};
 }
 
 Call read_call() {
-  return {{read_pool(), read_pool(), read_int(), read_int(), read_int(), read_pointer<int32_t>(), read_pointer<Span>(),
-           read_pointer<float>(), read_pointer<float>()},
+  return {{read_pool(true),
+           read_pool(false),
+           read_int(),
+           read_int(),
+           read_int(),
+           read_pointer<int32_t>(),
+           read_pointer<Span>(),
+           read_pointer<float>(),
+           read_pointer<float>(),
+           {read_pointer<float>(), read_pointer<float>()},
+           read() != 0},
           read_tensor(),
           read_tensor(),
           read_tensor(),

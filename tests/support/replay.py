@@ -14,11 +14,14 @@ from pathlib import Path
 import pytest
 import torch
 
-from kvpack.backends.cpu import FORMATS, TENSOR_TYPES, CpuKernels
+from kvpack.backends.call import AttentionOptions
+from kvpack.backends.cpu import describe_pool
 from kvpack.backends.isa import runnable_instruction_sets
 
 ROOT = Path(__file__).resolve().parents[2]
-SOURCES = [*(f"csrc/{name}.cpp" for name in ("attend", "run", "store", "kernels/kernels")), "tests/native/replay.cpp"]
+SOURCES = [f"csrc/{name}.cpp" for name in ("attend", "pool_layout", "run", "store", "kernels/kernels")]
+SOURCES += ["tests/native/replay.cpp"]
+DTYPES = [torch.float32, torch.float16, torch.bfloat16]  # as Dtype in csrc/formats.h numbers them
 FLAGS = "-std=c++17 -Wall -Wextra -Werror -Wno-psabi -ffp-contract=off -fno-math-errno -Icsrc -Itests/native"
 SANITIZERS = "-Og -DKVPACK_UNROLL= -Wl,--no-as-needed -lgomp -fsanitize=address,undefined -fno-sanitize-recover=all"
 AVX2 = "-mavx2 -mfma -mf16c"
@@ -100,12 +103,16 @@ class Message:
         if tensor is None:
             return self.numbers(*[0] * 8)
         strides = [stride * tensor.itemsize for stride in tensor.stride()[:3]]
-        return self.numbers(TENSOR_TYPES[tensor.dtype], *tensor.shape, *strides)
+        return self.numbers(DTYPES.index(tensor.dtype), *tensor.shape, *strides)
 
     def pool(self, pool):
-        self.numbers(FORMATS.index(pool.method.kernel_format), pool.width)
-        self.pointer(pool.pages)
-        self.numbers(len(pool.pages), *pool.pages.stride()[:2])
+        family, kernel_format, scale_block, head_bits, width, pages, _, _ = describe_pool(pool)
+        for text in (family, kernel_format):
+            self.numbers(len(text))
+            self.fields += text.encode()
+        self.numbers(scale_block, len(head_bits), *head_bits, width, pages.shape[1], pages.stride(1), pages.shape[2])
+        self.pointer(pages)
+        self.numbers(len(pages), pages.stride(0))
         self.pointer(pool.scale)
         self.tensor(pool.exact)
 
@@ -125,17 +132,27 @@ class Message:
             raise ValueError(refusal.decode().strip())
 
 
-class ReplayKernels(CpuKernels):
+class ReplayKernels:
     def __init__(self, name, kv):
         self.name, self.kv = name, kv
+
+    def attend(self, q, out, lse, options, ahead):
+        self._run(q, None, None, out, lse, options, ahead)
+
+    def store(self, k, v, q):
+        self._run(q, k, v, None, None, AttentionOptions(), True)
+
+    def step(self, q, k, v, out, options):
+        self._run(q, k, v, out, None, options, True)
 
     def _run(self, q, k, v, out, lse, options, ahead):
         kv, message = self.kv, Message()
         message.pool(kv.keys)
         message.pool(kv.values)
-        message.numbers(kv.keys.pages.shape[1], *kv.block_table.shape)
-        for tensor in (kv.block_table, kv.sequences, kv.balance, kv.moment):
+        message.numbers(kv.keys.kv_heads, *kv.block_table.shape)
+        for tensor in (kv.block_table, kv.sequences, kv.balance, kv.moment, *(kv.frozen or (None, None))):
             message.pointer(tensor)
+        message.numbers(int(kv.encodes_when_full))
         for tensor in (q, k, v, out):
             message.tensor(tensor)
         message.pointer(lse)

@@ -3,7 +3,7 @@
 #include <immintrin.h>
 
 namespace kvpack::KVPACK_ISA {
-constexpr int kLanes = 8, kStrip = 16, kAccumulators = 8;
+constexpr int kLanes = 8, kStrip = 16, kAccumulators = 8, kIntegerRows = 4;
 constexpr bool kNarrowSums = true;
 }  // namespace kvpack::KVPACK_ISA
 
@@ -29,6 +29,12 @@ KVPACK_INLINE Floats load_halves(const void* from) { return _mm256_cvtph_ps(load
 KVPACK_INLINE void widen_halves(Words halves, Floats* out) {
   out[0] = _mm256_cvtph_ps(_mm256_castsi256_si128(__m256i(halves)));
   out[1] = _mm256_cvtph_ps(_mm256_extracti128_si256(__m256i(halves), 1));
+}
+
+KVPACK_INLINE Uints pack_bytes(const Uints* four) {
+  const __m256i low = _mm256_packs_epi32(__m256i(four[0]), __m256i(four[1]));
+  const __m256i high = _mm256_packs_epi32(__m256i(four[2]), __m256i(four[3]));
+  return Uints(_mm256_permutevar8x32_epi32(_mm256_packus_epi16(low, high), _mm256_setr_epi32(0, 4, 1, 5, 2, 6, 3, 7)));
 }
 
 // The accumulating instructions are spelled out. With only 16 registers, GCC otherwise regroups and copies the sums

@@ -8,7 +8,7 @@
 #include KVPACK_AVX512_INTRINSICS
 
 namespace kvpack::KVPACK_ISA {
-constexpr int kLanes = 16, kStrip = 16, kAccumulators = 16;
+constexpr int kLanes = 16, kStrip = 16, kAccumulators = 16, kIntegerRows = 4;
 constexpr bool kNarrowSums = false;
 }  // namespace kvpack::KVPACK_ISA
 
@@ -38,6 +38,13 @@ KVPACK_INLINE Floats at_least(float floor, Floats x) {
   return _mm512_maskz_max_ps(kAllLanes, _mm512_set1_ps(floor), x);
 }
 KVPACK_INLINE void add_product(Floats& sum, Floats a, Floats b) { sum = fma(a, b, sum); }
+
+KVPACK_INLINE Uints pack_bytes(const Uints* four) {
+  const __m512i low = _mm512_packs_epi32(__m512i(four[0]), __m512i(four[1]));
+  const __m512i high = _mm512_packs_epi32(__m512i(four[2]), __m512i(four[3]));
+  const Uints order = {0, 4, 8, 12, 1, 5, 9, 13, 2, 6, 10, 14, 3, 7, 11, 15};
+  return Uints(_mm512_maskz_permutexvar_epi32(kAllLanes, __m512i(order), _mm512_packus_epi16(low, high)));
+}
 
 template <bool kSigned>
 KVPACK_INLINE void dot_bytes(Uints& sum, Uints codes, Uints weights) {

@@ -4,7 +4,7 @@
 #include <arm_neon.h>
 
 namespace kvpack::KVPACK_ISA {
-constexpr int kLanes = 4, kStrip = 8, kAccumulators = 16;
+constexpr int kLanes = 4, kStrip = 8, kAccumulators = 16, kIntegerRows = 4;
 constexpr bool kNarrowSums = false;
 }  // namespace kvpack::KVPACK_ISA
 
@@ -28,6 +28,11 @@ KVPACK_INLINE void widen_halves(Words halves, Floats* out) {
 }
 
 KVPACK_INLINE void add_product(Floats& sum, Floats a, Floats b) { sum = fma(a, b, sum); }
+
+KVPACK_INLINE Uints pack_bytes(const Uints* four) {
+  const auto pair = [&](int i) { return uint8x16_t(vuzp1q_u16(uint16x8_t(four[i]), uint16x8_t(four[i + 1]))); };
+  return Uints(vuzp1q_u8(pair(0), pair(2)));
+}
 
 template <bool kSigned>
 KVPACK_INLINE void dot_bytes(Uints& sum, Uints codes, Uints weights) {

@@ -3,6 +3,8 @@
 
 namespace kvpack::KVPACK_ISA {
 constexpr int kLanes = 4, kStrip = 8, kAccumulators = 8;
+// The products outweigh the unpacking that more rows would share, and those stages are slow to compile.
+constexpr int kIntegerRows = 1;
 constexpr bool kNarrowSums = true;
 }  // namespace kvpack::KVPACK_ISA
 
@@ -46,6 +48,11 @@ KVPACK_INLINE void widen_halves(Words halves, Floats* out) {
 }
 
 KVPACK_INLINE void add_product(Floats& sum, Floats a, Floats b) { sum = fma(a, b, sum); }
+
+KVPACK_INLINE Uints pack_bytes(const Uints* four) {
+  using Sixteen = uint32_t __attribute__((vector_size(64)));
+  return Uints(__builtin_convertvector(load<Sixteen>(four), Bytes));
+}
 
 template <bool kSigned>
 KVPACK_INLINE void dot_bytes(Uints& sum, Uints codes, Uints weights) {

@@ -1,6 +1,7 @@
 // Vector types, as the compiler's own. An instruction set's header defines kLanes and kStrip, includes this, and adds:
 //
 //   kAccumulators    how many vectors a loop may accumulate in without spilling
+//   kIntegerRows     how many query rows the integer stages are compiled for
 //   kNarrowSums      whether byte dot products accumulate in 16 bits, and so have to be widened in time
 //   fma              a * b + c
 //   add_product      the same, onto an accumulator of an inner loop
@@ -10,6 +11,7 @@
 //   at_least         the larger of a number and each lane, which stays NaN if it is
 //   load_halves      kLanes float16 numbers as floats
 //   widen_halves     kStrip float16 numbers as floats
+//   pack_bytes       the lanes of four vectors, which are from 0 to 255, as bytes in order
 //   dot_bytes        adds to each lane the dot product of its 4 codes (under 128) and 4 signed or unsigned weights.
 //                    With kNarrowSums, each half of the lane gets two of the products, wrapping around.
 //   dot_words        adds to each lane the dot product of its two pairs of signed 16-bit numbers

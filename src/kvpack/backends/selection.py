@@ -71,7 +71,7 @@ def _widths_without_kernels(request: Request) -> list[str]:
 
 def _cpu_limits(request: Request) -> list[str]:
     wrong_device = [] if request.device_type == "cpu" else [f"it runs on a CPU, not on {request.device_type}"]
-    return wrong_device + _without_kernels(request) + _widths_without_kernels(request)
+    return wrong_device + _without_kernels(request)
 
 
 def _triton_limits(request: Request) -> list[str]:

@@ -10,7 +10,7 @@ import torch
 from torch import Tensor
 
 from kvpack import _native
-from kvpack.backends.cpu import _share_torch_threads
+from kvpack.backends.cpu import share_torch_threads
 from kvpack.backends.isa import instruction_set
 
 NARROW_DTYPES = (torch.bfloat16, torch.float16)
@@ -24,7 +24,7 @@ WIDENED_AT_ONCE = 2**21
 def kernel_for(dtype: torch.dtype) -> int:
     if dtype not in NARROW_DTYPES:
         raise ValueError(f"The weights must be bfloat16 or float16, not {dtype}.")
-    _share_torch_threads()
+    share_torch_threads()
     return _native.find_multiply(instruction_set(), dtype == torch.bfloat16)
 
 
