@@ -1,7 +1,7 @@
 """Rewrites planning/model_defaults.json from the installed transformers. Run it after upgrading transformers.
 
 The planner cannot import transformers (that takes seconds), yet a config may leave out any value that is its class's
-default. Only the declared defaults of the keys that shape the cache are copied.
+default. Only the declared defaults of the keys that shape the cache or size the weights are copied.
 """
 
 import dataclasses
@@ -23,7 +23,8 @@ OTHER_KEYS = (
     *("swa_head_dim", "H_cycles", "L_cycles", "loop_layer_index_start", "loop_layer_index_end", "loop_num_passes"),
     *("n_input_layers", "n_output_layers", "n_recurrent_loops", "recurrent_kv_cache_mode"),
 )
-KEYS = {*(name for names in text_config.SYNONYMS for name in names), *OTHER_KEYS}
+SIZE_KEYS = ("vocab_size", "tie_word_embeddings", "hidden_act", "activation_function", "index_head_dim")
+KEYS = {*(name for names in text_config.SYNONYMS for name in names), *OTHER_KEYS, *SIZE_KEYS}
 # These are filled in when the config is made, and do not depend on its other values.
 MADE_LATER = ("cross_attention_layers", "attention_types")
 
@@ -35,6 +36,8 @@ def defaults_of(config: Any) -> dict[str, Any]:
         declared["sliding_window"] = config.sliding_window
     if config.model_type != "jetmoe":
         declared.pop("num_experts_per_tok", None)
+    usual = {"tie_word_embeddings": False, "hidden_act": "silu"}
+    declared = {name: value for name, value in declared.items() if usual.get(name) != value}
     return {name.lower(): value for name, value in declared.items() if value not in (None, dataclasses.MISSING)}
 
 

@@ -45,6 +45,8 @@ def shapes(config):
         ({"model_type": "mistral", "sliding_window": None}, "8x64 " * 4),
         ({"decoder_layers": 1, "decoder_attention_heads": 8}, "8x128"),
         ({"num_hidden_layers": 1, "total_ut_steps": 3}, "16x64 " * 3),
+        ({"num_loops": 2}, "16x64 " * 8),
+        ({"mixer_types": ["minicpm4", *["lightning-attn"] * 3]}, "16x64 recurrent recurrent recurrent"),
     ],
 )
 def test_shapes(changes, expected):
@@ -154,3 +156,49 @@ def test_the_weights_give_the_dtype_that_the_config_lacks(tmp_path):
 
 def test_any_object_with_attributes_is_a_config():
     assert kvpack.plan(SimpleNamespace(**LLAMA), "A100").bytes_per_token == 16384
+
+
+def test_a_folder_in_mistral_s_layout(tmp_path):
+    params = {"dim": 4096, "n_layers": 32, "hidden_dim": 14336, "n_heads": 32, "n_kv_heads": 8, "vocab_size": 32768}
+    (tmp_path / "params.json").write_text(json.dumps(params))
+    plan = kvpack.plan(tmp_path, "H100", engine="vllm", compare=True)
+    assert (plan.bytes_per_token_16bit, plan.obstacle) == (32 * 2 * 8 * 128 * 2, None)
+    assert plan.comparison.weights.size == pytest.approx(2 * 7_248_023_552, rel=0.001)  # Mistral 7B v0.3
+    assert "--engine vllm" in kvpack.plan(tmp_path, "H100").obstacle
+    assert kvpack.plan(write_checkpoint(tmp_path), "H100").bytes_per_token_16bit == 16384
+
+
+def test_gguf_is_named_as_such(tmp_path):
+    for name in ("model.Q4_K_M.GGUF", "sha256-ab"):
+        (tmp_path / name).write_bytes(b"GGUF\3\0\0\0")
+    for model in (tmp_path, tmp_path / "sha256-ab", tmp_path / "model.Q4_K_M.GGUF", "org/model/absent.gguf"):
+        with pytest.raises(ValueError, match=r"GGUF is llama\.cpp's format"):
+            kvpack.plan(model, "A100")
+
+
+@pytest.mark.parametrize(
+    "unread",
+    [
+        {"recurrence_steps": 3},
+        {"layer_schedule": "ABAB"},
+        {"blocks": [1, 0, 1, 0]},
+        {"local_span": 512},
+        {"kv_sharing_factor": 2},
+        {"sparse_config": {"topk": 64}},
+        {"compress_ratio": 4},
+    ],
+)
+def test_an_unknown_architecture_s_unread_keys_are_named(unread):
+    harmless = {
+        "rope_theta": 1e4,
+        "n_shared_experts": 1,
+        "use_cache": True,
+        "use_sparse": False,
+        "layer_norm_eps": 1e-5,
+    }
+    (key,) = unread
+    (warning,) = kvpack.plan(llama(model_type="novel", **harmless, **unread), "H100").warnings
+    assert f"did not read '{key}' in" in warning
+    assert not kvpack.plan(llama(model_type="novel", sliding_window=64, num_loops=2, **harmless), "H100").warnings
+    assert not kvpack.plan(llama(**unread), "H100").warnings
+    assert key in kvpack.plan(llama(auto_map={"AutoModel": "own.Model"}, **unread), "H100").warnings[0]

@@ -2,6 +2,7 @@ import pytest
 from support.configs import LLAMA, MLA, compressed, llama, modelopt
 
 import kvpack
+from kvpack.planning import planner
 
 FP8 = modelopt()
 
@@ -44,10 +45,10 @@ def test_one_vllm_backend_serves_all_devices_and_layers():
 
 def test_vllm_flags():
     assert flags(FP8, "2xV100,T4", engine="vllm", tensor_parallel_size=2) == (
-        "--kv-cache-dtype float16 --attention-backend TRITON_ATTN --dtype float16 --tensor-parallel-size 2"
+        "--kv-cache-dtype float16 --dtype float16 --tensor-parallel-size 2"
     )
     assert flags(LLAMA, "A100", "int8,0:bf16,3:bf16", "vllm") == (
-        "--kv-cache-dtype int8_per_token_head --kv-cache-dtype-skip-layers 0 3 --attention-backend TRITON_ATTN"
+        "--kv-cache-dtype int8_per_token_head --kv-cache-dtype-skip-layers 0 3"
     )
     assert flags(LLAMA, "cpu", engine="vllm") == "--kv-cache-dtype bfloat16"
     assert flags(LLAMA, "2xA100", "pack4", "vllm") == "--kv-cache-dtype pack4 --tensor-parallel-size 2"
@@ -79,6 +80,9 @@ def test_vllm_flags():
         (LLAMA, "H100", "int8", "sglang", "no format"),
         (LLAMA, "MI300X", "fp8_e5m2", "sglang", "e4m3 instead"),
         (LLAMA, "H100", "fp8,0:bf16", "sglang", "every layer"),
+        (LLAMA, "MI300X", "fp4_mx_block16", "sglang", "only on NVIDIA"),
+        (LLAMA, "cpu", "fp4_mx_block16", "sglang", "only on NVIDIA"),
+        (llama(model_type="llama4_text"), "A100", "fp8", "sglang", "forbids it for llama4"),
         (FP8, "T4", "auto", "sglang", "no name for float16"),
     ],
 )
@@ -106,21 +110,99 @@ def test_a_directive_that_no_backend_reads_is_ignored():
         (LLAMA, "H100", "fp8", "fp8_e4m3", "fa3"),
         (LLAMA, "H100", "fp8_e5m2", "fp8_e5m2", "triton"),
         (LLAMA, "A100", "fp8", "fp8_e4m3", "flashinfer"),
-        (LLAMA, "A100", "fp4_mx_block16", "fp4_mx_block16", "triton"),
         (LLAMA, "B200", "nvfp4", "nvfp4", "trtllm_mha"),
         (LLAMA, "T4", "auto", "auto", "flashinfer"),
         (llama(model_type="gpt_oss"), "A100", "auto", "bf16", "triton"),
         (FP8, "MI300X", "auto", "fp8_e4m3", "aiter"),
-        (FP8, "gfx1100", "auto", "bf16", "triton"),
         (compressed(strategy="attn_head"), "H100", "auto", "bf16", "fa3"),
-        (MLA, "B200", "auto", "bf16", "flashinfer"),
+        (MLA, "B200", "auto", "bf16", "trtllm_mla"),
         (MLA, "A100", "auto", "bf16", "triton"),
+        (llama(model_type="llama4_text"), "A100", "auto", "bf16", "triton"),
+        (llama(model_type="llama4_text"), "RTX 5090", "auto", "bf16", "triton"),
+        (llama(model_type="olmo2"), "A100", "auto", "bf16", "fa3"),
+        (llama(model_type="exaone4"), "A100", "auto", "bf16", "fa3"),
+        (llama(model_type="gemma4_text"), "B200", "auto", "bf16", "trtllm_mha"),
+        (llama(head_dim=192), "A100", "fp8", "fp8_e4m3", "flashinfer"),
+        (llama(head_dim=80), "A100", "auto", "bf16", "triton"),
+        (MLA, "B200", "fp4_mx_block16", "fp4_mx_block16", "trtllm_mla"),
     ],
 )
-def test_sglang(config, devices, name, spelling, backend):
+def test_sglang_is_left_to_its_own_backend(config, devices, name, spelling, backend):
     plan = kvpack.plan(config, devices, name, "SGLang")
     assert plan.backend == backend
-    assert plan.engine_args[:4] == ["--kv-cache-dtype", spelling, "--attention-backend", backend]
+    assert plan.engine_args[:2] == ["--kv-cache-dtype", spelling] and "--attention-backend" not in plan.engine_args
+
+
+@pytest.mark.parametrize(
+    ("config", "devices", "name", "engine", "backend"),
+    [
+        (LLAMA, "H100,A100", "fp8", "vllm", "FLASHINFER"),
+        (llama(model_type="gemma4_text"), "A100", "fp8", "vllm", "FLASHINFER"),
+        (LLAMA, "A100", "fp4_mx_block16", "sglang", "triton"),
+        (FP8, "gfx1100", "auto", "sglang", "triton"),
+        (llama(model_type="lfm2"), "H100", "fp8_e5m2", "sglang", "flashinfer"),
+        (llama(model_type="olmo2"), "L40S", "fp8", "sglang", "triton"),
+        (MLA, "H100", "fp4_mx_block16", "sglang", "flashinfer"),
+    ],
+)
+def test_a_backend_is_pinned_where_the_engine_s_own_would_fail(config, devices, name, engine, backend):
+    assert f"--attention-backend {backend}" in flags(config, devices, name, engine)
+
+
+#: What vLLM 0.35.0 answers on simulated cards, or "-" where nothing starts.
+CAPABILITIES = ("7.5", "8.0", "8.9", "9.0", "10.0", "12.0")
+VLLM_CHOICES = [
+    (LLAMA, "auto", "TRITON_ATTN FLASH_ATTN FLASH_ATTN FLASH_ATTN FLASHINFER FLASH_ATTN"),
+    (llama(model_type="gpt_oss"), "auto", "TRITON_ATTN TRITON_ATTN TRITON_ATTN FLASH_ATTN FLASHINFER FLASHINFER"),
+    (LLAMA, "fp8", "- FLASHINFER FLASHINFER FLASH_ATTN FLASHINFER FLASHINFER"),
+    (llama(model_type="gpt_oss"), "fp8", "- - TRITON_ATTN FLASH_ATTN FLASHINFER FLASHINFER"),
+    (llama(head_dim=80), "fp8", "- - TRITON_ATTN FLASH_ATTN FLASH_ATTN TRITON_ATTN"),
+    (llama(head_dim=192), "fp8", "- - TRITON_ATTN FLASH_ATTN TRITON_ATTN TRITON_ATTN"),
+    (compressed(strategy="attn_head"), "fp8", "- - - FLASH_ATTN FLASH_ATTN -"),
+    (LLAMA, "fp8_e5m2", "-" + " FLASHINFER" * 5),
+    (LLAMA, "int8", "TRITON_ATTN " * 6),
+    (LLAMA, "nvfp4", "-" + " FLASHINFER" * 5),
+    (llama(head_dim=64), "nvfp4", "- - - - FLASHINFER -"),
+    (MLA, "auto", "TRITON_MLA TRITON_MLA TRITON_MLA FLASH_ATTN_MLA FLASHINFER_MLA TRITON_MLA"),
+    (MLA, "fp8", "- - TRITON_MLA FLASHMLA FLASHINFER_MLA TRITON_MLA"),
+]
+
+
+@pytest.mark.parametrize(("config", "name", "backends"), VLLM_CHOICES)
+def test_vllm_is_left_to_the_backend_that_it_chooses(config, name, backends):
+    for capability, backend in zip(CAPABILITIES, backends.split(), strict=True):
+        if backend == "-":
+            assert not kvpack.is_kv_cache_dtype_supported(name, config, capability, "vllm")
+        else:
+            plan = kvpack.plan(config, capability, name, "vllm")
+            assert plan.backend == backend and "--attention-backend" not in plan.engine_args
+
+
+@pytest.mark.parametrize(
+    ("model_type", "backend"),
+    [("llama", "ROCM_ATTN"), ("gpt_oss", "ROCM_AITER_UNIFIED_ATTN"), ("gemma4_text", "TRITON_ATTN")],
+)
+def test_vllm_on_rocm(model_type, backend):
+    plan = kvpack.plan(llama(model_type=model_type), "MI300X", engine="vllm")
+    assert (plan.backend, plan.engine_args) == (backend, ["--kv-cache-dtype", "bfloat16"])
+
+
+@pytest.mark.parametrize(("devices", "engine"), [("MI300X", "vllm"), ("B200", "sglang")])
+def test_a_backend_that_drops_the_soft_cap_is_a_warning(devices, engine):
+    assert "cap on attention scores" in kvpack.plan(llama(model_type="gemma2"), devices, engine=engine).warnings[0]
+    assert not kvpack.plan(LLAMA, devices, engine=engine).warnings
+
+
+def test_vllm_never_gets_float16_for_a_model_that_it_forbids_it_for():
+    gemma = llama(model_type="gemma2")
+    assert "--dtype float32" in flags(gemma, "V100", engine="vllm")
+    assert "--dtype bfloat16" in flags(gemma | {"torch_dtype": "float16"}, "A100", engine="vllm")
+    with pytest.raises(ValueError, match="--dtype float32"):
+        kvpack.plan(gemma, "V100", engine="vllm", dtype="float16")
+
+
+def test_sparse_attention_gets_the_spelling_of_fp8_that_every_backend_knows():
+    assert flags({**MLA, "index_topk": 2048}, "H200", "fp8_e4m3", "vllm") == "--kv-cache-dtype fp8"
 
 
 @pytest.mark.parametrize(("engine", "version"), [("vllm", "0.35.0"), ("sglang", "1.0.1")])
@@ -128,3 +210,10 @@ def test_the_version_the_wheel_and_slow_paths_are_named(engine, version):
     old, new = (kvpack.plan(LLAMA, card, engine=engine) for card in ("V100", "H100"))
     assert new.engine_version == version and version in " ".join(new.reasons) and not new.warnings
     assert "wheel" in old.warnings[0] and "slow" in old.warnings[1]
+
+
+@pytest.mark.parametrize("model_type", ["gpt_oss", "gemma4_text"])
+def test_sglang_runs_some_families_on_a_cpu_only_with_amx(monkeypatch, model_type):
+    monkeypatch.setattr(planner, "has_amx", lambda: False)
+    with pytest.raises(ValueError, match="needs AMX"):
+        kvpack.plan(llama(model_type=model_type), "cpu", engine="sglang")

@@ -97,7 +97,7 @@ def test_the_screen(tmp_path, capsys):
     lines = out.splitlines()
     assert code == 0 and len(lines) < 40 and "cache alone" in lines[-1] and "FLASH_ATTN: it reads FP8 only" in out
     assert shlex.split(lines[lines.index("Run") + 1]) == [
-        *("vllm", "serve", str(folder), "--kv-cache-dtype", "fp8_e4m3", "--attention-backend", "FLASHINFER")
+        *("vllm", "serve", str(folder), "--kv-cache-dtype", "fp8_e4m3")
     ]
 
 

@@ -8,10 +8,7 @@ from support.configs import LLAMA, MLA, compressed, llama, modelopt
 
 import kvpack
 from kvpack.methods import CacheSpec
-from kvpack.planning.checkpoint import read_checkpoint
-from kvpack.planning.geometry import read_geometry
 from kvpack.planning.text_config import SYNONYMS, class_defaults
-from kvpack.planning.weights import measure_weights
 
 quick = settings(derandomize=True, deadline=None, max_examples=300, database=None)
 
@@ -21,6 +18,18 @@ KEYS = sorted(
     | {"hybrid_override_pattern", "attn_layer_indices", "linear_attn_config", "no_rope_layers", "dtype", "loop_config"}
     | {"quantization_config", "quant_method", "kv_cache_scheme", "kv_cache_quant_algo", "kv_cache_quantized_layers"}
     | {"type", "num_bits", "strategy", "dynamic", "export", "kv_cache_group", "layer_quant_config", "config_groups"}
+    | {
+        "ignore",
+        "targets",
+        "weights",
+        "quantized_layers",
+        "group_size",
+        "bits",
+        "vision_config",
+        "rope_scaling",
+        "factor",
+    }
+    | {"mamba_d_state", "linear_num_value_heads", "linear_key_head_dim", "indexer_types", "auto_map", "moe_layer_freq"}
 )
 WORDS = ["FP8", "quark", "modelopt", "float", "gpt_neo", "zamba", "jetmoe", "full_attention", "M*", "MIXED_PRECISION"]
 scalars = st.none() | st.booleans() | st.integers(-2, 9) | st.integers() | st.floats() | st.text(max_size=5)
@@ -95,10 +104,10 @@ def test_the_rules_hold_for_any_sound_input(config, devices, name, engine, tenso
 @quick
 @given(fuzzed_configs, st.sampled_from(["auto", "int8"]), engines)
 def test_any_config(config, name, engine):
-    if check(config, "H100", name, engine):
-        checkpoint = read_checkpoint(config)
-        weights = measure_weights(checkpoint, read_geometry(checkpoint.config).layers, None, "float16")
-        assert weights is None or weights.size > 0
+    if plan := check(config, "H100", name, engine):
+        sized = kvpack.plan(config, "H100", name, engine, context=1000, log=False)
+        assert sized.layers == plan.layers and all(reason.isprintable() for reason in sized.reasons)
+        assert sized.comparison.weights is None or sized.comparison.weights.size > 0
 
 
 @quick

@@ -24,7 +24,9 @@ def test_real_checkpoints(name, engine):
     assert new.bytes_per_token_16bit == EXPECTED[name]["kv_bytes_per_token_16bit"]
     assert new.checkpoint_directive == old.checkpoint_directive == directive
     assert (new.kv_cache_dtype, new.cache_dtype_from_checkpoint) == (directive or new.model_dtype, bool(directive))
-    assert (old.kv_cache_dtype, old.cache_dtype_from_checkpoint) == ("float16", False)
+    forbids_float16 = (name, engine) == ("gemma-2-9b", "vllm")
+    assert (old.kv_cache_dtype, old.cache_dtype_from_checkpoint) == ("float32" if forbids_float16 else "float16", False)
+    assert not any("sizes may be wrong" in warning for warning in new.warnings)
 
 
 def retyped(value):

@@ -1,6 +1,7 @@
 """The geometry rules against every causal model of the installed transformers."""
 
 import json
+import re
 from copy import deepcopy
 
 import pytest
@@ -9,6 +10,7 @@ import transformers
 from transformers.cache_utils import get_layer_types_and_kwargs
 from transformers.models.auto.modeling_auto import MODEL_FOR_CAUSAL_LM_MAPPING_NAMES
 
+import kvpack
 from kvpack.planning.checkpoint import read_checkpoint
 from kvpack.planning.geometry import read_geometry
 from kvpack.planning.text_config import HIDDEN_SIZE, LAYERS, QUERY_HEADS, class_defaults
@@ -32,6 +34,11 @@ DERIVED = {
     "got_ocr2": ["num_hidden_layers"],
     "moss_transcribe_diarize": ["num_hidden_layers"],
 }
+CANNOT_BE_BUILT = (
+    *("cohere_compass_text", "dbrx", "dots1", "gemma3n", "hunyuan_v1_dense", "hunyuan_v1_moe", "ministral"),
+    *("nemotron", "qwen4_exp", "qwen4_exp_text"),
+)
+NEEDS_NUMBERS = re.compile("meta tensor|Meta tensor|meta_registrations|data-dependent")
 
 
 def geometry(config):
@@ -127,15 +134,53 @@ def test_shapes_are_those_that_a_forward_pass_stores(model_type, monkeypatch):
         return update(cache, keys, values, layer, *args, **kwargs)
 
     monkeypatch.setattr(transformers.Cache, "update", record)
-    try:
-        with torch.device("meta"):
-            config.is_decoder = True
-            model = transformers.AutoModelForCausalLM.from_config(config, dtype=torch.bfloat16)
+    if model_type in CANNOT_BE_BUILT:
+        pytest.skip("its default config makes no model")
+    with torch.device("meta"):
+        config.is_decoder = True
+        model = transformers.AutoModelForCausalLM.from_config(config, dtype=torch.bfloat16)
+        try:
             model(input_ids=torch.zeros(1, 3, dtype=torch.long), use_cache=True)
-    except Exception as error:
-        if not stored:
-            pytest.skip(f"it does not run without real weights: {error!r:.100}")
-        planned = {index: planned.get(index) for index in stored}  # it stopped at a step that needs real numbers
-    if not stored and planned:
-        pytest.skip("it keeps no transformers Cache")
+        except (RuntimeError, NotImplementedError) as error:
+            if not NEEDS_NUMBERS.search(str(error)):
+                raise
+            if not stored:
+                pytest.skip("it needs real numbers before its first attention layer")
+            planned = {index: shape for index, shape in planned.items() if index <= max(stored)}
     assert planned == stored
+
+
+# Encoders with embeddings of another width, a draft model that borrows its attention, and an untied default.
+NOT_SIZED = ("electra", "roc_bert", "gemma4_unified_assistant", "bigbird_pegasus")
+COMMON_TYPES = (
+    *(
+        "llama",
+        "gemma3",
+        "gemma4",
+        "gpt2",
+        "gpt_neox",
+        "falcon",
+        "phi3",
+        "mixtral",
+        "qwen2_moe",
+        "gpt_oss",
+        "llama4_text",
+    ),
+    *("deepseek_v3", "qwen3_next", "nemotron_h", "jamba", "falcon_h1", "mamba2", "lfm2", "minimax", "recurrent_gemma"),
+)
+
+
+@pytest.mark.parametrize(
+    "model_type",
+    [
+        name if name in COMMON_TYPES else pytest.param(name, marks=pytest.mark.slow)
+        for name in KNOWN_TYPES
+        if name not in CANNOT_BE_BUILT + NOT_SIZED
+    ],
+)
+def test_weights_are_estimated_within_a_tenth(model_type):
+    config = transformers.CONFIG_MAPPING[model_type]()
+    with torch.device("meta"):
+        model = transformers.AutoModelForCausalLM.from_config(config)
+    weights = kvpack.plan(saved(config), "H100", dtype="bfloat16", compare=True, log=False).comparison.weights
+    assert weights.size == pytest.approx(2 * model.num_parameters(), rel=0.1)

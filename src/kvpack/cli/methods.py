@@ -4,11 +4,12 @@ import argparse
 from typing import Any
 
 from kvpack.backends.selection import BACKENDS, Request
-from kvpack.cli.output import print_json, print_table
-from kvpack.methods import KVCacheQuantMethodBase, LayerFormat, available_methods
+from kvpack.cli.output import print_json, print_table, print_text
+from kvpack.methods import CacheSpec, KVCacheQuantMethodBase, LayerFormat, available_methods
 from kvpack.methods.spellings import ALIASES
 from kvpack.pages import EXACT_ROWS, PAGE_TOKENS
 from kvpack.planning.engines import sglang, vllm
+from kvpack.planning.quality import MEASURED_ON, mean_kl, quality_class
 from kvpack.text import one_line
 
 EXAMPLE = "kvpack methods --json"
@@ -30,15 +31,23 @@ def run(args: argparse.Namespace) -> None:
             entry["name"],
             f"{entry['bits']:g}",
             "-" if entry["bits_per_value"] is None else f"{entry['bits_per_value']:.2f}",
+            entry["quality"] or "-",
             ", ".join(entry["backends"]),
             ", ".join(entry["engines"]) or "-",
-            one_line(entry["description"]),
         ]
         for entry in entries
     ]
-    print_table(["name", "bits", "with scales", "backends", "also in", "stored as"], rows, left=(0, 3, 4, 5))
-    print(f"\nBits per value are at head size {HEAD_DIM}, without the pack formats' {EXACT_ROWS} exact tokens.")
-    print("Mix them as KEYS/VALUES (pack4/pack2), or by layer (pack3,0-1:int8).")
+    print_table(["name", "bits", "with scales", "quality", "backends", "also in"], rows, left=(0, 3, 4, 5))
+    print()
+    for description in dict.fromkeys(entry["description"] for entry in entries if entry["description"]):
+        names = ", ".join(entry["name"] for entry in entries if entry["description"] == description)
+        print_text(f"{names}: {one_line(description)}", "  - ")
+    print()
+    print_text(f"Bits per value are at head size {HEAD_DIM}, without the pack formats' {EXACT_ROWS} exact tokens.")
+    print_text(f"Quality was measured on {MEASURED_ON}; `kvpack eval` measures your model.")
+    print_text("Combine them as KEYS/VALUES (pack4/pack2), by layer (pack3,0-1:int8) or by KV head (pack5+4+3).")
+    print_text("mixB, as in mix4 or mix3.5, finds a model's best widths by head within the size of B bits.")
+    print_text("auto follows the checkpoint, and fit takes the most faithful format that fits.")
 
 
 def _describe(method: KVCacheQuantMethodBase) -> dict[str, Any]:
@@ -51,6 +60,9 @@ def _describe(method: KVCacheQuantMethodBase) -> dict[str, Any]:
         "name": method.name,
         "bits": method.bits,
         "bits_per_value": 8 * page / (2 * PAGE_TOKENS * width) if fits else None,
+        "quality": quality_class(
+            mean_kl(CacheSpec(stored), model_dtype=method.name if method.family == "float" else "")
+        ),
         "backends": [name for name, backend in BACKENDS.items() if not all(map(backend.why_not, requests))],
         "engines": {engine: names[method.name] for engine, names in spellings.items() if method.name in names},
         "aliases": [alias for alias, name in ALIASES.items() if name == method.name],

@@ -1,7 +1,7 @@
 """Chooses the cache format and the attention backend. Nothing here imports torch or transformers."""
 
 from kvpack.planning.geometry import ModelGeometry, geometry_of
-from kvpack.planning.planner import is_kv_cache_dtype_supported, plan
+from kvpack.planning.planner import is_fit, is_kv_cache_dtype_supported, plan
 from kvpack.planning.result import LayerPlan, Plan
 
-__all__ = ["LayerPlan", "ModelGeometry", "Plan", "geometry_of", "is_kv_cache_dtype_supported", "plan"]
+__all__ = ["LayerPlan", "ModelGeometry", "Plan", "geometry_of", "is_fit", "is_kv_cache_dtype_supported", "plan"]

@@ -9,6 +9,7 @@ from typing import TYPE_CHECKING, Any, TypeAlias
 from kvpack.json_files import check_nesting, read_json_object
 from kvpack.planning import hub
 from kvpack.planning.section import Section
+from kvpack.planning.text_config import class_defaults
 from kvpack.text import one_line, quoted
 
 if TYPE_CHECKING:
@@ -19,8 +20,9 @@ if TYPE_CHECKING:
 ModelSource: TypeAlias = "str | os.PathLike[str] | Mapping[str, Any] | PreTrainedConfig | Module"
 
 CONFIG = "config.json"
+PARAMS = "params.json"  # Mistral's own layout
 SIDECAR = "hf_quant_config.json"
-_WEIGHT_SUFFIXES = (".safetensors", ".gguf", ".bin", ".pt", ".pth", ".onnx")
+_WEIGHT_SUFFIXES = (".safetensors", ".bin", ".pt", ".pth", ".onnx")
 _HUB_NAME = re.compile(r"\w[\w.-]{0,95}(/\w[\w.-]{0,95})?")
 
 
@@ -33,6 +35,13 @@ class Checkpoint:
     hub_name: str | None = None
     revision: str | None = None
     notes: tuple[str, ...] = ()
+    #: It has a params.json in place of a config.json, and transformers cannot load it.
+    mistral_layout: bool = False
+
+    @property
+    def needs_own_code(self) -> bool:
+        """Its config names classes that it brings along, for an architecture that transformers lacks."""
+        return bool(self.config.child("auto_map").values) and self.config.word("model_type") not in class_defaults()
 
 
 def is_loaded(model: Any) -> bool:
@@ -68,12 +77,16 @@ def _from_name(name: str, may_be_remote: bool, revision: str | None) -> Checkpoi
     if not name.strip() or "\0" in name:
         raise ValueError(f"The model name {quoted(name)} is not valid. Give a folder, a config.json or a hub name.")
     path = next(filter(os.path.exists, (name, os.path.expanduser(name.strip()))), None)
+    if name.strip().lower().endswith(".gguf") and not (path and os.path.isdir(path)):
+        raise _gguf_refusal(f"'{one_line(name[:1000])}' is a GGUF file")
     if path is not None:
         return _from_path(path)
     repository = name.strip().removeprefix("https://huggingface.co/").removesuffix("/")
     if not may_be_remote or not _HUB_NAME.fullmatch(repository) or repository.lower().endswith(".json"):
         raise ValueError(f"The model '{one_line(name[:1000])}' was not found: no such file or folder.")
-    config = hub.download(repository, CONFIG, revision)
+    config = hub.download(repository, CONFIG, revision) or hub.download(repository, PARAMS, revision)
+    if config is None and "gguf" in repository.lower():
+        raise _gguf_refusal(f"{quoted(repository)} has no {CONFIG}, and by its name holds GGUF files")
     if config is None:
         raise ValueError(f"The model {quoted(repository)} was not found on the hub, or it has no {CONFIG}.")
     commit, notes = hub.commit_of(config), []
@@ -83,20 +96,38 @@ def _from_name(name: str, may_be_remote: bool, revision: str | None) -> Checkpoi
         sidecar = None
         notes.append(f"The hub could not be asked for {SIDECAR}, so a directive in that file would be missed.")
     sections = _read(config), _read(sidecar) if sidecar else None
-    return Checkpoint(repository, *sections, os.path.dirname(config), repository, commit, tuple(notes))
+    folder, file = os.path.split(config)
+    return Checkpoint(repository, *sections, folder, repository, commit, tuple(notes), mistral_layout=file == PARAMS)
 
 
 def _from_path(path: str) -> Checkpoint:
-    if os.path.isdir(path):
-        folder, config = path, _file_in(path, CONFIG)
-    else:
-        folder = os.path.dirname(path) or "."
-        names_a_neighbour = path.lower().endswith((*_WEIGHT_SUFFIXES, SIDECAR))
-        config = _file_in(folder, CONFIG) if names_a_neighbour else path
+    folder = path if os.path.isdir(path) else os.path.dirname(path) or "."
+    if folder != path and _is_gguf(path):
+        raise _gguf_refusal(f"'{one_line(path)}' is a GGUF file")
+    names_config = folder != path and not path.lower().endswith((*_WEIGHT_SUFFIXES, SIDECAR))
+    config = path if names_config else _file_in(folder, CONFIG) or _file_in(folder, PARAMS)
     if config is None:
+        if any(name.lower().endswith(".gguf") for name in os.listdir(folder)):
+            raise _gguf_refusal(f"The folder '{one_line(folder)}' holds GGUF files and no {CONFIG}")
         adapter = " It holds an adapter: plan its base model." if _file_in(folder, "adapter_config.json") else ""
         raise ValueError(f"The folder '{one_line(folder)}' has no {CONFIG}, which planning needs.{adapter}")
-    return Checkpoint(folder, _read(config), _sidecar_in(folder), os.path.abspath(folder))
+    mistral = os.path.basename(config).lower() == PARAMS and not _file_in(folder, CONFIG)
+    return Checkpoint(folder, _read(config), _sidecar_in(folder), os.path.abspath(folder), mistral_layout=mistral)
+
+
+def _is_gguf(path: str) -> bool:
+    """By its first bytes, because Ollama's files have no suffix."""
+    if not (os.path.isfile(path) and os.access(path, os.R_OK)):
+        return False
+    with open(path, "rb") as file:
+        return file.read(4) == b"GGUF"
+
+
+def _gguf_refusal(finding: str) -> ValueError:
+    return ValueError(
+        f"{finding}. GGUF is llama.cpp's format, which kvpack does not read: name the Hugging Face checkpoint that it "
+        "was made from, such as Qwen/Qwen3-8B."
+    )
 
 
 def _file_in(folder: str, filename: str) -> str | None:

@@ -1,13 +1,15 @@
-"""Every format that would run, side by side: its size, and how many tokens fit beside the weights."""
+"""Every format that would run, side by side, and the most faithful one that fits."""
 
 from dataclasses import dataclass
 
-from kvpack.planning.capacity import USABLE_SHARE, Footprint, bytes_per_token
-from kvpack.planning.planner import Facts
+from kvpack.methods import CacheSpec
+from kvpack.planning.capacity import Footprint, bytes_per_token
+from kvpack.planning.engines.base import Deployment, Engine, Launch
 from kvpack.planning.policy import runnable_formats
-from kvpack.planning.result import Plan
-from kvpack.planning.text_config import text_config
-from kvpack.planning.weights import Weights, measure_weights
+from kvpack.planning.quality import mean_kl, quality_class
+from kvpack.planning.remarks import risky_keys
+from kvpack.planning.room import USABLE_SHARE, Room
+from kvpack.planning.weights import Weights
 
 DEFAULT_CONTEXT = 8192
 
@@ -17,7 +19,7 @@ class FormatRow:
     kv_cache_dtype: str
     backend: str
     bytes_per_token: int | float
-    #: Of `batch` sequences of `context` tokens on one replica: windows, exact rows and replicated heads counted.
+    #: Of `batch` sequences of `context` tokens on one replica, with all that the engine keeps for them.
     cache_bytes: int
     bits_per_value: float | None
     #: All of these are None where a device's memory is unknown.
@@ -25,6 +27,8 @@ class FormatRow:
     sequences_that_fit: int | None
     #: Summed over the batch. Also None where every layer has a window, so that any length fits.
     tokens_that_fit: int | None
+    #: One of `quality.CLASSES` or "exact", and None for a format that was not measured.
+    quality: str | None
 
 
 @dataclass(frozen=True)
@@ -35,68 +39,85 @@ class Comparison:
     memory_bytes: int | None
     weights: Weights | None
     formats: list[FormatRow]
-    warnings: list[str]
+    #: The most faithful format that fits. None if none does, or if the memory is unknown.
+    recommended: str | None
+
+    def row(self, name: str) -> FormatRow:
+        return next(row for row in self.formats if row.kv_cache_dtype == name)
+
+    @property
+    def request(self) -> str:
+        return f"{self.batch:,} x {self.context:,} tokens"
 
 
-def compare_formats(facts: Facts, plan: Plan, context: int | None, batch: int, memory: int | None) -> Comparison:
-    """`memory` is the bytes of each device, in place of what the card is known to have."""
-    deployment, rig = facts.deployment, facts.deployment.rig
-    longest = _longest_context(facts)
-    context = context or min(longest or DEFAULT_CONTEXT, DEFAULT_CONTEXT)
-    weights = measure_weights(facts.checkpoint, deployment.model.layers, deployment.saved_dtype, plan.model_dtype)
-    sizes = _device_memory(facts, memory)
-    shards, warnings, free = rig.tensor * rig.pipeline, [], None
-    if sizes is not None:
-        free = [int(size * USABLE_SHARE) - (weights.size if weights else 0) // shards for size in sizes]
-        if weights and min(free) <= 0:
-            warnings.append(
-                f"The weights do not fit: they take {'about ' if weights.estimated else ''}"
-                f"{weights.size / shards / 2**30:.1f} GiB on each device, and {min(sizes) * USABLE_SHARE / 2**30:.1f} "
-                "GiB is usable. The plan is about the cache alone, and still holds."
-            )
-    if longest and context > longest:
-        warnings.append(f"The context of {context} tokens is longer than the {longest} that the config states.")
-
-    others = [
-        (spec, launch.backend) for spec, launch in runnable_formats(facts.engine, deployment) if spec != plan.spec
-    ]
-    values = context * batch * plan.bytes_per_token_16bit // 2
-    rows = []
-    for spec, backend in [(plan.spec, plan.backend), *others]:
-        footprint = Footprint(deployment, spec)
+def compare_formats(
+    engine: Engine, deployment: Deployment, room: Room, chosen: tuple[CacheSpec, Launch] | None
+) -> Comparison:
+    context = deployment.context or min(deployment.model.max_context or DEFAULT_CONTEXT, DEFAULT_CONTEXT)
+    batch, free = deployment.batch or 1, room.free()
+    values = context * batch * bytes_per_token(deployment.model.layers, CacheSpec.parse("float16")) // 2
+    launches = dict([*([chosen] if chosen else []), *runnable_formats(engine, deployment)])
+    rows, ranks = [], {}
+    for spec, launch in launches.items():
+        footprint = Footprint(engine, deployment, spec)
         total = footprint.total_bytes(context, batch)
         sequences = footprint.most_sequences(free, context) if free else None
         length = footprint.longest_context(free, batch) if free else None
-        rows.append(
-            FormatRow(
-                spec.name,
-                backend,
-                bytes_per_token(deployment.model.layers, spec),
-                total,
-                round(8 * total / values, 2) if values else None,
-                fits=(sequences is None or sequences >= batch) if free else None,
-                sequences_that_fit=sequences,
-                tokens_that_fit=None if length is None else length * batch,
-            )
+        kl = mean_kl(spec, deployment.model_dtype)
+        row = FormatRow(
+            spec.name,
+            launch.backend,
+            bytes_per_token(deployment.model.layers, spec),
+            total,
+            round(8 * total / values, 2) if values else None,
+            fits=(sequences is None or sequences >= batch) if free else None,
+            sequences_that_fit=sequences,
+            tokens_that_fit=None if length is None else length * batch,
+            quality=quality_class(kl),
         )
+        rows.append(row)
+        if row.fits and kl is not None and not launch.obstacle:
+            # A format that ruins this family, or that only the slow backend runs, is the last resort.
+            ranks[spec.name] = (bool(risky_keys(deployment, spec)), launch.backend == "torch", kl, total)
     rows.sort(key=lambda row: -row.bytes_per_token)
-    return Comparison(context, batch, sum(sizes[:shards]) if sizes else None, weights, rows, warnings)
+    memory = sum(room.memory[: room.shards]) if room.memory else None
+    return Comparison(context, batch, memory, room.weights, rows, min(ranks, key=ranks.__getitem__, default=None))
 
 
-def _longest_context(facts: Facts) -> int | None:
-    try:
-        return text_config(facts.checkpoint.config).limit("max_position_embeddings", "n_positions", "seq_length")
-    except ValueError:
-        return None
+def why_nothing_fits(comparison: Comparison, room: Room) -> str:
+    if room.memory is None:
+        return "The memory of these devices is unknown: give it with --memory."
+    if min(room.free()) <= 0:
+        about = "about " if room.weights and room.weights.estimated else ""
+        return (
+            f"The weights do not fit: they take {about}{room.weights_per_device / 2**30:.1f} GiB on each device, and "
+            f"{min(room.memory) * USABLE_SHARE / 2**30:.1f} GiB is usable."
+        )
+    measured = [row for row in comparison.formats if row.quality] or comparison.formats
+    best = max(measured, key=lambda row: row.tokens_that_fit or 0)
+    return (
+        f"No format fits {comparison.request}. The smallest, {best.kv_cache_dtype}, holds {_holds(best, comparison)}: "
+        "lower --context or --batch, or add devices."
+    )
 
 
-def _device_memory(facts: Facts, memory: int | None) -> list[int] | None:
-    devices = facts.deployment.rig.devices
-    cpus = sum(device.vendor == "cpu" for device in devices)
-    share = None
-    if cpus and memory is None:
-        import psutil
+def fit_warnings(comparison: Comparison, room: Room, chosen: str, asked: bool) -> list[str]:
+    """`asked` says that a context or a batch was given. Without one, only the weights are judged."""
+    row, better = comparison.row(chosen), comparison.recommended
+    if room.memory is None:
+        return []
+    if min(room.free()) <= 0:
+        return [why_nothing_fits(comparison, room)]
+    if not asked or row.fits:
+        return []
+    advice = f"{better} is the most faithful format that does: pass --kv-cache-dtype {better}, or fit."
+    return [
+        f"{comparison.request} do not fit in {chosen}, which holds {_holds(row, comparison)}. "
+        + (advice if better else why_nothing_fits(comparison, room))
+    ]
 
-        share = psutil.virtual_memory().total // cpus
-    sizes = [memory or (share if device.vendor == "cpu" else device.memory) or 0 for device in devices]
-    return sizes if all(sizes) else None
+
+def _holds(row: FormatRow, comparison: Comparison) -> str:
+    length = (row.tokens_that_fit or 0) // comparison.batch
+    fewer = f", or {row.sequences_that_fit:,} x {comparison.context:,}" if row.sequences_that_fit else ""
+    return f"{comparison.batch:,} x {length:,}{fewer}"

@@ -2,45 +2,50 @@
 
 import os
 import re
-import shutil
 import sys
+from collections.abc import Sequence
+from contextlib import suppress
 from pathlib import Path
 from typing import Any
 
 from kvpack.planning.cards import find_card
 from kvpack.planning.devices import CPU, Device
-from kvpack.planning.section import as_number
 from kvpack.text import one_line
 
 AMD_TOPOLOGY = Path("/sys/class/kfd/kfd/topology/nodes")
-NVIDIA_SMI_SECONDS = 20
+BOARD_NAME = Path("/proc/device-tree/model")
+MEMORY_LIMITS = (Path("/sys/fs/cgroup/memory.max"), Path("/sys/fs/cgroup/memory/memory.limit_in_bytes"))
+
+#: A device and its UUID in lower case.
+Card = tuple[str, Device]
 
 
 def detect_devices() -> tuple[list[Device], list[str]]:
     """The visible devices in order, and warnings about how they were found."""
     warnings: list[str] = []
-    cards = _nvidia_cards(warnings)
+    cards, slices = _nvidia_cards(warnings)
+    cards = cards or _jetson()
     if len({device.architecture for _, device in cards}) > 1 and os.environ.get("CUDA_DEVICE_ORDER") != "PCI_BUS_ID":
         warnings.append(
             "The cards differ and are numbered here as nvidia-smi does. Set CUDA_DEVICE_ORDER=PCI_BUS_ID so that "
             "CUDA numbers them alike."
         )
     if cards:
-        cards = _visible(cards, "CUDA_VISIBLE_DEVICES")
+        cards = _visible(cards, "CUDA_VISIBLE_DEVICES", slices)
     else:
         hip_variable = "HIP_VISIBLE_DEVICES" if "HIP_VISIBLE_DEVICES" in os.environ else "CUDA_VISIBLE_DEVICES"
         cards = _visible(_visible(_amd_cards(), "ROCR_VISIBLE_DEVICES"), hip_variable)
     return [device for _, device in cards] or [CPU], warnings
 
 
-def _visible(cards: list[tuple[str, Device]], variable: str) -> list[tuple[str, Device]]:
+def _visible(cards: list[Card], variable: str, slices: Sequence[Card] = ()) -> list[Card]:
     """CUDA's rule: indices or UUID prefixes in the order given, up to the first that names no card."""
     if variable not in os.environ:
         return cards
-    chosen: list[tuple[str, Device]] = []
+    chosen: list[Card] = []
     for entry in (entry.strip().lower() for entry in os.environ[variable].split(",")):
-        if entry.startswith("mig-") and len({device.architecture for _, device in cards}) == 1:
-            return [(entry, Device(f"{cards[0][1].name} slice", cards[0][1].architecture, present=True))]
+        if entry.startswith("mig-"):  # a process gets one slice, however many are listed
+            return chosen or [card for card in slices if card[0].startswith(entry)][:1]
         by_uuid = entry.startswith("gpu-")
         named = [card for i, card in enumerate(cards) if entry == str(i) or (by_uuid and card[0].startswith(entry))]
         if len(named) != 1 or any(named[0] is card for card in chosen):
@@ -49,41 +54,81 @@ def _visible(cards: list[tuple[str, Device]], variable: str) -> list[tuple[str, 
     return chosen
 
 
-def _nvidia_cards(warnings: list[str]) -> list[tuple[str, Device]]:
-    program = shutil.which("nvidia-smi")
-    if program is None or os.environ.get("CUDA_VISIBLE_DEVICES", "0").strip() in ("", "-1"):
-        return []
-    import subprocess
+def _nvidia_cards(warnings: list[str]) -> tuple[list[Card], list[Card]]:
+    """The cards, and all MIG slices. A card that is cut into slices has the size of its first, which CUDA takes."""
+    if os.environ.get("CUDA_VISIBLE_DEVICES", "0").strip() in ("", "-1"):
+        return [], []
+    import pynvml as nvml
 
-    # Drivers before 510 do not know compute_cap.
-    for fields in ("uuid,name,memory.total,compute_cap", "uuid,name,memory.total"):
-        command = [program, f"--query-gpu={fields}", "--format=csv,noheader,nounits"]
+    cards, slices = [], []
+    try:
+        nvml.nvmlInit()
         try:
-            answer = subprocess.run(
-                command, capture_output=True, text=True, errors="replace", timeout=NVIDIA_SMI_SECONDS
-            )
-        except (OSError, subprocess.TimeoutExpired):
-            break
-        rows = [[cell.strip() for cell in line.split(",")] for line in answer.stdout.splitlines() if line.strip()]
-        cards = [card for row in rows if (card := _nvidia_card(row))]
-        if answer.returncode == 0 and len(cards) == len(rows):
-            return cards
-    warnings.append("nvidia-smi did not list the cards, so none is counted. Name them with --devices.")
+            for handle in map(nvml.nvmlDeviceGetHandleByIndex, range(nvml.nvmlDeviceGetCount())):
+                architecture = "sm_{}{}".format(*nvml.nvmlDeviceGetCudaComputeCapability(handle))
+                own = [_nvidia_card(nvml, part, architecture) for part in _mig_slices(nvml, handle)]
+                uuid, device = _nvidia_card(nvml, handle, architecture)
+                cards.append((uuid, own[0][1] if own else device))
+                slices += own
+        finally:
+            nvml.nvmlShutdown()
+    except nvml.NVMLError as error:
+        if not isinstance(error, nvml.NVMLError_LibraryNotFound):
+            warnings.append(f"NVML did not list the NVIDIA cards ({one_line(error)}). Name them with --devices.")
+        return [], []
+    return cards, slices
+
+
+def _mig_slices(nvml: Any, handle: Any) -> list[Any]:
+    found = []
+    with suppress(nvml.NVMLError):  # most cards have no MIG
+        enabled = nvml.nvmlDeviceGetMigMode(handle)[0]
+        for index in range(nvml.nvmlDeviceGetMaxMigDeviceCount(handle) if enabled else 0):
+            with suppress(nvml.NVMLError):  # a place without a slice
+                found.append(nvml.nvmlDeviceGetMigDeviceHandleByIndex(handle, index))
+    return found
+
+
+def _nvidia_card(nvml: Any, handle: Any, architecture: str) -> Card:
+    name = one_line(nvml.nvmlDeviceGetName(handle))
+    try:
+        memory = nvml.nvmlDeviceGetMemoryInfo(handle).total
+    except nvml.NVMLError_NotSupported:  # a Jetson or a GB10 shares the host's
+        memory = host_memory()
+    except nvml.NVMLError:
+        memory = None
+    return nvml.nvmlDeviceGetUUID(handle).lower(), Device(name, architecture, memory, present=True)
+
+
+def _jetson() -> list[Card]:
+    """Older Jetsons have no NVML."""
+    with suppress(OSError):
+        board = BOARD_NAME.read_text(errors="replace").lower()
+        module = re.search("thor|orin|xavier|tx2|tx1|nano", board)
+        if "nvidia" in board and module and (card := find_card(module[0])):
+            return [("", Device(f"Jetson {card[0]}", card[1], host_memory(), present=True))]
     return []
 
 
-def _nvidia_card(row: list[str]) -> tuple[str, Device] | None:
-    if len(row) < 3:
-        return None
-    known = find_card(row[1]) or ("", "", None)
-    stated = re.fullmatch(r"([0-9]{1,2})\.([0-9])", row[-1]) if len(row) > 3 else None
-    architecture = f"sm_{stated[1]}{stated[2]}" if stated else known[1]
-    mebibytes = as_number(row[2].removesuffix("MiB"), default=1024 * (known[2] or 0))  # "[N/A]" with unified memory
-    device = Device(one_line(row[1]), architecture, int(mebibytes * 2**20) or None, present=True)
-    return (row[0].lower(), device) if architecture else None
+def host_memory() -> int:
+    """All of this machine's, or the limit of the container that this runs in."""
+    import psutil
+
+    sizes = [psutil.virtual_memory().total]
+    for path in MEMORY_LIMITS:
+        with suppress(OSError, ValueError):  # "max" says that there is none
+            sizes.append(int(path.read_text()))
+    return min(sizes)
 
 
-def _amd_cards() -> list[tuple[str, Device]]:
+def has_amx() -> bool:
+    try:
+        return "amx_tile" in Path("/proc/cpuinfo").read_text()
+    except OSError:
+        return False
+
+
+def _amd_cards() -> list[Card]:
     cards = []
     for node in sorted(AMD_TOPOLOGY.glob("[0-9]*"), key=lambda node: int(node.name)):
         properties = _properties(node / "properties")

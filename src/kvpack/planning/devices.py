@@ -7,7 +7,7 @@ from collections.abc import Iterable
 from dataclasses import dataclass
 from typing import Any
 
-from kvpack.planning.cards import find_card, nearest_cards
+from kvpack.planning.cards import find_apple_chip, find_card, nearest_cards
 from kvpack.text import quoted
 
 MAX_DEVICES = 1024
@@ -31,6 +31,8 @@ class Device:
     memory: int | None = None  # bytes
     #: It is on this machine, so what is installed here decides what runs on it.
     present: bool = False
+    #: The vector kernels of a CPU that was only named. This machine's are found out.
+    instruction_set: str | None = None
 
     @property
     def vendor(self) -> str:
@@ -91,7 +93,8 @@ def _parse_group(text: str) -> tuple[int, Device]:
     nearest = nearest_cards(counted[0]["name"] if counted and spelling[0].isdigit() else spelling)
     raise ValueError(
         f"Unknown device {quoted(text)}. {'Did you mean ' + ' or '.join(nearest) + '? ' if nearest else ''}"
-        "Give a card such as A100 or 'RTX 4090', an architecture such as sm_86 or gfx942, or cpu."
+        "Give a card such as A100 or 'RTX 4090', an architecture such as sm_86 or gfx942, "
+        "an Apple chip such as 'M3 Max', mps or cpu."
     )
 
 
@@ -105,12 +108,14 @@ def _parse_device(text: str) -> Device | None:
         return Device(f"sm_{major}{minor}", f"sm_{major}{minor}") if minor in _NVIDIA_MINORS.get(major, "") else None
     if match := _GFX.fullmatch(text):
         return Device(match[1], match[1])
+    if chip := find_apple_chip(text):
+        return Device(chip[0], "cpu", chip[1] and chip[1] * 2**30, instruction_set="neon")
     listed = _LISTING.fullmatch(text)
     card = find_card(listed[1] if listed else text)
     return Device(card[0], card[1], card[2] and card[2] * 2**30) if card else None
 
 
-def describe_devices(devices: Iterable[Device]) -> str:
+def describe_devices(devices: Iterable[Device | str]) -> str:
     names = [str(device) for device in devices]
     return ", ".join(
         name if names.count(name) == 1 else f"{names.count(name)}x {name}" for name in dict.fromkeys(names)

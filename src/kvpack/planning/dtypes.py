@@ -34,5 +34,5 @@ def running_dtype(asked: Any, saved: str | None, rig: Rig, keeps_float32: bool) 
         dtype = "float32" if keeps_float32 and all(device.vendor == "cpu" for device in rig.devices) else "bfloat16"
         return dtype, [f"The config names no dtype, so the model runs in {dtype}; --dtype chooses another."]
     if saved == "float32" and not keeps_float32:
-        return "bfloat16", ["The engine runs a float32 checkpoint in 16 bits; --dtype chooses another type."]
+        return "bfloat16", ["A float32 checkpoint is served in bfloat16; --dtype chooses another type."]
     return saved, []

@@ -1,14 +1,17 @@
 """The size of each layer's keys and values, from a config alone."""
 
+from contextlib import suppress
 from dataclasses import dataclass
 from typing import Any
 
 from kvpack.methods.plan_file import CacheShape
 from kvpack.planning.checkpoint import ModelSource, read_checkpoint
-from kvpack.planning.layer_kinds import check_layer_limit, layer_kinds, unknown_shape
+from kvpack.planning.layer_kinds import check_layer_limit, layer_kinds, recurrent_layers, unknown_shape
 from kvpack.planning.layers import LayerGeometry, LayerKind
-from kvpack.planning.section import Section
+from kvpack.planning.recurrent import Recurrence, read_recurrence
+from kvpack.planning.section import Section, as_number
 from kvpack.planning.text_config import HEAD_DIM, HIDDEN_SIZE, KV_HEADS, LAYERS, QUERY_HEADS, WINDOW, text_config
+from kvpack.planning.unread_keys import is_known, unread_keys
 from kvpack.text import quoted
 
 _NOT_KEYS_AND_VALUES = {
@@ -21,6 +24,7 @@ _NOT_KEYS_AND_VALUES = {
 _SINK_FAMILIES = ("gpt_oss", "flint", "granite_swa", "granitemoe_swa", "hy_v4", "mimo_v2_flash")
 _SINK_FLAGS = ("add_swa_attention_sink_bias", "add_full_attention_sink_bias", "attention_sinks", "learnable_sink")
 _PER_LAYER_SIZES = ("num_attention_heads", "num_key_value_heads", "head_dim", "v_head_dim", "kv_lora_rank")
+_CONTEXT = ("max_position_embeddings", "n_positions", "max_seq_len", "seq_length", "max_sequence_length")
 # What sliding layers have where the config does not say.
 _DOTS3_SLIDING = {"num_attention_heads": 64, "kv_lora_rank": 1024, "head_dim": 256, "qk_nope_head_dim": 192}
 
@@ -34,6 +38,20 @@ class ModelGeometry:
     #: The tokens of an image attend to each other in both directions.
     image_prefix: bool
     notes: tuple[str, ...]
+    #: Why the sizes may be wrong.
+    warnings: tuple[str, ...]
+    #: A looped layer is in `layers` once for each pass, and is counted once here.
+    distinct_layers: int
+    #: The longest context that the config allows.
+    max_context: int | None
+    #: Attention scores go through a tanh, which some engines' backends leave out.
+    soft_cap: bool
+    recurrent_layers: tuple[int, ...]
+    #: The same for all of those layers. None if its sizes are unknown.
+    recurrence: Recurrence | None
+    #: The layers whose indexer keeps a key of `index_dim` values for each token.
+    indexed_layers: tuple[int, ...]
+    index_dim: int
 
     @property
     def cache_shapes(self) -> tuple[CacheShape, ...]:
@@ -53,21 +71,76 @@ def read_geometry(config: Section) -> ModelGeometry:
         raise unknown_shape(text, cause)
     if outer_type.startswith("gemma4") and outer_type.endswith("assistant"):  # it reads its target model's cache
         text = text.merged({"num_kv_shared_layers": text.count("num_kv_shared_layers", minimum=0) or text.get(*LAYERS)})
-    overrides = text.child("per_layer_config")
-    by_layer = {name.lstrip("0") or "0": overrides.child(name).values for name in overrides.values}
-    layers = [
-        _layer(text.merged(by_layer.get(str(index), {})), index, kind) for index, kind in enumerate(layer_kinds(text))
-    ]
-    layers = _unrolled(text, layers)
-
+    distinct = [_layer(_with_own_values(text, index), index, kind) for index, kind in enumerate(layer_kinds(text))]
+    if text.find("n_recurrent_loops") and any(layer.kind == "none" for layer in distinct):
+        layers, distinct = _unrolled(text, distinct), distinct[::2]  # saved with each MLP as a layer of its own
+    else:
+        layers = _unrolled(text, distinct)
+    stack = text.count("num_layers_per_stack") if model_type == "hrm_text" else None  # two stacks take turns
+    stateful = recurrent_layers(text, [layer.kind for layer in layers])
+    recurrence = read_recurrence(text) if stateful else None
     sparse = text.find("index_topk", "indexer_budget") is not None
-    notes = []
-    if sparse:
-        notes.append("The keys of the sparse-attention indexer are not counted, and are never quantized.")
+    indexed, index_dim = _indexer(text, layers) if sparse else ((), 0)
+
+    notes, warnings = [], []
     if config.flag("is_encoder_decoder"):
         notes.append("Only the decoder's self-attention is counted; cross-attention stays on the framework's cache.")
-    image_prefix = outer_type in ("gemma3", "paligemma") or text.word("use_bidirectional_attention") == "vision"
-    return ModelGeometry(model_type, tuple(layers), sparse, image_prefix, tuple(notes))
+    if stateful and recurrence is None:
+        warnings.append("The state of the recurrent layers is not counted, because kvpack cannot tell its size.")
+    if sparse and not index_dim:
+        warnings.append("The keys of the sparse-attention indexer are not counted: kvpack cannot tell their size.")
+    if not is_known(config, text) and (unread := unread_keys(text, len(distinct))):
+        warnings.append(
+            f"The sizes may be wrong: kvpack does not know the code of this {quoted(model_type or 'unnamed')} model, "
+            f"and did not read {', '.join(map(quoted, unread))} in its config, which could change the cache."
+        )
+    return ModelGeometry(
+        model_type,
+        tuple(layers),
+        sparse,
+        image_prefix=outer_type in ("gemma3", "paligemma") or text.word("use_bidirectional_attention") == "vision",
+        notes=tuple(notes),
+        warnings=tuple(warnings),
+        distinct_layers=2 * stack if stack else len(distinct),
+        max_context=_max_context(text),
+        soft_cap=as_number(text.get("attn_logit_softcapping"), default=50 * (model_type == "gemma2")) > 0,
+        recurrent_layers=stateful,
+        recurrence=recurrence,
+        indexed_layers=indexed,
+        index_dim=index_dim,
+    )
+
+
+def layer_config(text: Section, index: int, kind: LayerKind) -> Section:
+    """The config as one layer sees it."""
+    own = _with_own_values(text, index)
+    return own.merged(_overrides(own, kind))
+
+
+def _with_own_values(text: Section, index: int) -> Section:
+    by_layer = text.child("per_layer_config")
+    spellings = (str(index).zfill(digits) for digits in range(1, 5))
+    return text.merged(by_layer.child(by_layer.find(*spellings) or "").values) if by_layer.values else text
+
+
+def _max_context(text: Section) -> int | None:
+    """The other kinds of rotary scaling are already counted in the stated length, and so are Gemma 3's."""
+    rope = text.child(text.find("rope_parameters", "rope_scaling") or "")
+    stretched = rope.word("rope_type", "type") in ("linear", "dynamic") and text.word("model_type") != "gemma3_text"
+    factor = as_number(rope.get("factor"), default=1) if stretched else 1
+    with suppress(ValueError):
+        if stated := text.limit(*_CONTEXT):
+            return int(stated * factor) if 1 <= factor < 2**20 else stated
+    return None
+
+
+def _indexer(text: Section, layers: list[LayerGeometry]) -> tuple[tuple[int, ...], int]:
+    """The layers that keep keys for their indexer, and the width of one. Others reuse an earlier layer's choice."""
+    with suppress(ValueError):
+        width = (text.count("index_head_dim", "indexer_head_dim") or 0) * (text.count("indexer_kv_heads") or 1)
+        reusing = {i for i, kind in enumerate(text.sequence("indexer_types") or ()) if str(kind).lower() == "shared"}
+        return tuple(i for i, layer in enumerate(layers) if layer.kind == "full" and i not in reusing), width
+    return (), 0
 
 
 def _layer(text: Section, index: int, kind: LayerKind) -> LayerGeometry:
@@ -173,7 +246,7 @@ def _head_dim(text: Section, index: int, query_heads: int) -> int:
 
 def _unrolled(text: Section, layers: list[LayerGeometry]) -> list[LayerGeometry]:
     """A layer that runs several times keeps keys and values for each pass, in extra slots at the end of the cache."""
-    looped, passes = layers, text.count("total_ut_steps", "loop_num") or 1
+    looped, passes = layers, text.count("total_ut_steps", "loop_num", "num_loops") or 1
     if text.find("loop_num_passes"):
         loop = text.child("loop_config")
         start = loop.count("core_start") or text.count("loop_layer_index_start", minimum=0)

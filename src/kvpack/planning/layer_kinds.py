@@ -1,5 +1,6 @@
 """Which layers attend, and how far back. Configs say it with a list, a pattern, an interval, or by their family."""
 
+import re
 from collections.abc import Callable, Sequence
 from typing import Any
 
@@ -10,7 +11,17 @@ from kvpack.planning.text_config import LAYERS, WINDOW
 from kvpack.text import quoted
 
 _NAMES: dict[LayerKind, tuple[str, ...]] = {
-    "full": ("full", "attention", "global", "hybrid", "indexed", "deepseek_sparse", "qwen_sparse", "minimax_m3_sparse"),
+    "full": (
+        "full",
+        "attention",
+        "global",
+        "hybrid",
+        "indexed",
+        "deepseek_sparse",
+        "qwen_sparse",
+        "minimax_m3_sparse",
+        "minicpm4",
+    ),
     "sliding": ("sliding", "local", "hybrid_sliding", "sliding_window", "swa"),
     "chunked": ("chunked",),
     "recurrent": ("linear", "mamba", "mamba2", "conv", "recurrent", "lightning", "kda", "gated_deltanet", "ssm"),
@@ -19,7 +30,7 @@ _NAMES: dict[LayerKind, tuple[str, ...]] = {
 }
 _KIND_OF = {name: kind for kind, names in _NAMES.items() for name in names}
 _LETTERS: dict[str, LayerKind] = {"*": "full", "m": "recurrent", "-": "none", "e": "none"}
-_KIND_LISTS = ("layer_types", "layers_block_type", "attention_layers")
+_KIND_LISTS = ("layer_types", "layers_block_type", "attention_layers", "mixer_types")
 _RECURRENT_FAMILIES = ("mamba", "falcon_mamba", "rwkv", "xlstm", "retnet")
 _RECURRENT_SIGNS = ("mamba_", "ssm_", "linear_attn", "linear_conv_", "linear_num_", "state_size", "d_state")
 _PERIODS = (
@@ -72,6 +83,12 @@ def layer_kinds(text: Section) -> list[LayerKind]:
     ]
 
 
+def recurrent_layers(text: Section, kinds: Sequence[LayerKind]) -> tuple[int, ...]:
+    """Those that keep a state. In a few families, the attention layers have a recurrent block too."""
+    in_every_layer = text.word("model_type") in ("falcon_h1", "zamba", "zamba2")
+    return tuple(index for index, kind in enumerate(kinds) if in_every_layer or kind == "recurrent")
+
+
 def _layer_count(text: Section) -> int:
     model_type = text.word("model_type")
     if model_type == "longcat_flash" and text.find("num_layers"):
@@ -95,7 +112,7 @@ def check_layer_limit(text: Section, count: int) -> None:
 
 
 def _kind_of(text: Section, name: Any) -> LayerKind:
-    kind = _KIND_OF.get(name.strip().lower().removesuffix("_attention")) if isinstance(name, str) else None
+    kind = _KIND_OF.get(re.sub(r"[-_](attention|attn)$", "", name.strip().lower())) if isinstance(name, str) else None
     if kind is None:
         raise unknown_shape(text, f"kvpack does not know what a layer of type {quoted(name)} stores")
     return kind
@@ -103,6 +120,7 @@ def _kind_of(text: Section, name: Any) -> LayerKind:
 
 def _listed(text: Section, count: int) -> list[LayerKind] | None:
     if names := text.sequence(*_KIND_LISTS):
+        text.asked.update((*WINDOW, *_PERIODS, "max_window_layers", "use_sliding_window", "full_attention_interval"))
         return [_kind_of(text, name) for name in names[:count]]
     if pattern := text.word("hybrid_override_pattern"):
         return [_LETTERS.get(letter) or _kind_of(text, letter) for letter in pattern[:count]]
@@ -170,7 +188,10 @@ def _windowed(text: Section, count: int) -> list[LayerKind]:
         return ["chunked" if flag else "full" for flag in rotary]
     if model_type == "modernbert-decoder":
         return _mark(range(0, count, text.count(*_PERIODS) or 3), count, "sliding")
-    if text.flag("use_sliding_window") is False or not text.find(*WINDOW):
+    if not text.find(*WINDOW) or text.flag("use_sliding_window") is False:
+        text.asked.update(
+            ("max_window_layers", "use_sliding_window", *_PERIODS)
+        )  # without a window, these mean nothing
         return ["full"] * count
     if is_full := _IS_FULL.get(model_type):
         return _mark((i for i in range(count) if is_full(i, count)), count, "sliding")

@@ -2,12 +2,13 @@
 
 import math
 from collections.abc import Callable
-from typing import Any
 
 import psutil
 
 from kvpack.notices import logger
+from kvpack.planning.checkpoint import ModelSource
 from kvpack.planning.devices import Device
+from kvpack.planning.engines import ENGINES
 from kvpack.planning.planner import gather
 from kvpack.planning.weights import measure_weights
 
@@ -17,18 +18,18 @@ MEMORY_SHARE = 0.6
 NEARLY_ALL = 0.95
 
 
-def loading_dtype(model: Any, device: Device, narrow_share: Callable[[], float] = lambda: 0) -> str:
+def loading_dtype(model: ModelSource, device: Device, narrow_share: Callable[[], float] = lambda: 0) -> str:
     """The plan's dtype for that device. A CPU computes in float32, unless that takes more memory than there is.
 
     `narrow_share` tells how much of the weights stays in 16 bits even then. It is only asked if memory is short.
     """
-    facts = gather(model, [device], "kvpack", (None, None, None), (), None, None)
-    planned, saved = facts.deployment.model_dtype, facts.deployment.saved_dtype
+    deployment = gather(ENGINES["kvpack"], model, [device])
+    planned, saved = deployment.model_dtype, deployment.saved_dtype
     if saved not in (None, planned):
         logger.info("Running in %s on %s, not in the checkpoint's %s. --dtype overrides this.", planned, device, saved)
     if device.vendor != "cpu" or planned == "float32":
         return planned
-    weights = measure_weights(facts.checkpoint, facts.deployment.model.layers, saved, "float32")
+    weights = measure_weights(deployment.checkpoint, deployment.model, saved, "float32")
     room = MEMORY_SHARE * psutil.virtual_memory().available
     wide = math.inf if weights is None else weights.size
     if wide <= room or (share := narrow_share()) >= NEARLY_ALL or wide * (1 - share / 2) <= room:

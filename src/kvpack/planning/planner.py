@@ -4,34 +4,40 @@ from __future__ import annotations
 
 import os
 import re
-from collections.abc import Iterable
-from dataclasses import dataclass
-from pathlib import Path
+from collections.abc import Iterable, Sequence
+from dataclasses import replace
 from typing import TYPE_CHECKING, Any, TypeAlias
 
 from kvpack.backends import isa
 from kvpack.methods import CacheSpec, LayerFormat, is_auto
+from kvpack.methods.registry import KV_CACHE_QUANT_REGISTRY
 from kvpack.methods.spellings import normalized
 from kvpack.notices import logger
 from kvpack.planning.capacity import bytes_per_token
-from kvpack.planning.checkpoint import Checkpoint, ModelSource, is_loaded, read_checkpoint
+from kvpack.planning.checkpoint import ModelSource, is_loaded, read_checkpoint
+from kvpack.planning.command import command_for, why_not_start
+from kvpack.planning.comparison import DEFAULT_CONTEXT, Comparison, compare_formats, fit_warnings, why_nothing_fits
+from kvpack.planning.detection import has_amx
 from kvpack.planning.devices import Device
 from kvpack.planning.directive import read_directive
 from kvpack.planning.dtypes import checkpoint_dtype, running_dtype
 from kvpack.planning.engines import ENGINES
 from kvpack.planning.engines.base import Deployment, Engine
 from kvpack.planning.geometry import read_geometry
-from kvpack.planning.policy import decide
-from kvpack.planning.remarks import backend_reason, quality_warnings, scale_notes
+from kvpack.planning.policy import Decision, decide
+from kvpack.planning.remarks import backend_reason, model_warnings, scale_notes, size_notes
 from kvpack.planning.result import CheckpointFacts, LayerPlan, Plan
 from kvpack.planning.rig import assemble_rig
+from kvpack.planning.room import Room, measure_room
+from kvpack.planning.section import as_number
+from kvpack.planning.weights import Weights, measure_weights
 from kvpack.text import quoted
 
 if TYPE_CHECKING:
     import torch
 
 Devices: TypeAlias = "str | Device | torch.device | Iterable[str | Device | torch.device]"
-#: "auto", a format, formats by side or layer, or the path of a plan file.
+#: "auto", "fit", a format, formats by side or layer, or the path of a plan file.
 CacheDtype: TypeAlias = "str | os.PathLike[str] | CacheSpec | LayerFormat | torch.dtype"
 
 #: What `without` may name, by normalized spelling.
@@ -44,12 +50,8 @@ LIBRARIES = {
 }
 
 
-@dataclass(frozen=True)
-class Facts:
-    engine: Engine
-    checkpoint: Checkpoint
-    deployment: Deployment
-    notes: list[str]
+MAX_COUNT = 2**32
+MAX_MEMORY = 2**50
 
 
 def plan(
@@ -64,18 +66,62 @@ def plan(
     without: str | Iterable[str] | None = (),
     dtype: str | torch.dtype | None = None,
     revision: str | None = None,
+    context: int | None = None,
+    batch: int | None = None,
+    memory: int | None = None,
+    compare: bool = False,
     log: bool = True,
 ) -> Plan:
     """Choose the cache format and the attention backend, or raise ValueError with the reasons.
 
     `model` is a folder, a config file, a hub name, a dict, a transformers config or a loaded model. `devices` lists the
     visible ones, as in "2xV100,T4"; left out, they are a loaded model's own, or this machine's. `without` names
-    libraries that the engine lacks. `dtype` is what the model runs in. With `log`, an ignored directive is logged as
-    one info line, and each of the plan's warnings as a warning.
+    libraries that the engine lacks. `dtype` is what the model runs in.
+
+    `batch` sequences of `context` tokens should fit beside the weights, in `memory` bytes on each device. The format
+    "fit" is the most faithful one that holds them, and by default one sequence of the model's longest context. With
+    "fit", any of those three or `compare`, the weights are sized and the plan has a `comparison` of all formats.
+
+    With `log`, an ignored directive is logged as one info line, and each of the plan's warnings as a warning.
     """
-    request = None if is_auto(kv_cache_dtype) else CacheSpec.parse(kv_cache_dtype)
+    fit = is_fit(kv_cache_dtype)
+    request = None if fit or is_auto(kv_cache_dtype) else CacheSpec.parse(kv_cache_dtype)
+    context, batch = _count("context", context, MAX_COUNT), _count("batch", batch, MAX_COUNT)
+    memory = _count("memory", memory, MAX_MEMORY)
+    runner = ENGINES.get(normalized(str(engine)))
+    if runner is None:
+        raise ValueError(f"Unknown engine {quoted(engine)}. Available: {list(ENGINES)}")
     sizes = (tensor_parallel_size, pipeline_parallel_size, data_parallel_size)
-    return conclude(gather(model, devices, engine, sizes, without, dtype, revision), request, log)
+    deployment = gather(runner, model, devices, sizes, without, dtype, revision)
+    if fit and context is None:
+        context = deployment.model.max_context or DEFAULT_CONTEXT
+    deployment = replace(deployment, context=context, batch=batch)
+
+    room = comparison = None
+    if context or batch or memory or compare:
+        room = measure_room(deployment, _weights(runner, model, deployment), memory)
+    if room and fit:
+        comparison = compare_formats(runner, deployment, room, None)
+        decision = _decide_by_fit(runner, deployment, room, comparison)
+    else:
+        decision = decide(runner, deployment, request)
+        comparison = compare_formats(runner, deployment, room, (decision.spec, decision.launch)) if room else None
+    result = _freeze(runner, deployment, decision, room, comparison)
+    if room and comparison and (context or batch) and comparison.recommended not in (None, result.kv_cache_dtype):
+        better = _decide_by_fit(runner, deployment, room, comparison)
+        result = replace(result, recommended=_freeze(runner, deployment, better, room, comparison))
+    if log:
+        if decision.ignored:
+            logger.info("%s", decision.reason)
+        for warning in result.warnings:
+            logger.warning("%s", warning)
+    return result
+
+
+def is_fit(kv_cache_dtype: object) -> bool:
+    """A method that a program registered under this name keeps it."""
+    named = isinstance(kv_cache_dtype, str) and normalized(kv_cache_dtype) == "fit"
+    return named and "fit" not in KV_CACHE_QUANT_REGISTRY
 
 
 def is_kv_cache_dtype_supported(
@@ -96,18 +142,23 @@ def is_kv_cache_dtype_supported(
 _PLAIN_LLAMA = {"num_hidden_layers": 32, "num_attention_heads": 32, "num_key_value_heads": 8, "head_dim": 128}
 
 
+def _count(name: str, value: object, limit: int) -> int | None:
+    number = as_number(value, default=0)
+    if value is not None and not (1 <= number <= limit and number.is_integer()):
+        raise ValueError(f"{name} must be a whole number from 1 to {limit}, not {quoted(value)}.")
+    return None if value is None else int(number)
+
+
 def gather(
-    model: Any,
-    devices: Any,
-    engine_name: str,
-    sizes: tuple[Any, Any, Any],
-    without: Any,
-    dtype: Any,
-    revision: str | None,
-) -> Facts:
-    engine = ENGINES.get(normalized(str(engine_name)))
-    if engine is None:
-        raise ValueError(f"Unknown engine {quoted(engine_name)}. Available: {list(ENGINES)}")
+    engine: Engine,
+    model: ModelSource,
+    devices: Devices | None,
+    sizes: Sequence[int | None] = (None, None, None),
+    without: str | Iterable[str] | None = None,
+    dtype: str | torch.dtype | None = None,
+    revision: str | None = None,
+) -> Deployment:
+    """`sizes` are the tensor, pipeline and data parallel sizes."""
     absent = _libraries(without)
     checkpoint = read_checkpoint(model, revision)
     geometry = read_geometry(checkpoint.config)
@@ -116,18 +167,32 @@ def gather(
     if is_auto(dtype) and is_loaded(model) and not engine.serves:
         dtype = getattr(model, "dtype", None)
     model_dtype, notes = running_dtype(dtype, saved, rig, keeps_float32=not engine.serves)
+    if is_auto(dtype) and model_dtype == "float16" and engine.refuses_float16(checkpoint):
+        model_dtype = "float32" if any(device.before_ampere for device in rig.devices) else "bfloat16"
+        notes = [
+            f"The model runs in {model_dtype}, because it can overflow in float16 and {engine.title} forbids that."
+        ]
     directive = read_directive(checkpoint, geometry.layers, model_dtype)
     for library in engine.missing_libraries() - absent:
         absent.add(library)
         notes.append(f"{engine.title} is installed here without {library}.")
 
-    instruction_set = None
-    if any(device.vendor == "cpu" for device in rig.devices):
-        instruction_set = isa.instruction_set()
-    has_amx = instruction_set is not None and engine.name == "sglang" and _has_amx()
-    deployment = Deployment(geometry, directive, rig, saved, model_dtype, frozenset(absent), instruction_set, has_amx)
-    return Facts(
-        engine, checkpoint, deployment, [*directive.notes, *checkpoint.notes, *rig.notes, *notes, *geometry.notes]
+    cpu = next((device for device in rig.devices if device.vendor == "cpu"), None)
+    instruction_set = (cpu.instruction_set or isa.instruction_set()) if cpu else None
+    notes = [*directive.notes, *checkpoint.notes, *rig.notes, *notes, *geometry.notes]
+    return Deployment(
+        geometry,
+        directive,
+        rig,
+        saved,
+        model_dtype,
+        frozenset(absent),
+        instruction_set,
+        instruction_set == "avx512" and engine.name == "sglang" and has_amx(),
+        checkpoint,
+        revision,
+        tuple(notes),
+        dtype_given=not is_auto(dtype),
     )
 
 
@@ -139,30 +204,45 @@ def _libraries(without: Any) -> set[str]:
     return {LIBRARIES[normalized(name)] for name in names}
 
 
-def _has_amx() -> bool:
-    try:
-        return "amx_tile" in Path("/proc/cpuinfo").read_text()
-    except OSError:
-        return False
+def _weights(engine: Engine, model: Any, deployment: Deployment) -> Weights | None:
+    if is_loaded(model):
+        return Weights(sum(weight.numel() * weight.element_size() for weight in model.parameters()), estimated=False)
+    return measure_weights(
+        deployment.checkpoint, deployment.model, deployment.saved_dtype, engine.weight_dtype(deployment)
+    )
 
 
-def conclude(facts: Facts, request: CacheSpec | None, log: bool) -> Plan:
-    engine, checkpoint, deployment = facts.engine, facts.checkpoint, facts.deployment
-    decision = decide(engine, deployment, request)
-    spec, launch, directive, rig = decision.spec, decision.launch, deployment.directive, deployment.rig
-    warnings = list(dict.fromkeys([*rig.warnings, *launch.warnings, *quality_warnings(engine, deployment, spec)]))
-    if log:
-        if decision.ignored:
-            logger.info("%s", decision.reason)
-        for warning in warnings:
-            logger.warning("%s", warning)
+def _decide_by_fit(engine: Engine, deployment: Deployment, room: Room, comparison: Comparison) -> Decision:
+    if not comparison.formats:
+        decide(engine, deployment, CacheSpec.parse(deployment.model_dtype))  # raises, with the engine's reasons
+    if comparison.recommended is None:
+        raise ValueError(f"Cannot choose a format by fit. {why_nothing_fits(comparison, room)}")
+    decision = decide(engine, deployment, CacheSpec.parse(comparison.recommended))
+    return replace(
+        decision, reason=f"{comparison.recommended} is the most faithful format that fits {comparison.request}."
+    )
+
+
+def _freeze(
+    engine: Engine, deployment: Deployment, decision: Decision, room: Room | None, comparison: Comparison | None
+) -> Plan:
+    spec, launch, checkpoint = decision.spec, decision.launch, deployment.checkpoint
+    directive, rig = deployment.directive, deployment.rig
+    warnings = [*rig.warnings, *launch.warnings, *model_warnings(engine, deployment, spec)]
     reasons = [
         decision.reason,
         backend_reason(engine, deployment, decision),
-        *facts.notes,
+        *deployment.notes,
         *launch.notes,
         *scale_notes(deployment, spec),
+        *size_notes(engine, deployment, spec),
     ]
+    if room and comparison:
+        asked = bool(deployment.context or deployment.batch)
+        warnings += fit_warnings(comparison, room, spec.name, asked)
+        if asked and room.weights is None:
+            warnings.append("The size of the weights is unknown and counts as none, so less may fit.")
+    warnings = list(dict.fromkeys(warnings))
 
     layers = []
     for index, layer in enumerate(deployment.model.layers):
@@ -186,6 +266,10 @@ def conclude(facts: Facts, request: CacheSpec | None, log: bool) -> Plan:
         tensor_parallel_size=rig.tensor,
         pipeline_parallel_size=rig.pipeline,
         data_parallel_size=rig.data,
+        command=command_for(engine, deployment, spec, launch, room),
+        environment=launch.environment | engine.device_variables(rig),
+        obstacle=why_not_start(engine, deployment, spec, launch, room),
+        comparison=comparison,
         spec=spec,
         layers=tuple(layers),
         checkpoint=CheckpointFacts(

@@ -1,11 +1,13 @@
 """What a plan says beside its decision, whichever the engine."""
 
 from kvpack.methods import CacheSpec
+from kvpack.pages import PAGE_TOKENS
 from kvpack.planning.engines.base import Deployment, Engine
 from kvpack.planning.policy import Decision
+from kvpack.planning.weights import value_bytes
 
-#: Formats that round keys as they come. They lose the detail of keys that sit on a large constant offset.
-_UNCENTRED = ("fp8_e4m3", "fp8_e5m2", "nvfp4", "fp4_mx_block16", "mxfp4")
+#: Families that round keys as they come. They lose the detail of keys that sit on a large constant offset.
+_UNCENTRED = ("fp8", "fp4")
 _OVERFLOW_IN_FLOAT16 = ("gemma2", "gemma3_text", "glm4", "plamo2")
 
 
@@ -17,6 +19,8 @@ def backend_reason(engine: Engine, deployment: Deployment, decision: Decision) -
         return f"No layer fits the formats of {title}, so transformers keeps its own cache and attention."
     if backend == "auto":
         return f"The choice of backend is left to {title}."
+    if engine.serves and backend != "CUSTOM" and not decision.launch.pinned:
+        return f"{title} is left to choose its backend, and by its rules that is {backend}."
     return f"{backend} is the first backend of {title} that runs this format on every device that takes part."
 
 
@@ -27,15 +31,48 @@ def scale_notes(deployment: Deployment, spec: CacheSpec) -> list[str]:
     return []
 
 
-def quality_warnings(engine: Engine, deployment: Deployment, spec: CacheSpec) -> list[str]:
-    warnings, model_type = [], deployment.model.model_type
-    risky = next((entry.keys.name for entry in spec.formats if entry.keys.name in _UNCENTRED), None)
-    if risky and model_type.startswith("qwen2"):
+def size_notes(engine: Engine, deployment: Deployment, spec: CacheSpec) -> list[str]:
+    """What the sizes count beyond keys and values, and where the engine may take more."""
+    model, notes = deployment.model, []
+    if model.recurrence is not None:
+        size = len(model.recurrent_layers) * model.recurrence.state_bytes(value_bytes(deployment.model_dtype))
+        more = f" {engine.title} keeps further copies of it for prefix caching, which are not." if engine.serves else ""
+        notes.append(f"Each sequence has {size / 2**20:,.1f} MiB of recurrent state, which is counted.{more}")
+    if model.index_dim:
+        size = len(model.indexed_layers) * engine.index_bytes(deployment)
+        notes.append(f"The sparse-attention indexer adds {size:,} bytes a token in any format, which are counted.")
+    if padded := next((kind for kind in deployment.stored(spec) if engine.pads_latent_rows(deployment, *kind)), None):
+        row, plain = engine.page_bytes(deployment, *padded, 1) // PAGE_TOKENS, padded[0].key_dim + padded[0].value_dim
+        notes.append(
+            f"A latent row is counted as the {row} bytes of FlashMLA's layout. The TensorRT-LLM kernels, which are "
+            f"preferred on sm_10x, take {plain}."
+        )
+    windows = {layer.window for _, layer in deployment.cached_layers}
+    if engine.serves and windows - {None}:
+        notes.append(f"Windows cap their layers in these sizes. {engine.title} may hold more than a window in them.")
+    return notes
+
+
+def risky_keys(deployment: Deployment, spec: CacheSpec) -> str | None:
+    """The format of this cache that is known to ruin this family's keys."""
+    if not deployment.model.model_type.startswith("qwen2"):
+        return None
+    return next((entry.keys.name for entry in spec.formats if entry.keys.family in _UNCENTRED), None)
+
+
+def model_warnings(engine: Engine, deployment: Deployment, spec: CacheSpec) -> list[str]:
+    model, warnings = deployment.model, list(deployment.model.warnings)
+    if risky := risky_keys(deployment, spec):
         warnings.append(
             f"Qwen2's keys have large constant offsets, and {risky} keys can ruin its output without any error. "
             "Check with `kvpack eval`; the pack formats subtract the offsets."
         )
-    if model_type in _OVERFLOW_IN_FLOAT16 and deployment.model_dtype == "float16" != deployment.saved_dtype:
-        refusal = ", and vLLM refuses to try" if engine.name == "vllm" else ""
-        warnings.append(f"A {model_type} model can overflow in float16{refusal}. --dtype float32 is safe.")
+    if model.model_type in _OVERFLOW_IN_FLOAT16 and deployment.model_dtype == "float16" != deployment.saved_dtype:
+        warnings.append(f"A {model.model_type} model can overflow in float16. --dtype float32 is safe.")
+    if model.max_context and (deployment.context or 0) > model.max_context:
+        warnings.append(
+            f"The context of {deployment.context:,} tokens is longer than the {model.max_context:,} of the config."
+        )
+    if engine.serves and deployment.checkpoint.needs_own_code:
+        warnings.append("This model needs --trust-remote-code, which runs the checkpoint's own code: read that first.")
     return warnings

@@ -7,6 +7,7 @@ from typing import Any
 
 from kvpack.methods import CacheSpec, LayerFormat
 from kvpack.methods.plan_file import CacheShape, plan_file_fields
+from kvpack.planning.comparison import Comparison
 from kvpack.planning.layers import LayerGeometry
 
 #: Programs and plan files rely on these, so a new field of `Plan` is not one of them until it is named here.
@@ -71,6 +72,14 @@ class Plan:
     spec: CacheSpec = field(repr=False)
     layers: tuple[LayerPlan, ...] = field(repr=False)
     checkpoint: CheckpointFacts = field(repr=False)
+    #: What a user would type to run this plan, and the variables to set for it. It may trust the checkpoint's own code.
+    command: list[str] = field(default_factory=list)
+    environment: dict[str, str] = field(default_factory=dict)
+    #: Why that command is known not to start.
+    obstacle: str | None = None
+    comparison: Comparison | None = field(default=None, repr=False)
+    #: The plan for the most faithful format that fits the context and the batch, if that is another format.
+    recommended: Plan | None = field(default=None, repr=False)
 
     @property
     def cache_shapes(self) -> tuple[CacheShape, ...]:

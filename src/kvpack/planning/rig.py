@@ -25,6 +25,12 @@ class Rig:
     data: int
     notes: tuple[str, ...]
     warnings: tuple[str, ...]
+    #: Each device's number among the visible ones, as in "cuda:1".
+    ordinals: tuple[int, ...]
+
+    @property
+    def takes_first_devices(self) -> bool:
+        return self.ordinals == tuple(range(len(self.ordinals)))
 
     @property
     def kinds(self) -> list[Device]:
@@ -38,7 +44,7 @@ def assemble_rig(
     """`sizes` are the tensor, pipeline and data parallel sizes, each None if it was not given."""
     given = [_size(flag, size) for flag, size in zip(_FLAGS, sizes, strict=True)]
     placed = devices is None and is_loaded(model)
-    visible, warnings = (devices_of(model), []) if placed else _visible_devices(devices)
+    visible, warnings, ordinals = (devices_of(model), [], None) if placed else _visible_devices(devices)
     rank = None if placed or len(visible) == 1 else _environment_number("LOCAL_RANK")
 
     tensor, pipeline, data = (size or 1 for size in given)
@@ -71,25 +77,27 @@ def assemble_rig(
     notes = notes if idle else ()
     if not any(given) and count > 1:
         notes = (f"No parallel size was given, so {'all ' if not idle else ''}{count} devices take part.", *notes)
-    return Rig(tuple(visible[first : first + count]), tensor, pipeline, data, notes, tuple(warnings))
+    taken = slice(first, first + count)
+    numbers = tuple((ordinals or range(len(visible)))[taken])
+    return Rig(tuple(visible[taken]), tensor, pipeline, data, notes, tuple(warnings), numbers)
 
 
-def _visible_devices(devices: Any) -> tuple[list[Device], list[str]]:
+def _visible_devices(devices: Any) -> tuple[list[Device], list[str], list[int] | None]:
+    """With warnings, and the devices' numbers if they were named by those."""
     spelling = ",".join(map(str, devices)) if isinstance(devices, list | tuple) else str(devices)
     names = [name.strip().lower() for name in spelling.split(",", MAX_DEVICES)]
     if devices is None or names == ["auto"]:
-        return detect_devices()
+        return *detect_devices(), None
     if not all(re.fullmatch(r"(cuda|gpu)(:[0-9]{1,4})?", name) for name in names):
-        return parse_devices(devices), []
+        return parse_devices(devices), [], None
     found, warnings = detect_devices()
-    chosen = []
+    chosen: list[int] = []
     for name in names:  # torch's names for this machine's cards
         index = name.partition(":")[2]
-        cards = found[int(index) :][:1] if index else found
-        if not cards or cards[0].vendor == "cpu":
+        if int(index or 0) >= len(found) or found[0].vendor == "cpu":
             raise ValueError(f"This machine has no device {quoted(name)}. Name a card such as A100, or cpu.")
-        chosen += cards
-    return parse_devices(chosen), warnings
+        chosen += [int(index)] if index else range(len(found))
+    return parse_devices([found[number] for number in chosen]), warnings, chosen
 
 
 def _size(flag: str, size: Any) -> int | None:

@@ -18,6 +18,8 @@ class Section:
 
     def __init__(self, values: Mapping[Any, Any], source: str) -> None:
         self.source = source
+        #: Every key that was looked for, here or in a merged copy.
+        self.asked: set[str] = set()
         self.values: dict[str, Any] = {}
         for key, value in values.items():
             name = str(key).strip().lower()
@@ -25,6 +27,7 @@ class Section:
                 self.values[name] = None if isinstance(value, str) and value.strip().lower() in _NOTHING else value
 
     def find(self, *names: str) -> str | None:
+        self.asked.update(names)
         return next((name for name in names if self.values.get(name) is not None), None)
 
     def get(self, *names: str) -> Any:
@@ -76,14 +79,14 @@ class Section:
 
     def child(self, name: str) -> Section:
         """The named object, or an empty one where there is anything else."""
-        value = self.values.get(name)
+        value = self.get(name)
         return Section(value if isinstance(value, Mapping) else {}, self.source)
 
     def merged(self, overrides: Mapping[str, Any]) -> Section:
         if not overrides:
             return self
         result = Section({}, self.source)
-        result.values = {**self.values, **overrides}
+        result.values, result.asked = {**self.values, **overrides}, self.asked
         return result
 
     def bad(self, name: str | None, value: Any, expected: str) -> ValueError:

@@ -1,24 +1,20 @@
 """What can be learned about a checkpoint's weights without loading them: their size and their dtype."""
 
-import json
 import os
 from collections import Counter
-from collections.abc import Sequence
 from dataclasses import dataclass
 from pathlib import Path
 
-from kvpack.json_files import MAX_JSON_BYTES, read_json_object
+from kvpack.json_files import read_json_object
 from kvpack.planning import hub
 from kvpack.planning.checkpoint import Checkpoint
-from kvpack.planning.directive import quantization_section
-from kvpack.planning.layers import LayerGeometry
+from kvpack.planning.geometry import ModelGeometry
+from kvpack.planning.parameters import matrices
 from kvpack.planning.section import Section, as_number
-from kvpack.planning.text_config import HIDDEN_SIZE, text_config
+from kvpack.planning.weight_bits import WeightBits
 
 _INDEX = "model.safetensors.index.json"
 _FLOATS = {"F32": "float32", "F16": "float16", "BF16": "bfloat16"}
-_MLP_SIZE = ("intermediate_size", "ffn_hidden_size", "ffn_dim", "n_inner", "d_ff", "decoder_ffn_dim")
-_EXPERTS = ("n_routed_experts", "num_local_experts", "num_experts", "moe_num_experts")
 _SMALLEST_WEIGHT_FILE = 1024  # anything less is a Git LFS pointer
 
 
@@ -31,31 +27,38 @@ class Weights:
 
 def stored_dtype(folder: str | None) -> str | None:
     """The commonest float type in the header of the first local weight file."""
-    try:
-        with open(next(iter(_weight_files(folder, "*.safetensors"))), "rb") as file:
-            header = json.loads(file.read(min(int.from_bytes(file.read(8), "little"), MAX_JSON_BYTES)))
-        dtypes = Counter(_FLOATS[entry["dtype"]] for entry in header.values() if entry.get("dtype") in _FLOATS)
-        return dtypes.most_common(1)[0][0]
-    except (StopIteration, OSError, ValueError, LookupError, AttributeError, TypeError, RecursionError):
+    if not (files := _weight_files(folder, "*.safetensors")):
         return None
+    from safetensors import SafetensorError, safe_open
+
+    try:
+        with safe_open(files[0], framework="numpy") as file:
+            names = file.keys()
+            dtypes = Counter(file.get_slice(name).get_dtype() for name in names)
+    except (SafetensorError, OSError):
+        return None
+    return next((_FLOATS[dtype] for dtype, _ in dtypes.most_common() if dtype in _FLOATS), None)
+
+
+def value_bytes(dtype: str) -> int:
+    return 4 if dtype == "float32" else 2
 
 
 def measure_weights(
-    checkpoint: Checkpoint, layers: Sequence[LayerGeometry], stored: str | None, running: str
+    checkpoint: Checkpoint, geometry: ModelGeometry, stored: str | None, running: str
 ) -> Weights | None:
     """Their size in memory, where the checkpoint holds the dtype `stored` and the model runs in `running`."""
-    value_bytes = 4 if running == "float32" else 2
+    plain = value_bytes(running)
     try:
-        bits = _quantized_bits(checkpoint)
+        bits = WeightBits(checkpoint)
         if size := _size_on_disk(checkpoint):
-            return Weights(
-                size if bits else size * value_bytes // (4 if (stored or running) == "float32" else 2), estimated=False
-            )
-        embeddings, blocks = _parameters(text_config(checkpoint.config), layers)
+            return Weights(size if bits.quantized else size * plain // value_bytes(stored or running), estimated=False)
+        estimate = 0.0
+        for matrix in matrices(checkpoint.config, geometry):
+            estimate += matrix.size * ((matrix.linear and bits.of(matrix.name)) or 8 * plain) / 8
     except (ValueError, OSError):  # the plan is about the cache, and stands without this
         return None
-    size = int(embeddings * value_bytes + blocks * (bits / 8 if bits else value_bytes))
-    return Weights(size, estimated=True) if blocks else None
+    return Weights(int(estimate), estimated=True) if estimate >= 1 else None
 
 
 def _weight_files(folder: str | None, pattern: str) -> list[Path]:
@@ -79,59 +82,3 @@ def _size_on_disk(checkpoint: Checkpoint) -> int | None:
     if 0 < (size := as_number(total, default=0)) < 2**60:
         return int(size)
     return sum(file.stat().st_size for file in files)
-
-
-def _quantized_bits(checkpoint: Checkpoint) -> float | None:
-    """Bits for each weight of the blocks, with half a bit for the scales of 4-bit groups."""
-    for section in (checkpoint.sidecar, quantization_section(checkpoint.config)):
-        if section is None:
-            continue
-        groups = section.child("config_groups")
-        stated = [groups.child(name).child("weights").count("num_bits") for name in groups.values]
-        words = (
-            section.child("quantization").word("quant_algo") or section.word("quant_algo"),
-            section.child("global_quant_config").child("weight").word("dtype"),
-            section.word("quant_method"),
-        )
-        name = " ".join(filter(None, words))
-        four = section.get("load_in_4bit") is True or any(word in name for word in ("fp4", "int4", "w4", "mixed"))
-        eight = section.get("load_in_8bit") is True or "8" in name
-        bits = as_number(section.get("bits", "w_bit"), default=0) or min(filter(None, stated), default=0)
-        if bits := (bits if 0 < bits <= 32 else 4 if four else 8 if eight else 0):
-            return bits + 0.5 if bits < 8 else bits
-    return None
-
-
-def _parameters(text: Section, layers: Sequence[LayerGeometry]) -> tuple[int, int]:
-    """Of the embeddings and of the blocks, taking each block for a usual decoder layer."""
-    hidden = text.count(*HIDDEN_SIZE) or 0
-    model_type = text.word("model_type") or ""
-    tied = text.flag("tie_word_embeddings") or (
-        "tie_word_embeddings" not in text.values and model_type.startswith(("gemma", "gpt2"))
-    )
-    embeddings = (text.count("vocab_size", "padded_vocab_size") or 0) * hidden * (1 if tied else 2)
-    gated = not (text.find("activation_function") or model_type in ("falcon", "gpt_neox", "phi", "bloom", "nemotron_h"))
-    matrices = 3 if gated else 2
-    experts = text.count(*_EXPERTS, minimum=0) or 0
-    searched = text.sequence("block_configs") or ()
-    letters = text.word("hybrid_override_pattern") or ""
-    first_sparse = text.count("first_k_dense_replace", minimum=0) or 0
-
-    blocks = 0
-    for index, layer in enumerate(layers):
-        width = text.count(*_MLP_SIZE, layer=index) or 4 * hidden
-        if index < len(searched):
-            mlp = Section({"block": searched[index]}, text.source).child("block").child("ffn")
-            width = int(2 * min(max(0.0, as_number(mlp.get("ffn_mult"), default=0)), 64) * hidden / 3)
-        if experts > 1 and index >= first_sparse and letters[index : index + 1] != "-":
-            shared = text.count("n_shared_experts", minimum=0) or 0
-            width = (experts + shared) * (text.count("moe_intermediate_size") or width)
-        if not letters or layer.kind == "none":  # with a pattern, a layer is either a mixer or an MLP
-            blocks += matrices * hidden * width
-        if layer.latent:
-            blocks += hidden * 3 * 128 * layer.query_heads // 2
-        elif layer.cached:
-            blocks += hidden * (layer.query_heads + layer.kv_heads) * (layer.key_dim + layer.value_dim)
-        elif layer.kind != "none":
-            blocks += (6 if layer.kind == "recurrent" else 2) * hidden * hidden
-    return embeddings, blocks

@@ -7,11 +7,14 @@ from functools import cached_property
 
 from kvpack.backends.selection import Choice, Request, choose_backend
 from kvpack.methods import CacheSpec, LayerFormat
+from kvpack.pages import PAGE_TOKENS
+from kvpack.planning.checkpoint import Checkpoint
 from kvpack.planning.devices import Device
 from kvpack.planning.directive import Directive
 from kvpack.planning.geometry import ModelGeometry
 from kvpack.planning.layers import LayerGeometry
 from kvpack.planning.rig import Rig
+from kvpack.planning.weights import value_bytes
 
 
 @dataclass(frozen=True)
@@ -28,6 +31,14 @@ class Deployment:
     #: The vector kernels of this machine's CPU, if it takes part.
     instruction_set: str | None
     has_amx: bool
+    checkpoint: Checkpoint
+    #: As it was asked for. The checkpoint has the commit that it led to.
+    revision: str | None
+    notes: tuple[str, ...]
+    dtype_given: bool
+    #: The tokens of a sequence and the sequences at a time, if they were asked for.
+    context: int | None = None
+    batch: int | None = None
 
     @cached_property
     def cached_layers(self) -> list[tuple[int, LayerGeometry]]:
@@ -57,6 +68,13 @@ class Launch:
     warnings: list[str] = field(default_factory=list)
     #: Where it differs from `backend`. None leaves the layer on the framework's own cache.
     layer_backends: dict[tuple[LayerGeometry, LayerFormat], str | None] = field(default_factory=dict)
+    environment: dict[str, str] = field(default_factory=dict)
+    #: Why the engine will fail although it accepts these flags.
+    obstacle: str | None = None
+
+    @property
+    def pinned(self) -> bool:
+        return any(flag.endswith("attention-backend") for flag in self.args)
 
 
 class Unsupported(ValueError):
@@ -69,6 +87,8 @@ class Engine(ABC):
     version: str
     #: It is a server that shards heads over devices and runs float32 checkpoints in 16 bits.
     serves = True
+    #: Of an engine that stops unless one sequence of its longest context fits: what makes it shorten that instead.
+    shorter_context_flags: tuple[str, ...] = ()
 
     @abstractmethod
     def launch_for(self, deployment: Deployment, spec: CacheSpec) -> Launch:
@@ -83,6 +103,50 @@ class Engine(ABC):
     def why_not_directive(self, deployment: Deployment) -> str | None:
         """Why the engine would not do what the checkpoint means, even though it has the format."""
         return None
+
+    def why_not_load(self, deployment: Deployment) -> str | None:
+        """Why its command would refuse this checkpoint or this context, whatever the format."""
+        longest = deployment.model.max_context
+        if longest and (deployment.context or 0) > longest:
+            return f"{self.title} takes no context above the {longest:,} tokens of the config"
+        return None
+
+    def refuses_float16(self, checkpoint: Checkpoint) -> bool:
+        return False
+
+    def command_flags(self, deployment: Deployment, launch: Launch) -> list[str]:
+        """The plan's flags, and those that select the devices."""
+        return launch.args
+
+    def weight_dtype(self, deployment: Deployment) -> str:
+        """What unquantized weights are held in."""
+        return deployment.model_dtype
+
+    def device_variables(self, rig: Rig) -> dict[str, str]:
+        return {}
+
+    def page_bytes(self, deployment: Deployment, layer: LayerGeometry, stored: LayerFormat, heads: int) -> int:
+        """What it allocates for 64 tokens of some KV heads."""
+        if self.pads_latent_rows(deployment, layer, stored):
+            return PAGE_TOKENS * (_scaled_fp8_bytes(layer.key_dim) + 2 * layer.value_dim)
+        return stored.block_bytes(heads, layer.key_dim, layer.value_dim)
+
+    def pads_latent_rows(self, deployment: Deployment, layer: LayerGeometry, stored: LayerFormat) -> bool:
+        """FlashMLA's FP8 for sparse attention has scales in each row, and leaves the rotary part in 16 bits."""
+        on_nvidia = deployment.rig.devices[0].vendor == "nvidia"
+        return self.serves and on_nvidia and deployment.model.sparse and layer.latent and stored.name == "fp8_e4m3"
+
+    def index_bytes(self, deployment: Deployment) -> int:
+        """Of one token's key in one layer of a sparse-attention indexer."""
+        width = deployment.model.index_dim
+        if self.serves and any(layer.latent for _, layer in deployment.cached_layers):
+            return _scaled_fp8_bytes(width)
+        return width * value_bytes(deployment.model_dtype)
+
+
+def _scaled_fp8_bytes(width: int) -> int:
+    """FP8 values with a float32 scale for each 128."""
+    return width + 4 * -(-width // 128)
 
 
 @dataclass(frozen=True)
@@ -142,6 +206,8 @@ def single_vendor(engine: Engine, rig: Rig) -> str:
     vendors = sorted({device.vendor for device in rig.devices})
     if len(vendors) > 1:
         raise Unsupported(f"{engine.title} runs on one kind of device at a time, not on {' and '.join(vendors)}")
+    if vendors[0] == "cpu" and engine.name == "sglang" and rig.devices[0].instruction_set:
+        raise Unsupported(f"kvpack has no facts about {engine.title} on {rig.devices[0].name}")
     if vendors[0] not in ("nvidia", "amd", "cpu"):
         raise Unsupported(f"kvpack has no facts about {engine.title} on {vendors[0]}")
     return vendors[0]
@@ -164,9 +230,12 @@ def check_formats(engine: Engine, deployment: Deployment, stored: list[LayerForm
             )
 
 
-def common_args(deployment: Deployment, parallel_flags: tuple[str, str, str]) -> list[str]:
+def common_args(deployment: Deployment, parallel_flags: tuple[str, str, str], size_flags: tuple[str, str]) -> list[str]:
+    """`size_flags` are the engine's names for the context and the batch."""
     rig = deployment.rig
     args = ["--dtype", deployment.model_dtype] if deployment.model_dtype != deployment.saved_dtype else []
     for flag, size in zip(parallel_flags, (rig.tensor, rig.pipeline, rig.data), strict=True):
         args += [flag, str(size)] if size > 1 else []
+    for flag, count in zip(size_flags, (deployment.context, deployment.batch), strict=True):
+        args += [flag, str(count)] if count else []
     return args

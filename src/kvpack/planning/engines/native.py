@@ -9,6 +9,7 @@ from kvpack.methods.spec import layer_ranges
 from kvpack.planning.devices import Device
 from kvpack.planning.engines.base import Deployment, Engine, Launch, Unsupported
 from kvpack.planning.layers import LayerGeometry
+from kvpack.planning.text_config import EXPERTS, text_config
 
 #: The backend of a plan in which no layer is ours.
 STOCK = "transformers"
@@ -24,8 +25,30 @@ class Kvpack(Engine):
     def command(self, model: str, args: list[str]) -> list[str]:
         return ["kvpack", "generate", model, *args, "--prompt", "Hello"]
 
+    def command_flags(self, deployment: Deployment, launch: Launch) -> list[str]:
+        rig, flags = deployment.rig, list(launch.args)
+        if _computes_in_float32(deployment):
+            del flags[flags.index("--dtype") : flags.index("--dtype") + 2]
+        replica = list(zip(rig.devices, rig.ordinals, strict=True))[: rig.tensor * rig.pipeline]
+        names = [f"cuda:{number}" if device.torch_type == "cuda" else device.torch_type for device, number in replica]
+        return flags + ([] if names == ["cuda:0"] else ["--device", ",".join(dict.fromkeys(names))])
+
+    def weight_dtype(self, deployment: Deployment) -> str:
+        """On a CPU the commands leave 16-bit matrices as they are, whatever they compute in. Experts are widened."""
+        has_experts = text_config(deployment.checkpoint.config).find(*EXPERTS)
+        narrow = _on_cpu(deployment) and deployment.model_dtype == "float32" and not has_experts
+        return (narrow and deployment.saved_dtype) or deployment.model_dtype
+
+    def why_not_load(self, deployment: Deployment) -> str | None:
+        if deployment.checkpoint.mistral_layout:
+            return "transformers loads no checkpoint without a config.json, but --engine vllm does"
+        if deployment.checkpoint.needs_own_code:
+            return "this model needs its checkpoint's own code, which kvpack's commands never run"
+        return None
+
     def launch_for(self, deployment: Deployment, spec: CacheSpec) -> Launch:
         launch = Launch(STOCK, ["--kv-cache-dtype", spec.name, "--dtype", deployment.model_dtype])
+        launch.args += ["--context", str(deployment.context)] if deployment.context else []
         for layer, stored in deployment.stored(spec):
             _check_codec(stored)
             if not (reasons := stored.why_not(layer.key_dim, layer.value_dim)):
@@ -41,6 +64,15 @@ class Kvpack(Engine):
         launch.rejected = {name: reason for name, reason in launch.rejected.items() if name not in used}
         _describe_speed(deployment, spec, launch)
         return launch
+
+
+def _on_cpu(deployment: Deployment) -> bool:
+    return all(device.vendor == "cpu" for device in deployment.rig.devices)
+
+
+def _computes_in_float32(deployment: Deployment) -> bool:
+    """Left to themselves, the commands do so on a CPU, where 16-bit arithmetic is slow."""
+    return _on_cpu(deployment) and not deployment.dtype_given and deployment.model_dtype != "float32"
 
 
 def _check_codec(stored: LayerFormat) -> None:
@@ -73,6 +105,10 @@ def _describe_checks(devices: Iterable[Device]) -> str:
 def _describe_speed(deployment: Deployment, spec: CacheSpec, launch: Launch) -> None:
     used = set(launch.layer_backends.values())
     quantized = [layer for layer, stored in deployment.stored(spec) if stored.quantized]
+    if _computes_in_float32(deployment):
+        launch.notes.append("Without --dtype, `kvpack generate` computes in float32 on a CPU, which is faster.")
+    if any(device.vendor == "mps" for device in deployment.rig.kinds):
+        launch.notes.append("On a Mac the fused kernels run on the processor: plan for cpu, or for a chip such as M3.")
     if "triton" in used:
         launch.notes.append(_describe_checks(deployment.rig.kinds))
         old = next((device for device in deployment.rig.kinds if device.before_ampere), None)

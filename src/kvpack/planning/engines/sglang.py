@@ -1,12 +1,16 @@
-"""SGLang: its names, its default backends and their limits. These were read in its source, and never run."""
+"""SGLang: its names for the formats, and the flags for a plan. Read in its source, and never run."""
+
+import os
 
 from kvpack.methods import CacheSpec
 from kvpack.planning.engines import base
-from kvpack.planning.engines.base import Deployment, Engine, Launch, LayerCase, Rule, Unsupported
+from kvpack.planning.engines.base import Deployment, Engine, Launch, LayerCase, Unsupported
+from kvpack.planning.engines.sglang_backends import FP4, candidates, default_backend
 from kvpack.planning.engines.vllm_backends import AITER_ARCHITECTURES, FP8
+from kvpack.planning.rig import Rig
 
 SPELLINGS = {
-    **{name: name for name in (*FP8, "nvfp4", "fp4_mx_block16")},
+    **{name: name for name in (*FP8, *FP4)},
     "bfloat16": "bf16",
     "float16": "auto",
     "float32": "auto",
@@ -14,75 +18,18 @@ SPELLINGS = {
 _PARALLEL_FLAGS = ("--tp-size", "--pp-size", "--dp-size")
 
 
-def fa3(case: LayerCase) -> str | None:
-    return base.basics(case, ("fp8_e4m3",), "flash-attn") or base.first_failure(
-        (case.sm // 10 != 9, f"it is chosen only on sm_90, not on {case.device}"),
-        (not case.layer.latent and case.layer.key_dim > 256, f"it has no head size {case.layer.key_dim}"),
-    )
-
-
-def fa4(case: LayerCase) -> str | None:
-    return base.basics(case, (), "flash-attn") or base.first_failure(
-        (case.layer.key_dim > 128 or case.layer.key_dim % 8, f"it has no head size {case.layer.key_dim}")
-    )
-
-
-def trtllm_mha(case: LayerCase) -> str | None:
-    majors = (10, 12) if case.format == "nvfp4" else (10,)
-    return base.basics(case, ("fp8_e4m3", "nvfp4", "fp4_mx_block16"), "flashinfer") or base.first_failure(
-        (case.sm // 10 not in majors, f"it does not run on {case.device}"), base.head_size(case, (64, 128, 256))
-    )
-
-
-def flashinfer(case: LayerCase) -> str | None:
-    return base.basics(case, FP8, "flashinfer") or base.first_failure(
-        (case.sm < 75, f"it needs sm_75 or newer, not {case.device}"),
-        (case.layer.sinks, "it has no attention sinks"),
-        (False, "") if case.layer.latent else base.head_size(case, (64, 128, 256)),
-    )
-
-
-def aiter(case: LayerCase) -> str | None:
-    heads = case.layer.query_heads // case.deployment.rig.tensor
-    return base.basics(case, ("fp8_e4m3",), "aiter") or base.first_failure(
-        (case.device.architecture not in AITER_ARCHITECTURES, f"AITER does not run on {case.device}"),
-        (case.layer.latent and heads not in (16, 128), f"its MLA needs 16 or 128 heads on a device, not {heads}"),
-    )
-
-
-def triton(case: LayerCase) -> str | None:
-    return base.basics(case, (*FP8, "fp4_mx_block16"), "triton", float32=True) or base.first_failure(
-        (case.format == "fp8_e4m3" and 0 < case.sm < 89, f"its fp8_e4m3 needs sm_89 or newer, not {case.device}")
-    )
-
-
-def intel_amx(case: LayerCase) -> str | None:
-    usable = case.deployment.has_amx and case.deployment.instruction_set == "avx512"
-    return base.basics(case, ("fp8_e4m3",)) or (None if usable else "it needs AMX, which this CPU lacks")
-
-
-def torch_native(case: LayerCase) -> str | None:
-    return base.basics(case, ("fp4_mx_block16",), float32=True)
-
-
-def _candidates(vendor: str, cases: list[LayerCase]) -> list[Rule]:
-    majors = {case.sm // 10 for case in cases}
-    if vendor != "nvidia":
-        return [aiter, triton] if vendor == "amd" else [intel_amx, torch_native]
-    if any(case.layer.latent for case in cases):
-        return [fa3, flashinfer, triton] if majors == {10} else [fa3, triton]
-    if any(case.format == "nvfp4" for case in cases):
-        return [trtllm_mha]
-    if majors == {10}:
-        return [trtllm_mha, fa4, triton]
-    return [fa3, triton] if majors == {9} else [fa3, flashinfer, triton]
-
-
 class Sglang(Engine):
     name, title, version = "sglang", "SGLang", "1.0.1"
 
     def command(self, model: str, args: list[str]) -> list[str]:
         return ["python", "-m", "sglang.launch_server", "--model-path", model, *args]
+
+    def device_variables(self, rig: Rig) -> dict[str, str]:
+        if rig.takes_first_devices:
+            return {}
+        visible = os.environ.get("CUDA_VISIBLE_DEVICES", "").replace(",", " ").split()
+        names = [visible[number] if number < len(visible) else str(number) for number in rig.ordinals]
+        return {"CUDA_VISIBLE_DEVICES": ",".join(names)}
 
     def why_not_directive(self, deployment: Deployment) -> str | None:
         return "SGLang does not load scales for each head" if deployment.directive.per_head_scales else None
@@ -97,20 +44,32 @@ class Sglang(Engine):
         _check_format(deployment, name)
 
         cases = base.cases_of(deployment, spec)
-        backend, rejected = base.first_backend([(rule.__name__, rule) for rule in _candidates(vendor, cases)], cases)
-        launch = Launch(backend, ["--kv-cache-dtype", SPELLINGS[name]], rejected)
+        launch = Launch("auto", ["--kv-cache-dtype", SPELLINGS[name]])
         if deployment.model.sparse:
-            launch.backend, launch.rejected = "auto", {}
+            base.first_backend(candidates(vendor, cases), cases)  # what no dense backend reads, no sparse one does
             launch.warnings.append("SGLang picks its own backend for sparse attention, and its limits are not checked.")
-        elif name == "nvfp4" and any(case.sm // 10 == 12 for case in cases):
-            launch.args += ["--prefill-attention-backend", "flashinfer", "--decode-attention-backend", backend]
-            launch.notes.append("Prompts run on flashinfer, which reads nvfp4 through an FP8 workspace.")
-        elif cases:
-            launch.args += ["--attention-backend", backend]
-        launch.args += ["--device", "cpu"] if vendor == "cpu" else []
-        launch.args += base.common_args(deployment, _PARALLEL_FLAGS)
+        else:
+            _choose_backend(vendor, cases, launch)
+        if vendor == "cpu":
+            launch.args += ["--device", "cpu"]
+            launch.environment["SGLANG_USE_CPU_ENGINE"] = "1"
+        launch.args += base.common_args(deployment, _PARALLEL_FLAGS, ("--context-length", "--max-running-requests"))
         _add_cautions(deployment, name, launch)
         return launch
+
+
+def _choose_backend(vendor: str, cases: list[LayerCase], launch: Launch) -> None:
+    """One is pinned only where SGLang's default would fail."""
+    if not cases:
+        return
+    own = default_backend(cases)
+    order = dict([own, *candidates(vendor, cases)])
+    launch.backend, launch.rejected = base.first_backend(order.items(), cases)
+    if any(case.format == "nvfp4" and case.sm // 10 == 12 for case in cases):
+        launch.args += ["--prefill-attention-backend", "flashinfer", "--decode-attention-backend", launch.backend]
+        launch.notes.append("Prompts run on flashinfer, which reads nvfp4 through an FP8 workspace.")
+    elif launch.backend != own[0]:
+        launch.args += ["--attention-backend", launch.backend]
 
 
 def _check_format(deployment: Deployment, name: str) -> None:
@@ -126,6 +85,8 @@ def _check_format(deployment: Deployment, name: str) -> None:
             raise Unsupported(f"SGLang's kernels need sm_70 or newer, not {device}")
         if name == "nvfp4" and (device.capability or (0, 0))[0] not in (10, 12):
             raise Unsupported(f"SGLang has nvfp4 only on sm_100 and sm_120, not on {device}")
+        if name in FP4 and device.vendor != "nvidia":
+            raise Unsupported(f"SGLang has {name} only on NVIDIA cards, not on {device}")
         if name == "fp8_e5m2" and device.vendor != "nvidia":
             outcome = "would store e4m3 instead" if device.vendor == "amd" else "refuses fp8_e5m2"
             raise Unsupported(f"on {device} SGLang {outcome}")
@@ -147,5 +108,10 @@ def _add_cautions(deployment: Deployment, name: str, launch: Launch) -> None:
         )
     if name == "nvfp4" and deployment.directive.producer == "modelopt" and deployment.directive.declares_scales:
         launch.notes.append("On sm_100 SGLang multiplies the checkpoint's nvfp4 scales by 6, and vLLM does not.")
+    if deployment.model.soft_cap and launch.backend in ("trtllm_mha", "torch_native"):
+        other = " --attention-backend triton applies it." if launch.backend == "trtllm_mha" else ""
+        launch.warnings.append(
+            f"By its source, {launch.backend} leaves out this model's cap on attention scores.{other}"
+        )
     if launch.backend == "torch_native":
         launch.warnings.append("torch_native is SGLang's last resort, and is slow.")

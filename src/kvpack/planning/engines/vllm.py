@@ -1,13 +1,16 @@
 """vLLM: its names for the formats, what it demands of a checkpoint, and the flags that hold it to a plan."""
 
 import sys
+from collections import Counter
 from importlib.util import find_spec
 
-from kvpack.methods import CacheSpec
+from kvpack.methods import CacheSpec, LayerFormat
+from kvpack.planning.checkpoint import Checkpoint
 from kvpack.planning.engines import base
 from kvpack.planning.engines.base import Deployment, Engine, Launch, LayerCase, Unsupported
-from kvpack.planning.engines.vllm_backends import FP8, candidates
+from kvpack.planning.engines.vllm_backends import FP8, RULES, candidates
 from kvpack.planning.engines.vllm_pack import PACK_FORMATS, pack_launch
+from kvpack.planning.layers import LayerGeometry
 
 SPELLINGS = {
     **{name: name for name in ("float16", "bfloat16", *FP8, "nvfp4", *PACK_FORMATS)},
@@ -15,6 +18,7 @@ SPELLINGS = {
     "float32": "auto",
 }
 _PARALLEL_FLAGS = ("--tensor-parallel-size", "--pipeline-parallel-size", "--data-parallel-size")
+_NO_FLOAT16 = ("gemma2", "gemma3", "gemma3_text", "glm4", "shieldgemma2")
 _WHEEL_ARCHITECTURES = ("gfx90a", "gfx942", "gfx950", "gfx1100", "gfx1101", "gfx1150", "gfx1151", "gfx1200", "gfx1201")
 
 
@@ -30,6 +34,7 @@ def _installed(module: str, *distributions: str) -> bool:
 
 class Vllm(Engine):
     name, title, version = "vllm", "vLLM", "0.35.0"
+    shorter_context_flags = ("--max-model-len", "auto")
 
     def command(self, model: str, args: list[str]) -> list[str]:
         return ["vllm", "serve", model, *args]
@@ -37,6 +42,13 @@ class Vllm(Engine):
     def missing_libraries(self) -> set[str]:
         lacks_it = _installed("vllm", "vllm") and not _installed("flashinfer", "flashinfer-python")
         return {"flashinfer"} if lacks_it else set()
+
+    def refuses_float16(self, checkpoint: Checkpoint) -> bool:
+        return checkpoint.config.word("model_type") in _NO_FLOAT16
+
+    def command_flags(self, deployment: Deployment, launch: Launch) -> list[str]:
+        rig = deployment.rig
+        return launch.args + ([] if rig.takes_first_devices else ["--device-ids", ",".join(map(str, rig.ordinals))])
 
     def launch_for(self, deployment: Deployment, spec: CacheSpec) -> Launch:
         vendor = base.single_vendor(self, deployment.rig)
@@ -50,26 +62,63 @@ class Vllm(Engine):
         if old := next((device for device in deployment.rig.kinds if (device.capability or (7, 0)) < (7, 0)), None):
             raise Unsupported(f"vLLM needs sm_70 or newer, not {old}")
 
+        if deployment.model_dtype == "float16" and self.refuses_float16(deployment.checkpoint):
+            raise Unsupported("this model can overflow in float16, so vLLM forbids that; pass --dtype float32")
+
         cases = base.cases_of(deployment, spec)
         if name in PACK_FORMATS:
             launch = pack_launch(deployment, spec, name)
-            launch.args += base.common_args(deployment, _PARALLEL_FLAGS)
-            _add_cautions(deployment, cases, name, launch)
-            return launch
-        backend, rejected = base.first_backend(candidates(vendor, cases), cases)
-        # Never "auto" where a name exists: vLLM's layers would go back to a compressed-tensors checkpoint's FP8.
-        launch = Launch(backend, ["--kv-cache-dtype", SPELLINGS[name]], rejected)
-        if quantized and len(stored) > 1:
-            skipped = [str(index) for index, _ in deployment.cached_layers if not spec.for_layer(index).quantized]
-            launch.args += ["--kv-cache-dtype-skip-layers", *skipped]
-        if deployment.model.sparse:
-            launch.backend, launch.rejected = "auto", {}
-            launch.warnings.append("vLLM picks its own backend for sparse attention, and its limits are not checked.")
-        elif vendor != "cpu" and cases:  # the CPU platform ignores the flag
-            launch.args += ["--attention-backend", backend]
-        launch.args += base.common_args(deployment, _PARALLEL_FLAGS)
+        else:
+            # Never "auto" where a name exists: vLLM's layers would go back to a compressed-tensors checkpoint's FP8.
+            # FlashMLA's sparse backend knows FP8 by its short name alone.
+            spelling = "fp8" if name == "fp8_e4m3" and deployment.model.sparse else SPELLINGS[name]
+            launch = Launch("auto", ["--kv-cache-dtype", spelling])
+            if quantized and len(stored) > 1:
+                skipped = [str(index) for index, _ in deployment.cached_layers if not spec.for_layer(index).quantized]
+                launch.args += ["--kv-cache-dtype-skip-layers", *skipped]
+            _choose_backend(deployment, spec, vendor, launch)
+        launch.args += base.common_args(deployment, _PARALLEL_FLAGS, ("--max-model-len", "--max-num-seqs"))
         _add_cautions(deployment, cases, name, launch)
         return launch
+
+
+def _choose_backend(deployment: Deployment, spec: CacheSpec, vendor: str, launch: Launch) -> None:
+    """vLLM picks a backend for each layer, by its first device. One is pinned only where that pick would fail."""
+    cases = base.cases_of(deployment, spec)
+    if deployment.model.sparse:
+        base.first_backend(candidates(vendor, cases), cases)  # what no dense backend reads, no sparse one does
+        launch.warnings.append("vLLM picks its own backend for sparse attention, and its limits are not checked.")
+        if old := next((case for case in cases if case.layer.latent and 0 < case.sm < 90), None):
+            launch.obstacle = f"vLLM has no backend for sparse latent attention on {old.device}"
+        return
+    first = deployment.rig.devices[0].architecture
+    picks: dict[tuple[LayerGeometry, LayerFormat], str | None] = {}
+    for layer, stored in deployment.stored(spec):
+        own = [
+            case for case in cases if (case.layer, case.format) == (layer, stored.name if stored.quantized else None)
+        ]
+        seen = [case for case in own if case.device.architecture == first]
+        order = _forced_backend(seen[0]) or [name for name, _ in candidates(vendor, seen)]
+        pick = next((name for name in order if RULES[name](seen[0]) is None), None)
+        picks[layer, stored] = pick if pick and not any(map(RULES[pick], own)) else None
+    if not cases or None in picks.values():
+        launch.backend, launch.rejected = base.first_backend(candidates(vendor, cases), cases)
+        launch.args += ["--attention-backend", launch.backend] if cases else []
+        return
+    used = Counter(str(picks[layer, spec.for_layer(index)]) for index, layer in deployment.cached_layers)
+    verdicts = {name: next(filter(None, map(rule, cases)), None) for name, rule in candidates(vendor, cases)}
+    launch.backend = max(used, key=lambda name: (used[name], verdicts.get(name) is None))
+    launch.layer_backends = picks
+    outranked = f"it ranks below {launch.backend}"
+    launch.rejected = {name: why or outranked for name, why in verdicts.items() if name not in used}
+
+
+def _forced_backend(case: LayerCase) -> list[str]:
+    """Gemma 4's heads have two sizes, and without FlashAttention 4 vLLM sets one backend for it, fit or not."""
+    is_gemma4 = case.deployment.model.model_type.startswith("gemma4")
+    if not is_gemma4 or case.device.vendor == "cpu" or case.sm // 10 in (9, 10):
+        return []
+    return ["FLASHINFER" if case.format == "nvfp4" else "TRITON_ATTN"]
 
 
 def _check_checkpoint(deployment: Deployment, name: str) -> None:
@@ -102,17 +151,24 @@ def _add_cautions(deployment: Deployment, cases: list[LayerCase], name: str, lau
             launch.notes.append(f"{device} has no FP8 arithmetic, so the kernel converts the cache as it reads it.")
         if name == "fp8_e4m3" and device.architecture == "gfx942":
             launch.notes.append("On gfx942 vLLM stores the e4m3fnuz variant of FP8, and doubles the loaded scales.")
-    if deployment.model.image_prefix and "--attention-backend" in launch.args:
-        launch.notes.append("The backend is chosen for text. If vLLM refuses it for images, drop --attention-backend.")
+    if deployment.model.image_prefix and launch.backend == "FLASHINFER":
+        launch.notes.append("FLASHINFER is judged for text. For images vLLM may pair it with another backend.")
+    if launch.backend == "ROCM_ATTN" and deployment.model.soft_cap:
+        launch.warnings.append(
+            "ROCM_ATTN leaves out this model's cap on attention scores. --attention-backend TRITON_ATTN applies it."
+        )
+    if deployment.rig.devices[0].vendor == "amd" and name not in PACK_FORMATS:
+        launch.notes.append("With VLLM_ROCM_USE_AITER=1, vLLM may prefer one of AITER's backends.")
     if launch.backend == "FLEX_ATTENTION":
         launch.warnings.append("FLEX_ATTENTION is vLLM's last resort, and is slow.")
     elif launch.backend.startswith("TRITON") and all(case.sm >= 80 for case in cases):
         launch.warnings.append(
             f"{launch.backend} is vLLM's general fallback, and may be slower than its tuned kernels."
         )
-    if launch.backend == "TRITON_ATTN" and name == "fp8_e5m2" and cases[0].sm:
-        launch.warnings.append(
-            "vLLM accepts fp8_e5m2 on TRITON_ATTN, but its source suggests that the first step fails."
-        )
+    # That backend quantizes queries wherever a card has FP8 arithmetic, and then asserts that the cache is e4m3.
+    asserts = any(not device.architecture.startswith(("gfx90a", "gfx11")) for device in deployment.rig.kinds)
+    if launch.backend == "TRITON_ATTN" and name == "fp8_e5m2" and asserts:
+        launch.obstacle = "vLLM accepts fp8_e5m2 on TRITON_ATTN, but by its source the first step fails"
+        launch.warnings.append(f"{launch.obstacle}.")
     if deployment.rig.devices[0].vendor == "cpu":
         launch.warnings.append("vLLM's published wheel on PyPI is for CUDA: a CPU needs its CPU build.")

@@ -11,6 +11,10 @@ def _one_scale(case: LayerCase) -> tuple[object, str]:
     return case.deployment.directive.per_head_scales, "it cannot take the checkpoint's scales for each head"
 
 
+def _text_only(case: LayerCase, lacks_it: object = True) -> tuple[object, str]:
+    return lacks_it and case.deployment.model.image_prefix, "it cannot let an image's tokens attend in both directions"
+
+
 def _triton_fp8(case: LayerCase) -> tuple[object, str]:
     return case.format in FP8 and 0 < case.sm < 89, f"its FP8 needs sm_89 or newer, not {case.device}"
 
@@ -24,6 +28,7 @@ def flash_attn(case: LayerCase) -> str | None:
         (size % 8 or size > largest, f"it needs a head size that is a multiple of 8 up to {largest}, not {size}"),
         (case.format and case.sm // 10 == 10 and size > 128 and size != 256, f"it has no FP8 for head size {size}"),
         (case.layer.sinks and not modern, f"it has no attention sinks on {case.device}"),
+        _text_only(case, not modern),
         (
             case.deployment.directive.per_head_scales and not modern,
             "it takes scales for each head only on sm_90 and sm_10x",
@@ -78,6 +83,7 @@ def rocm_attn(case: LayerCase) -> str | None:
     return basics(case, FP8, float32=True) or first_failure(
         head_size(case, (32, 64, 80, 96, 128, 160, 192, 224, 256)),
         (case.layer.sinks, "it has no attention sinks"),
+        _text_only(case),
         _one_scale(case),
     )
 
@@ -85,13 +91,10 @@ def rocm_attn(case: LayerCase) -> str | None:
 def aiter_unified(case: LayerCase) -> str | None:
     return basics(case, FP8, "aiter") or first_failure(
         (case.device.architecture not in AITER_ARCHITECTURES, f"AITER does not run on {case.device}"),
+        _text_only(case),
         (case.layer.key_dim < 32, f"it needs a head size of at least 32, not {case.layer.key_dim}"),
         _one_scale(case),
     )
-
-
-def aiter_flash(case: LayerCase) -> str | None:
-    return aiter_unified(case) or first_failure(head_size(case, (64, 128, 256)))
 
 
 def cpu_attn(case: LayerCase) -> str | None:
@@ -118,7 +121,6 @@ RULES: dict[str, Rule] = {
     "CUTLASS_MLA": _tuned_mla(10, ("fp8_e4m3",)),
     "TRITON_MLA": triton_mla,
     "ROCM_ATTN": rocm_attn,
-    "ROCM_AITER_FA": aiter_flash,
     "ROCM_AITER_UNIFIED_ATTN": aiter_unified,
     "CPU_ATTN": cpu_attn,
     "CPU_MLA": lambda case: basics(case, (), float32=True),
@@ -126,7 +128,7 @@ RULES: dict[str, Rule] = {
 
 
 def candidates(vendor: str, cases: list[LayerCase]) -> list[tuple[str, Rule]]:
-    """In vLLM's order of preference."""
+    """In vLLM's order of preference, where none of its environment variables is set."""
     latent = any(case.layer.latent for case in cases)
     majors = {case.sm // 10 for case in cases}
     if vendor == "cpu":
@@ -135,7 +137,7 @@ def candidates(vendor: str, cases: list[LayerCase]) -> list[tuple[str, Rule]]:
         tuned = ["FLASHINFER_MLA", "TOKENSPEED_MLA", "CUTLASS_MLA"] if 10 in majors else ["FLASH_ATTN_MLA", "FLASHMLA"]
         names = ["TRITON_MLA"] if vendor == "amd" or majors == {12} else [*tuned, "TRITON_MLA"]
     elif vendor == "amd":
-        names = ["ROCM_ATTN", "ROCM_AITER_FA", "ROCM_AITER_UNIFIED_ATTN", "TRITON_ATTN"]
+        names = ["ROCM_ATTN", "ROCM_AITER_UNIFIED_ATTN", "TRITON_ATTN"]
         if all(case.device.architecture in ("gfx1100", "gfx1201") and case.format != "fp8_e5m2" for case in cases):
             names[0], names[-1] = names[-1], names[0]
     else:

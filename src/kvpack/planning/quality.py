@@ -1,0 +1,40 @@
+"""How faithful each built-in format is, as measured. docs/quality.md has the measurements and their command."""
+
+from kvpack.methods import CacheSpec, KVCacheQuantMethodBase
+
+MEASURED_ON = "SmolLM2-135M"
+#: The mean KL divergence from the exact model's next token, in nats.
+MEAN_KL = {
+    "pack8": 0.0000041,
+    "int8": 0.00029,
+    "pack4": 0.00063,
+    "pack3": 0.0027,
+    "fp8_e4m3": 0.0067,
+    "pack2": 0.013,
+    "fp8_e5m2": 0.030,
+    "nvfp4": 0.053,
+    "fp4_mx_block16": 0.14,
+    "mxfp4": 0.16,
+}
+#: Each class, and the KL that it stays below.
+CLASSES = {"near exact": 1e-4, "high": 1e-3, "good": 1e-2, "fair": 1e-1, "poor": float("inf")}
+#: Stands for a float type that rounds the model's own. It was not measured, and only ranks it ahead of the others.
+_OTHER_FLOAT = 1e-9
+
+
+def mean_kl(spec: CacheSpec, model_dtype: str) -> float | None:
+    """That of the worst format in it. None if one was not measured."""
+    figures = [_kl_of(method, model_dtype) for entry in spec.formats for method in (entry.keys, entry.values)]
+    return None if None in figures else max(figure or 0.0 for figure in figures)
+
+
+def _kl_of(method: KVCacheQuantMethodBase, model_dtype: str) -> float | None:
+    if method.name in (model_dtype, "float32"):
+        return 0.0
+    return _OTHER_FLOAT if method.name in ("float16", "bfloat16") else MEAN_KL.get(method.name)
+
+
+def quality_class(kl: float | None) -> str | None:
+    if kl is None:
+        return None
+    return "exact" if kl == 0 else next(name for name, bound in CLASSES.items() if kl < bound)

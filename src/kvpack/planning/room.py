@@ -1,0 +1,36 @@
+"""The memory that the weights leave to the cache on each device."""
+
+from dataclasses import dataclass
+
+from kvpack.planning.detection import host_memory
+from kvpack.planning.engines.base import Deployment
+from kvpack.planning.weights import Weights
+
+#: The rest of a device is left to activations and the runtime.
+USABLE_SHARE = 0.9
+
+
+@dataclass(frozen=True)
+class Room:
+    weights: Weights | None
+    #: The bytes of each device. None if that of any is unknown.
+    memory: tuple[int, ...] | None
+    #: The devices that one copy of the weights is spread over.
+    shards: int
+
+    @property
+    def weights_per_device(self) -> int:
+        return self.weights.size // self.shards if self.weights else 0
+
+    def free(self, share: float = USABLE_SHARE) -> list[int]:
+        """On each device, and below zero where the weights overflow it. Empty if the memory is unknown."""
+        return [int(size * share) - self.weights_per_device for size in self.memory or ()]
+
+
+def measure_room(deployment: Deployment, weights: Weights | None, memory: int | None) -> Room:
+    """`memory` is the bytes of each device, in place of what it is known to have."""
+    rig = deployment.rig
+    hosts = [device for device in rig.devices if device.vendor == "cpu" and device.present]
+    share = host_memory() // len(hosts) if hosts and memory is None else None
+    sizes = tuple(memory or (share if device in hosts else device.memory) or 0 for device in rig.devices)
+    return Room(weights, sizes if all(sizes) else None, rig.tensor * rig.pipeline)
