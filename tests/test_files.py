@@ -23,6 +23,24 @@ def test_text_reads_the_same_however_it_was_saved(tmp_path, encoding, newline):
     assert read_text(tmp_path / "text") == TEXT
 
 
+@pytest.mark.parametrize(
+    ("text", "encoding"),
+    [
+        ("café", "cp1252"),
+        ("plain text " * 3000 + "naïve", "cp1252"),
+        ("Příliš žluťoučký kůň úpěl ďábelské ódy a běžel přes řeku domů.", "cp1250"),
+        ("Это первое предложение. Это второе предложение.", "cp1251"),
+        ("吾輩は猫である。名前はまだ無い。どこで生れたかとんと見当がつかぬ。", "shift_jis"),
+        ("Hi", "utf-16-le"),
+        ("{}[]<>\x1b|~^" * 40, "utf-16"),
+    ],
+    ids=lambda value: ascii(value[:9]),
+)
+def test_other_encodings(tmp_path, text, encoding):
+    (tmp_path / "text").write_bytes(text.encode(encoding))
+    assert read_text(tmp_path / "text") == text
+
+
 @pytest.mark.parametrize(("data", "message"), [(b"x" * 101, "larger than"), (b"\0\0\0\0" * 9, "binary")])
 def test_files_that_are_no_text_are_refused(tmp_path, data, message):
     (tmp_path / "text").write_bytes(data)

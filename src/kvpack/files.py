@@ -1,6 +1,5 @@
 """Reading the text that users save, and writing files so that neither a slip nor an interruption loses anything."""
 
-import codecs
 import fcntl
 import os
 import re
@@ -20,56 +19,46 @@ FilePath = str | os.PathLike[str]
 
 MAX_TEXT_BYTES = 64 * 2**20
 
-# UTF-32 comes first, because its little-endian mark begins with UTF-16's.
-_MARKS = (
-    (codecs.BOM_UTF32_LE, "utf-32"),
-    (codecs.BOM_UTF32_BE, "utf-32"),
-    (codecs.BOM_UTF8, "utf-8-sig"),
-    (codecs.BOM_UTF16_LE, "utf-16"),
-    (codecs.BOM_UTF16_BE, "utf-16"),
-)
+# Short or mostly ASCII text fits many encodings equally well, and these are the ones that Windows writes.
+_USUAL_ENCODINGS = ("cp1252", "utf_16_le")
 
 
-def read_text(path: str | os.PathLike[str], max_bytes: int = MAX_TEXT_BYTES) -> str:
+def read_text(path: FilePath, max_bytes: int = MAX_TEXT_BYTES) -> str:
     """The file's text in any common encoding, with \\n line endings."""
     try:
         with open(path, "rb") as file:
             data = file.read(max_bytes + 1)
     except OSError as error:
-        raise ValueError(f"Cannot read '{path}': {error.strerror}.") from error
+        raise ValueError(f"Cannot read '{one_line(path)}': {error.strerror}.") from error
     if len(data) > max_bytes:
-        raise ValueError(f"'{path}' is larger than the limit of {max_bytes / 2**20:g} MiB.")
-    return decode_text(data, str(path))
+        raise ValueError(f"'{one_line(path)}' is larger than the limit of {max_bytes / 2**20:g} MiB.")
+    return decode_text(data, one_line(path))
 
 
 def decode_text(data: bytes, source: str) -> str:
     """Like `read_text`, for bytes that came from `source`."""
-    encoding = next((name for mark, name in _MARKS if data.startswith(mark)), None) or _guess_encoding(data, source)
     try:
-        text = data.decode(encoding)
-    except UnicodeDecodeError as error:
-        raise ValueError(f"'{source}' is not valid {encoding} at byte {error.start}. Save it as UTF-8.") from error
-    if "\0" in text:
-        raise ValueError(f"'{source}' holds binary data, not text.")
+        text = data.decode("utf-8-sig")
+    except UnicodeDecodeError:
+        text = None
+    if text is None or "\0" in text:  # UTF-16 can pass for UTF-8
+        text = _decode_other(data, source)
     return text.replace("\r\n", "\n").replace("\r", "\n")
 
 
-def _guess_encoding(data: bytes, source: str) -> str:
-    even_zeros, odd_zeros = data[0::2].count(0), data[1::2].count(0)
-    if max(even_zeros, odd_zeros) > len(data) // 16:
-        return "utf-16-be" if even_zeros > odd_zeros else "utf-16-le"
-    try:
-        data.decode("utf-8")
-    except UnicodeDecodeError:
-        from charset_normalizer import from_bytes
+def _decode_other(data: bytes, source: str) -> str:
+    from charset_normalizer import from_bytes
 
-        # Statistics cannot tell the Latin code pages apart on mostly ASCII text, and Windows-1252 is the usual one.
-        mostly_ascii = sum(byte >= 128 for byte in data[:65536]) < min(len(data), 65536) / 4
-        match = None if mostly_ascii else from_bytes(data).best()
-        encoding = match.encoding if match else "cp1252"
-        logger.warning("'%s' is not UTF-8; reading it as %s. Save it as UTF-8 if that is wrong.", source, encoding)
-        return encoding
-    return "utf-8"
+    matches = from_bytes(data, preemptive_behaviour=False)
+    if (best := matches.best()) is None or "\0" in str(best):
+        raise ValueError(f"'{source}' holds binary data, or text in an unknown encoding. Save it as UTF-8.")
+    if best.bom:
+        return str(best).removeprefix("\ufeff")
+    equals = [each for each in matches if (each.chaos, each.coherence) == (best.chaos, best.coherence)]
+    fitting = {name for each in equals for name in each.could_be_from_charset}
+    encoding = next((name for name in _USUAL_ENCODINGS if name in fitting), best.encoding)
+    logger.warning("'%s' is not UTF-8; reading it as %s. Save it as UTF-8 if that is wrong.", source, encoding)
+    return data.decode(encoding)
 
 
 def cache_folder() -> Path:

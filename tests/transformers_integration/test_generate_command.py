@@ -2,18 +2,21 @@
 
 import io
 import json
+import logging
 import signal
 import sys
+import warnings
 
 import pytest
 import torch
 from support.generation import generate, letter_tokenizer
 from support.tiny_models import tiny_config, tiny_model
+from transformers import AutoModelForImageTextToText
 
 from kvpack import PackedCache
-from kvpack.cli import terminal
+from kvpack.cli import prompt_limits, terminal
 from kvpack.cli.main import main
-from kvpack.inference import loading, session
+from kvpack.inference import loading, session, tokenizing
 
 DOCUMENT = "".join(f"Line {number} of a long document.\n" for number in range(12))
 
@@ -116,12 +119,14 @@ def test_sampling(folder, report):
         (["--prompt-file", "missing.txt"], "missing.txt"),
         (["--prompt-file", "-"], "is empty"),
         (["--prompt-file", "-", "--interactive"], "must name a file"),
-        (["--prompt", "a", "--kv-cache-dtype", "pack5"], "Unknown KV cache quantization method: 'pack5'"),
+        (["--prompt", "a", "--kv-cache-dtype", "pack7"], "Unknown KV cache quantization method: 'pack7'"),
         (["--prompt", "a", "--kv-cache-dtype", "pack4,9:int8"], "layer 9"),
         (["--prompt", "a", "--dtype", "int8"], "float32"),
         (["--prompt", "a", "--device", "abacus"], "abacus"),
         (["--prompt", "a", "--threads", "1000000"], "at most"),
         (["--prompt", "a", "--temperature", "nan"], "expected a number"),
+        (["--prompt", "a" * 50, "--context", "40"], "--context allows 40"),
+        (["--prompt", "a", "-tp", "64"], "needs 64 GPUs"),
         (["--prompt", "a", "--top-p", "2"], "at most 1"),
         (["--prompt", "a", "--max-new-tokens", "0"], "at least 1"),
         (["--prompt", "a", "--system", "b", "--no-chat-template"], "needs a chat template"),
@@ -184,9 +189,11 @@ def test_the_same_prompt_is_not_read_again(folder, document, report, tmp_path):
 
 def test_a_saved_document_is_kept_and_lends_its_format(folder, document, run, report, tmp_path):
     words = (folder(), "--prompt-cache", tmp_path / "cache")
-    run(*words, "--prompt-file", document, "--kv-cache-dtype", "pack3,1:int8", "--prompt", "What?")
+    run(*words, "--prompt-file", document, "--kv-cache-dtype", "pack3,1:int8", "--dtype", "bf16", "--prompt", "What?")
     before = (tmp_path / "cache").read_bytes()
-    assert report(*words, "--prompt-file", document, "--prompt", "Who?")["kv_cache_dtype"] == "pack3,1:int8"
+    for more in ((), ("--kv-cache-dtype", "fit")):
+        later = report(*words, "--prompt-file", document, "--prompt", "Who?", *more)
+        assert (later["kv_cache_dtype"], later["dtype"]) == ("pack3,1:int8", "bfloat16")
     assert "Pass its --prompt-file again" in run(*words, "--prompt", "Who?").err
     assert (tmp_path / "cache").read_bytes() == before
 
@@ -256,3 +263,66 @@ def test_ctrl_c_ends_an_answer_and_a_second_one_the_conversation(folder, run, mo
     assert [line.split()[1] for line in summaries.splitlines() if line.startswith("answer")] == ["1", "6"]
     presses += [signal.SIGINT] * 2
     run(folder(), "--interactive", stdin="One?\nTwo?\n", code=130)
+
+
+def test_chat_commands(folder, document, run):
+    turns = "One?\n/undo\nTwo?\nThree?\n/clear\n/help\n/usr\n/exit\nNever?\n"
+    output = run(folder(), "--interactive", "--json", "--prompt-file", document, stdin=turns)
+    _, second, _, last = map(json.loads, output.out.splitlines())
+    for answer, question in ((second, "Two?"), (last, "/usr")):
+        assert answer["token_ids"] == stock_answer(f"[user]{DOCUMENT}\n{question}\n[assistant]")
+        assert answer["reused_tokens"] >= len(DOCUMENT)
+    assert all(command in output.err for command in ("/help", "/undo", "/clear", "/exit"))
+
+
+@pytest.mark.parametrize("family", ["gpt2", "llama"])
+def test_a_huge_prompt_is_refused_without_tokenizing_it_whole(folder, run, document, monkeypatch, family):
+    sizes, tokenizer = [], type(letter_tokenizer())
+    real = tokenizer.__call__
+    monkeypatch.setattr(
+        tokenizer, "__call__", lambda self, text, **more: sizes.append(len(text)) or real(self, text, **more)
+    )
+    document.write_text(DOCUMENT * 10_000)
+    assert "has at least" in run(folder(family), "--prompt-file", document, code=2).err
+    assert 0 < sum(sizes) <= tokenizing.SLICE_CHARACTERS
+
+
+def test_a_prompt_whose_cache_outgrows_the_memory_is_refused(folder, run, document, monkeypatch):
+    monkeypatch.setattr(prompt_limits.PromptLimits, "_memory", lambda self: 100_000)
+    assert "of memory in all" in run(folder(), "--prompt-file", document, code=2).err
+    run(folder(), "--prompt-file", document, "--kv-cache-dtype", "pack4")
+
+
+def test_fit_names_the_format_that_ran(folder, report):
+    assert report(folder(), "--prompt", "Hi", "--kv-cache-dtype", "fit")["kv_cache_dtype"] == "float32"
+
+
+def test_a_checkpoint_with_a_vision_tower_answers_text(report, tmp_path):
+    model = tiny_model("mistral3", AutoModelForImageTextToText)
+    model.save_pretrained(tmp_path)
+    letter_tokenizer(None).save_pretrained(tmp_path)
+    expected = generate(model, torch.tensor([list(b"Hello")]), 6).sequences[0, 5:].tolist()
+    for reused in (0, 4):
+        result = report(tmp_path, "--prompt", "Hello", "--prompt-cache", tmp_path / "cache")
+        assert (result["token_ids"], result["reused_tokens"]) == (expected, reused)
+
+
+def test_models_that_do_not_continue_text(run, tmp_path):
+    tiny_config("t5").save_pretrained(tmp_path)
+    assert "does not continue text" in run(tmp_path, "--prompt", "a", code=2).err
+    (tmp_path / "model.gguf").write_bytes(b"GGUF")
+    with pytest.raises(ValueError, match="in GGUF"):
+        loading.open_model(str(tmp_path / "model.gguf"))
+
+
+def test_other_libraries_cannot_steer_the_terminal(folder, run, monkeypatch, caplog):
+    real, said = loading.load_weights, []
+
+    def noisy(*args):
+        logging.getLogger("other").warning("rope_type %s", "\x1b[31mred\x1b[2J")
+        said.append(warnings.formatwarning("\x1b]0;title", UserWarning, "file", 1))
+        return real(*args)
+
+    monkeypatch.setattr(loading, "load_weights", noisy)
+    run(folder(), "--prompt", "a")
+    assert "rope_type red\\x1b[2J" in caplog.messages and "\\x1b]0;title" in said[0]

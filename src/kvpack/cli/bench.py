@@ -12,6 +12,7 @@ from kvpack.cli.arguments import positive_int, thread_count
 from kvpack.cli.bench_tables import print_break_even, print_case, print_machine, print_model
 from kvpack.cli.output import print_json, printable, progress_bar
 from kvpack.methods import LayerFormat, available_methods
+from kvpack.planning import is_fit
 
 EXAMPLE = "kvpack bench --kv-cache-dtype pack4 --kv-cache-dtype fp8 --context 4096,32768 --plot speed.png"
 
@@ -27,7 +28,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
         "--kv-cache-dtype",
         action="append",
         metavar="FORMAT",
-        help="repeat for several, or say 'all' (default: bfloat16, pack8 and pack4; with a model, pack4)",
+        help="repeat for several, or say 'all'; with a model, also 'fit' (default: bfloat16, pack8 and pack4; with a model, pack4)",
     )
     numbers(
         "--context",
@@ -65,6 +66,8 @@ def run(args: argparse.Namespace) -> None:
 
 
 def _bench_attention(args: argparse.Namespace) -> None:
+    if any(map(is_fit, args.kv_cache_dtype or ())):
+        raise ValueError("--kv-cache-dtype fit needs a MODEL to fit. Name one, or a format such as pack4.")
     parsed = map(LayerFormat.parse, _format_names(args, ["bfloat16", "pack8", "pack4"]))
     formats = list({layer_format.name: layer_format for layer_format in parsed}.values())
 
@@ -122,8 +125,6 @@ def _bench_model(args: argparse.Namespace) -> None:
 
     asked_threads = args.threads[0] if args.threads else None
     source = open_model(args.model, dtype=args.dtype, device=args.device, threads=asked_threads, tokenizer=False)
-    plans = [source.plan(name, log=True) for name in _format_names(args, ["pack4"])]
-    formats = list(dict.fromkeys(each.kv_cache_dtype for each in plans))
     positions, dtype_name = source.positions or 2**31, source.dtype_name
     room = positions - args.rounds * STEPS_PER_TURN - 1
     contexts = sorted(set(args.context or [max(min(context, room), 1) for context in (64, 8000)]))
@@ -132,6 +133,9 @@ def _bench_model(args: argparse.Namespace) -> None:
             f"--context {max(contexts)} leaves no room to decode {args.rounds} rounds: the model has {positions} "
             f"positions. Use at most {max(room, 1)}, or fewer rounds."
         )
+    needs = {"context": max(contexts) + args.rounds * STEPS_PER_TURN + 1, "batch": args.beams}
+    plans = [source.plan(name, log=True, **needs) for name in _format_names(args, ["pack4"])]
+    formats = list(dict.fromkeys(each.kv_cache_dtype for each in plans))
     threads = torch.get_num_threads()
     setup = Setup(args.model, source.dtype, source.device, threads, args.beams or 1, args.chunk)
     turns = args.rounds + min(args.rounds, MOST_PROMPT_ROUNDS)

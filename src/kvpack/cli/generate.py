@@ -10,6 +10,8 @@ from kvpack import planning
 from kvpack.cli.arguments import positive_int
 from kvpack.cli.calibration_options import add_calibration_arguments
 from kvpack.cli.model_options import add_model_arguments
+from kvpack.cli.plan import token_count
+from kvpack.file_kinds import SAVED_CACHE
 from kvpack.files import MAX_TEXT_BYTES, check_writable, decode_text, read_text
 from kvpack.planning.checkpoint import read_checkpoint
 
@@ -17,9 +19,17 @@ EXAMPLE = 'kvpack generate HuggingFaceTB/SmolLM2-135M-Instruct --kv-cache-dtype 
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
-    add_model_arguments(parser)
+    add_model_arguments(parser, spreads=True)
     add = parser.add_argument
-    add("--kv-cache-dtype", metavar="FORMAT", help="see `kvpack methods` (default: that of --prompt-cache, or auto)")
+    add("--revision", help="a branch, tag or commit of a hub model")
+    add("--pipeline-parallel-size", type=positive_int, metavar="N", help="spread the layers over the first N GPUs")
+    add("--tensor-parallel-size", type=positive_int, metavar="N", help="the same: this command never splits heads")
+    add(
+        "--kv-cache-dtype",
+        metavar="FORMAT",
+        help="see `kvpack methods`; fit takes the most faithful that fits (default: as --prompt-cache, or auto)",
+    )
+    add("--context", type=token_count, metavar="N", help="the most tokens of prompt and answers, such as 32k")
     add_calibration_arguments(parser)
     add("--json", action="store_true", help="print each answer with its figures as JSON, instead of streaming it")
 
@@ -28,8 +38,9 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     add("--prompt-file", metavar="FILE", help="a text file, or - for stdin")
     add("--system", metavar="TEXT", help="a system message for the chat template")
     add("--no-chat-template", action="store_true", help="continue the text as it is")
+    add("--parse-special", action="store_true", help="let the text spell control tokens, such as <|im_end|>")
     add("--prompt-cache", metavar="FILE", help="save the prompt's cache here, and reuse what a later prompt shares")
-    add("--interactive", action="store_true", help="read a turn from each line of stdin, keeping the cache")
+    add("--interactive", action="store_true", help="chat, keeping the cache; from a pipe, a turn for each line")
     add("--chunk-tokens", type=positive_int, metavar="N", help="prompt tokens read at once (default: 2048)")
 
     add = parser.add_argument_group("sampling", "The defaults are the checkpoint's.").add_argument
@@ -58,6 +69,8 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 
 def run(args: argparse.Namespace) -> None:
     # Everything that can be refused without torch comes first, since importing it takes seconds.
+    if sys.stdin is None and (args.interactive or args.prompt_file == "-"):
+        raise ValueError("stdin is closed, so there is nothing to read. Pass --prompt TEXT or --prompt-file FILE.")
     document = _read_document(args)
     for flag, text in (("--prompt", args.prompt), ("--system", args.system)):
         _check_text(flag, text)
@@ -65,10 +78,10 @@ def run(args: argparse.Namespace) -> None:
         raise ValueError('The prompt is empty. Pass --prompt "TEXT", --prompt-file FILE or --interactive.')
     if args.prompt_cache is not None:
         _check_cache_path(args.prompt_cache)
-    if args.kv_cache_dtype is None:
-        read_checkpoint(args.model)
+    if args.kv_cache_dtype is None or planning.is_fit(args.kv_cache_dtype):
+        read_checkpoint(args.model, args.revision)
     else:
-        planning.plan(args.model, devices="cpu", kv_cache_dtype=args.kv_cache_dtype, dtype=args.dtype, log=False)
+        planning.plan(args.model, "cpu", args.kv_cache_dtype, dtype=args.dtype, revision=args.revision, log=False)
 
     from kvpack.cli.generation import Generation
 
@@ -109,7 +122,7 @@ def _check_text(flag: str, text: str | None) -> None:
 def _check_cache_path(path: str) -> None:
     """A file that exists may be read-only, for as long as it needs no update."""
     if not os.path.isfile(path):
-        check_writable(path)
+        check_writable(path, SAVED_CACHE)
 
 
 def _number(expected: str, allowed: Callable[[float], bool]) -> Callable[[str], float]:

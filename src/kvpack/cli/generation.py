@@ -8,23 +8,28 @@ import sys
 import time
 from collections.abc import Callable
 from contextlib import AbstractContextManager, nullcontext
-from dataclasses import asdict
+from dataclasses import asdict, replace
 from typing import Any
 
 import torch
 
 from kvpack.calibration import load_calibration
-from kvpack.cli.dialogue import Dialogue, room_for_answer
-from kvpack.cli.generation_report import Report, reading_line
-from kvpack.cli.output import print_json, printable, progress_bar
+from kvpack.cli import chat
+from kvpack.cli.dialogue import Dialogue
+from kvpack.cli.generation_report import LABEL_WIDTH, Report, reading_line
+from kvpack.cli.output import print_json, print_text, progress_bar
 from kvpack.cli.prompt_cache import PromptCache
-from kvpack.cli.terminal import Printer, stop_on_interrupt, typed_lines
-from kvpack.inference.loading import open_model
+from kvpack.cli.prompt_limits import PromptLimits, PromptTooLong
+from kvpack.cli.terminal import Printer, stop_on_interrupt
+from kvpack.inference.loading import ModelSource, open_model
 from kvpack.inference.prompts import CHUNK_TOKENS
 from kvpack.inference.session import Session, common_prefix
 from kvpack.integrations.transformers import PackedCache, enable
 from kvpack.integrations.transformers.hooks import enabled_recipe
+from kvpack.methods import is_auto
 from kvpack.notices import logger
+from kvpack.planning import is_fit
+from kvpack.torch_names import DTYPES
 
 # For fewer, a progress bar would only flicker.
 BAR_TOKENS = 200
@@ -34,19 +39,27 @@ class Generation:
     def __init__(self, args: argparse.Namespace, document: str) -> None:
         """Whatever can be refused is refused before the weights load."""
         self.args = args
-        source = open_model(args.model, dtype=args.dtype, device=args.device, threads=args.threads)
-        config, device = source.config, source.device
-        self.dialogue = Dialogue(source.tokenizer, document, args.system, not args.no_chat_template)
-        if document or args.prompt:
-            room_for_answer(config, len(self.dialogue.prompt_for(args.prompt or "")), args.max_new_tokens)
+        source = _open_model(args)
+        self.limits = PromptLimits(source, args.context)
+        self.dialogue = Dialogue(source.tokenizer, document, args.system, not args.no_chat_template, args.parse_special)
+        self.first_question = self.dialogue.question(args.prompt or "", may_be_formatted=True)
+
+        # Tokenizing a document whole takes much memory, so that comes only once it is known to fit.
+        tokens = self.limits.count(document) + len(self.dialogue.prompt_for(self.first_question, with_document=False))
         self.file = None
         if args.prompt_cache is not None:
-            self.file = PromptCache(args.prompt_cache, config, device, self.dialogue.document_tokens())
-
+            place = source.device if len(source.devices) == 1 else torch.device("cpu")
+            self.file = PromptCache(args.prompt_cache, source.config, place)
         saved, request = self.file and self.file.saved, args.kv_cache_dtype
-        if request is None:
-            request = saved.cache.plan.spec if saved else "auto"
-        plan = source.plan(request, log=True)
+        if saved and is_auto(args.dtype):
+            source = replace(source, dtype=DTYPES.get(str(saved.facts.get("--dtype")), source.dtype))
+        if saved and (request is None or is_fit(request)):
+            request = saved.cache.plan.spec
+        context = args.context or (None if args.interactive else min(tokens + args.max_new_tokens, self.limits.most))
+        plan = source.plan("auto" if request is None else request, log=True, context=context)
+        self.limits.check_memory(plan, tokens)
+        if document or args.prompt:
+            self.limits.room_for_answer(self.dialogue.prompt_for(self.first_question), args.max_new_tokens)
         files = {"quantization_param_path": args.quantization_param_path, "calibration": args.calibration}
         load_calibration(plan, log=False, **files)
         if saved:
@@ -55,9 +68,10 @@ class Generation:
         model = source.load()
         self.plan = enable(model, plan, **files)
         recipe = enabled_recipe(model)
-        self.session = (
-            self.file.open_session(model, recipe) if self.file else Session(model, PackedCache(model.config, recipe))
-        )
+        if self.file:
+            self.session = self.file.open_session(model, recipe, self.dialogue.document_tokens())
+        else:
+            self.session = Session(model, PackedCache(model.config, recipe))
 
     def run(self) -> None:
         if self.args.seed is not None:
@@ -65,7 +79,7 @@ class Generation:
         if self.args.interactive:
             self._converse()
             return
-        report = self._turn(self.args.prompt or "")
+        report = self._turn(self.first_question)
         if self.args.json:
             print_json(asdict(report))
         _tell("", report.format_line(), report.cache_line(), report.prompt_line(), report.answer_line())
@@ -73,13 +87,19 @@ class Generation:
     def _converse(self) -> None:
         report = None
         if self.args.prompt:
-            report = self._show_turn(self.args.prompt)
+            report = self._show_turn(self.first_question)
         elif document := self.dialogue.document_tokens():  # so that the wait comes before the first question
             began = time.perf_counter()
             reused = self._read(document)
             _tell(reading_line("document", len(document), reused, len(document) - reused, time.perf_counter() - began))
-        for question in typed_lines():
-            report = self._show_turn(question)
+        for typed in chat.questions(self.dialogue):
+            try:
+                self.limits.count(typed)
+                report = self._show_turn(self.dialogue.question(typed))
+            except PromptTooLong as refusal:
+                if not sys.stdin.isatty():
+                    raise
+                logger.warning("%s Ask something shorter, or make room with /undo or /clear.", refusal)
         if report is not None:
             _tell("", report.format_line(), report.cache_line())
 
@@ -93,7 +113,7 @@ class Generation:
     def _turn(self, question: str) -> Report:
         args, session, tokenizer = self.args, self.session, self.dialogue.tokenizer
         prompt = self.dialogue.prompt_for(question)
-        room = room_for_answer(session.model.config, len(prompt), args.max_new_tokens)
+        room = self.limits.room_for_answer(prompt, args.max_new_tokens)
         began = time.perf_counter()
         with stop_on_interrupt(args.interactive) as stop:
             reused = self._read(prompt[:-1])
@@ -104,7 +124,7 @@ class Generation:
         answered = time.perf_counter()
 
         text = tokenizer.decode(answer, skip_special_tokens=True)
-        self.dialogue.record(question, text)
+        self.dialogue.record(question, text, answer)
         ends = session.model.generation_config.eos_token_id
         ended = answer[-1] in (ends if isinstance(ends, list) else [ends])
         return Report(
@@ -138,12 +158,23 @@ class Generation:
         return reused
 
 
+def _open_model(args: argparse.Namespace) -> ModelSource:
+    tensor, pipeline = args.tensor_parallel_size, args.pipeline_parallel_size
+    count = (tensor or 1) * (pipeline or 1) if tensor or pipeline else None
+    options = {"dtype": args.dtype, "device": args.device, "threads": args.threads, "revision": args.revision}
+    source = open_model(args.model, spread=count or True, **options)
+    if tensor and tensor > 1:
+        logger.info("The %d GPUs each take some layers, not some heads: that adds memory, but no speed.", count)
+    return source
+
+
 def _reading_bar(tokens: int) -> AbstractContextManager[Callable[[int], None]]:
     return progress_bar("Reading the prompt", tokens) if tokens >= BAR_TOKENS else nullcontext(lambda _: None)
 
 
 def _tell(*lines: str) -> None:
-    print(printable("\n".join(lines)), file=sys.stderr)
+    for line in lines:
+        print_text(line[LABEL_WIDTH:], line[:LABEL_WIDTH], sys.stderr)
 
 
 def _sampling(args: argparse.Namespace, defaults: Any, tokenizer: Any) -> dict[str, Any]:

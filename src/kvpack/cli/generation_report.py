@@ -6,6 +6,8 @@ from kvpack.cli.output import format_bytes
 
 # Below about this many tokens, exact rows and unused room can outweigh what a format saves.
 SHORT_CONTEXT = 512
+#: Every line begins with a label of this many columns.
+LABEL_WIDTH = 9
 
 
 @dataclass(frozen=True)

@@ -3,12 +3,16 @@
 import argparse
 import logging
 import os
+import re
 import sys
+import textwrap
 from collections.abc import Sequence
 from importlib import import_module
 
 import kvpack
-from kvpack.cli.output import printable
+from kvpack.cli.flags import Parser
+from kvpack.cli.output import line_width, print_text
+from kvpack.cli.streams import guarded_streams
 from kvpack.extras import MissingExtra, require_transformers
 from kvpack.notices import logger
 
@@ -28,16 +32,12 @@ COMMANDS = {
     "tune": "Find the smallest mix of formats within a quality budget",
 }
 RUN_MODELS = ("generate", "bench", "eval", "calibrate", "tune")
+#: These hand the flags that they do not know to an engine.
+PASS_FLAGS_ON = ("serve",)
 
 
-class NoticeFormatter(logging.Formatter):
-    def format(self, record: logging.LogRecord) -> str:
-        label = "warning: " if record.levelno >= logging.WARNING else ""
-        return f"kvpack: {label}{printable(super().format(record))}"
-
-
-def build_parser(chosen: str | None) -> argparse.ArgumentParser:
-    parser = argparse.ArgumentParser(prog="kvpack", description="Quantized KV caches for LLM inference.")
+def build_parser(chosen: str | None) -> Parser:
+    parser = Parser(prog="kvpack", description="Quantized KV caches for LLM inference.")
     parser.add_argument("--version", action="version", version=f"kvpack {kvpack.__version__}")
     commands = parser.add_subparsers(dest="command", required=True, metavar="COMMAND")
     for name, summary in COMMANDS.items():
@@ -48,36 +48,73 @@ def build_parser(chosen: str | None) -> argparse.ArgumentParser:
             module = import_module(f"kvpack.cli.{name}")
             module.add_arguments(command)
             command.add_argument("--verbose", action="store_true", help="log debugging details to stderr")
-            command.epilog = f"example:\n  {module.EXAMPLE}"
+            command.respells = name not in PASS_FLAGS_ON
+            command.epilog = _epilog(command, module.EXAMPLE)
             command.set_defaults(run=module.run)
     return parser
 
 
+def _epilog(command: Parser, example: str) -> str:
+    def wrapped(text: str, line_end: str, indent: str) -> str:
+        lines = textwrap.wrap(
+            text, line_width() - 4, subsequent_indent=indent, break_long_words=False, break_on_hyphens=False
+        )
+        return f"{line_end}\n  ".join(lines).replace("\0", " ")
+
+    # Only before a flag can a shell's line surely be broken.
+    parts = ["example:\n  " + wrapped(re.sub(" (?!-)", "\0", example), " \\", "  ")]
+    by_flag: dict[str, list[str]] = {}
+    for alias, flag in command.aliases().items() if command.respells else ():
+        by_flag.setdefault(flag, []).append(alias)
+    if by_flag:
+        width = max(map(len, by_flag)) + 2
+        lines = [wrapped(f"{flag:{width}}{', '.join(names)}", "", " " * width) for flag, names in by_flag.items()]
+        parts.insert(0, "\n  ".join(["other names, as in vLLM, SGLang and llama.cpp:", *lines]))
+    return "\n\n".join(parts)
+
+
 def main(argv: Sequence[str] | None = None) -> int:
     words = list(sys.argv[1:] if argv is None else argv)
-    handler = logging.StreamHandler(sys.stderr)
-    handler.setFormatter(NoticeFormatter())
-    level = logger.level
-    logger.addHandler(handler)
-    logger.setLevel(logging.DEBUG if "--verbose" in words else logging.INFO)
-    try:
-        args = build_parser(words[0] if words else None).parse_args(words)
-        if args.command in RUN_MODELS and args.model:
-            require_transformers()
-        args.run(args)
-        sys.stdout.flush()
-    except BrokenPipeError:
-        # Python would otherwise complain once more while it flushes stdout at exit.
-        os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stdout.fileno())
-        return BROKEN_PIPE
-    except (ValueError, OSError, MemoryError, MissingExtra) as error:
-        logger.debug("The refusal came from here:", exc_info=True)
-        print(f"kvpack: error: {printable(str(error) or type(error).__name__)}", file=sys.stderr)
-        return REFUSED
-    except KeyboardInterrupt:
-        print("kvpack: interrupted", file=sys.stderr)
-        return INTERRUPTED
-    finally:
-        logger.removeHandler(handler)
-        logger.setLevel(level)
+    with guarded_streams():
+        try:
+            _run(words)
+        except BrokenPipeError:
+            _drop_output()
+            return BROKEN_PIPE
+        except (ValueError, OSError, MemoryError, MissingExtra) as error:
+            logger.debug("The refusal came from here:", exc_info=True)
+            print_text(f"kvpack: error: {str(error) or type(error).__name__}", file=sys.stderr)
+            _flush_or_drop_output()
+            return REFUSED
+        except KeyboardInterrupt:
+            print("kvpack: interrupted", file=sys.stderr)
+            return INTERRUPTED
     return 0
+
+
+def _run(words: list[str]) -> None:
+    if sys.stdout is None:
+        raise ValueError("stdout is closed, so the results would be lost. Send them to a file, or to /dev/null.")
+    parser = build_parser(words[0] if words else None)
+    if words and words[0] not in COMMANDS and not words[0].startswith("-"):
+        parser.refuse_command(words[0], COMMANDS)
+    args = parser.parse_args(words)
+    if args.verbose:
+        logger.setLevel(logging.DEBUG)
+    if args.command in RUN_MODELS and args.model:
+        require_transformers()
+    args.run(args)
+    sys.stdout.flush()
+
+
+def _flush_or_drop_output() -> None:
+    try:
+        if sys.stdout is not None:
+            sys.stdout.flush()
+    except OSError:
+        _drop_output()
+
+
+def _drop_output() -> None:
+    """Python would otherwise complain once more while it flushes stdout at exit."""
+    os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stdout.fileno())

@@ -6,7 +6,9 @@ from kvpack.cli.arguments import thread_count
 
 
 def add_model_arguments(
-    parser: argparse.ArgumentParser, default_dtype: str = "the checkpoint's, if that is fast here"
+    parser: argparse.ArgumentParser,
+    default_dtype: str = "the checkpoint's, if that is fast here",
+    spreads: bool = False,
 ) -> None:
     parser.add_argument("model", metavar="MODEL", help="a hub name or a folder")
     parser.add_argument(
@@ -14,5 +16,8 @@ def add_model_arguments(
         default="auto",
         help=f"what the model runs in: float32, float16 or bfloat16 (default: {default_dtype})",
     )
-    parser.add_argument("--device", default="auto", help="cpu, cuda, cuda:1, ... (default: a GPU if there is one)")
+    several = "or several GPUs, as in cuda:0,cuda:1" if spreads else "..."
+    parser.add_argument(
+        "--device", default="auto", help=f"cpu, cuda, cuda:1, {several} (default: a GPU if there is one)"
+    )
     parser.add_argument("--threads", type=thread_count, metavar="N", help="CPU threads (default: torch's choice)")

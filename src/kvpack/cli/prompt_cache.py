@@ -19,14 +19,14 @@ from kvpack.text import one_line
 class PromptCache:
     """Only the first prompt of a run is saved."""
 
-    def __init__(self, path: str, config: PreTrainedConfig, device: torch.device, document: list[int]) -> None:
-        """`document` is how the prompt begins whatever the question, or empty without a prompt file."""
-        self.path, self.document = path, document
+    def __init__(self, path: str, config: PreTrainedConfig, device: torch.device) -> None:
+        self.path = path
         self.saved = load_prompt(path, config, device) if os.path.exists(path) else None
         self._is_settled = False
 
-    def open_session(self, model: Any, recipe: Recipe) -> Session:
-        self._recipe, self._fingerprint = recipe, weights_fingerprint(model)
+    def open_session(self, model: Any, recipe: Recipe, document: list[int]) -> Session:
+        """`document` is how the prompt begins whatever the question, or empty without a prompt file."""
+        self.document, self._recipe, self._fingerprint = document, recipe, weights_fingerprint(model)
         saved, self.saved = self.saved, None
         if saved is None:
             return Session(model, PackedCache(model.config, recipe))

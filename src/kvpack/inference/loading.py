@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import copy
 import sys
-from collections.abc import Iterable, Iterator
+from collections.abc import Iterable, Iterator, Sequence
 from contextlib import contextmanager
 from dataclasses import dataclass
 from functools import partial
@@ -16,11 +16,12 @@ import transformers
 from transformers import AutoConfig, AutoModelForCausalLM, AutoModelForImageTextToText, AutoTokenizer, PreTrainedConfig
 
 from kvpack import planning
+from kvpack.inference import placement
 from kvpack.methods import is_auto
 from kvpack.planning.detection import torch_device
 from kvpack.planning.loading_dtype import loading_dtype
 from kvpack.text import one_line, quoted
-from kvpack.torch_names import choose_device, named_dtype
+from kvpack.torch_names import named_dtype
 from kvpack.weights import load_with_16bit_weights, narrow_share
 
 
@@ -31,8 +32,14 @@ class ModelSource:
     name: str
     config: PreTrainedConfig
     dtype: torch.dtype
-    device: torch.device
+    #: The layers spread over these, in order.
+    devices: tuple[torch.device, ...]
     tokenizer: Any
+    revision: str | None = None
+
+    @property
+    def device(self) -> torch.device:
+        return self.devices[0]
 
     @property
     def dtype_name(self) -> str:
@@ -46,8 +53,8 @@ class ModelSource:
         return limit if isinstance(limit, int) and limit > 0 else None
 
     def plan(self, kv_cache_dtype: Any, log: bool = False, **options: Any) -> planning.Plan:
-        devices = [torch_device(self.device)]
-        return planning.plan(self.config, devices, kv_cache_dtype, dtype=self.dtype_name, log=log, **options)
+        options |= {"dtype": self.dtype_name, "revision": self.revision, "log": log}
+        return planning.plan(self.config, list(map(torch_device, self.devices)), kv_cache_dtype, **options)
 
     def check_tokens(self, ids: Iterable[int]) -> None:
         known = getattr(self.config.get_text_config(decoder=True), "vocab_size", None)
@@ -55,7 +62,7 @@ class ModelSource:
             raise ValueError(f"The tokenizer is not this model's: it gave the id {largest}, and the model has {known}.")
 
     def load(self) -> Any:
-        return load_weights(self.name, self.dtype, self.device)
+        return load_weights(self.name, self.dtype, self.device, self.devices[1:], self.revision)
 
 
 def open_model(
@@ -66,43 +73,71 @@ def open_model(
     threads: int | None = None,
     cpu_dtype: str = "auto",
     tokenizer: bool = True,
+    revision: str | None = None,
+    spread: bool | int = False,
 ) -> ModelSource:
-    """Refuses all that can be refused without the weights. `cpu_dtype` is what the dtype "auto" means on a CPU."""
+    """Refuses all that can be refused without the weights.
+
+    `cpu_dtype` is what the dtype "auto" means on a CPU. `spread` lets the model take several GPUs, or says how many.
+    """
     if threads is not None:
         torch.set_num_threads(threads)
-    config, device = load_config(name), choose_device(device)
+    config = load_config(name, revision)
     _model_class(config)
-    if is_auto(dtype) and device.type == "cpu":
+    devices = placement.named_devices(device, None if isinstance(spread, bool) else spread)
+    if len(devices) > 1 and not spread:
+        raise ValueError(f"This command runs on one device, not on {quoted(device)}. Name one, such as {devices[0]}.")
+    if is_auto(dtype) and devices[0].type == "cpu":
         dtype = cpu_dtype
-    if is_auto(dtype):
-        dtype = loading_dtype(config, torch_device(device), partial(_narrow_share, config))
-    return ModelSource(name, config, named_dtype(dtype), device, _load_tokenizer(name) if tokenizer else None)
+    if is_auto(dtype):  # the oldest card decides
+        oldest_first = sorted(map(torch_device, devices), key=lambda card: not card.before_ampere)
+        dtype = loading_dtype(config, oldest_first[0], partial(_narrow_share, config))
+    chosen = named_dtype(dtype)
+    if spread is True and is_auto(str(device)):
+        devices = placement.roomy_devices(devices[0], lambda: _skeleton(config).num_parameters() * chosen.itemsize)
+    return ModelSource(name, config, chosen, devices, _load_tokenizer(name, revision) if tokenizer else None, revision)
 
 
-def load_config(name: str) -> PreTrainedConfig:
+def load_config(name: str, revision: str | None = None) -> PreTrainedConfig:
     path = Path(name).expanduser()
+    only_gguf = path.is_dir() and not (path / "config.json").is_file() and any(path.glob("*.gguf"))
+    if only_gguf or (path.suffix.lower() == ".gguf" and not path.is_dir()):
+        raise ValueError(
+            f"'{one_line(name)}' is a model in GGUF, llama.cpp's format, which kvpack does not run. "
+            "Name the checkpoint that it was made from: a folder with config.json, or OWNER/NAME on the hub."
+        )
     if path.is_dir() and not (path / "config.json").is_file():
         raise ValueError(f"The folder '{one_line(name)}' holds no model: it lacks config.json.")
     if path.is_file() or (not path.exists() and (name.startswith(("/", ".", "~")) or name.count("/") > 1)):
         raise ValueError(f"There is no folder '{one_line(name)}'. Name a model's folder, or a hub model as OWNER/NAME.")
     with _refusing("the model", name):
-        return AutoConfig.from_pretrained(_location(name), trust_remote_code=False)
+        return AutoConfig.from_pretrained(_location(name), revision=revision, trust_remote_code=False)
 
 
-def _load_tokenizer(name: str) -> Any:
+def _load_tokenizer(name: str, revision: str | None) -> Any:
     with _refusing("the tokenizer of", name):
-        tokenizer = AutoTokenizer.from_pretrained(_location(name), trust_remote_code=False)
+        tokenizer = AutoTokenizer.from_pretrained(_location(name), revision=revision, trust_remote_code=False)
     # With no tokenizer files, transformers makes an empty tokenizer that turns every text into nothing.
     if len(tokenizer) <= len(tokenizer.all_special_ids):
         raise ValueError(f"Cannot load the tokenizer of '{one_line(name)}': it has no tokenizer files.")
     return tokenizer
 
 
-def load_weights(name: str, dtype: torch.dtype, device: torch.device) -> Any:
+def load_weights(
+    name: str,
+    dtype: torch.dtype,
+    device: torch.device,
+    more_devices: Sequence[torch.device] = (),
+    revision: str | None = None,
+) -> Any:
     """The model, ready for inference. Every command's weights come through here."""
-    config = load_config(name)
-    load = partial(_model_class(config).from_pretrained, _location(name), dtype=dtype, trust_remote_code=False)
+    config = load_config(name, revision)
+    options = {"dtype": dtype, "revision": revision, "trust_remote_code": False}
+    load = partial(_model_class(config).from_pretrained, _location(name), **options)
     with _refusing("the weights of", name):
+        if more_devices:
+            placement.check_spread(model := load(**placement.spreading_options([device, *more_devices])))
+            return model.eval()
         if device.type == "cpu" and dtype == torch.float32 and not _is_quantized(config):
             return load_with_16bit_weights(load).eval()
         return load().to(device).eval()
@@ -114,10 +149,12 @@ def _is_quantized(config: PreTrainedConfig) -> bool:
 
 
 def _narrow_share(config: PreTrainedConfig) -> float:
-    if _is_quantized(config):
-        return 0
-    with _refusing("the model", config.name_or_path), torch.device("meta"):
-        return narrow_share(_model_class(config).from_config(copy.deepcopy(config), trust_remote_code=False))
+    return 0 if _is_quantized(config) else narrow_share(_skeleton(config))
+
+
+def _skeleton(config: PreTrainedConfig) -> Any:
+    with _refusing("the model", str(config.name_or_path)), torch.device("meta"):
+        return _model_class(config).from_config(copy.deepcopy(config), trust_remote_code=False)
 
 
 def _model_class(config: PreTrainedConfig) -> Any:
