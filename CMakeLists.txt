@@ -17,14 +17,14 @@ add_compile_options(-Wall -Wextra -Wno-psabi -ffp-contract=off -fno-math-errno $
 
 Python_add_library(_native MODULE csrc/module.cpp csrc/attend.cpp csrc/binding.cpp csrc/isa.cpp
                    csrc/pool_layout.cpp csrc/run.cpp csrc/store.cpp)
-target_sources(_native PRIVATE csrc/linear/binding.cpp)
+target_sources(_native PRIVATE csrc/latent/entry.cpp csrc/latent/run.cpp csrc/linear/binding.cpp)
 set_target_properties(_native PROPERTIES SUFFIX .abi3.so)
 target_compile_definitions(_native PRIVATE Py_LIMITED_API=0x030A0000)
 
 # One kernel source, once for each instruction set. Further arguments are its compiler flags.
 function(add_kernels isa)
   string(TOUPPER ${isa} upper)
-  add_library(${isa} OBJECT csrc/kernels/kernels.cpp csrc/linear/kernels.cpp)
+  add_library(${isa} OBJECT csrc/kernels/kernels.cpp csrc/latent/kernels.cpp csrc/linear/kernels.cpp)
   target_compile_definitions(${isa} PRIVATE KVPACK_ISA=${isa} KVPACK_VECTOR_HEADER="kernels/vector/${isa}.h")
   target_compile_options(${isa} PRIVATE ${ARGN})
   target_link_libraries(_native PRIVATE ${isa})

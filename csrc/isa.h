@@ -17,6 +17,8 @@ struct Tile {
 // A partial result is, for each row, the weighted sum of values and then the largest score and the sum of weights.
 static constexpr int partial_floats(int value_width) { return value_width + 2; }
 
+struct LatentKernels;
+
 struct Kernels {
   size_t scratch_bytes;  // for each thread, aligned to 64
   void (*attend)(const Call&, const Tile&, int first_page, int last_page, float* partial, void* scratch);
@@ -28,6 +30,7 @@ struct Kernels {
   void (*encode)(const Call&, bool keys, int sequence, int head, int page, const float* shaping, void* scratch);
   // For benchmarks: reads `streams` equal parts of a buffer in step, and returns the XOR of all their 32-bit words.
   uint32_t (*read_memory)(const uint8_t* data, size_t part_bytes, int streams);
+  const LatentKernels* latent;
 };
 
 // Null unless this build has kernels of that name and this processor can run them.

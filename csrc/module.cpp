@@ -1,5 +1,6 @@
 // The functions of kvpack._native. Each reads its arguments in the order in which _native.pyi lists them.
 #include "binding.h"
+#include "latent/entry.h"
 #include "linear/binding.h"
 #include "operations.h"
 #include "parallel.h"
@@ -60,6 +61,7 @@ PyMethodDef functions[] = {{"can_run", exported<can_run>, METH_VARARGS, nullptr}
                            {"view_tensors_with", exported<set_tensor_viewers>, METH_VARARGS, nullptr},
                            {"bind", exported<bind_cache>, METH_VARARGS, nullptr},
                            {"run", exported<run_call>, METH_VARARGS, nullptr},
+                           {"run_latent", exported<run_latent_call>, METH_VARARGS, nullptr},
                            {"read_memory", exported<read_memory>, METH_VARARGS, nullptr},
                            {}};
 PyModuleDef_Slot slots[] = {{Py_mod_exec, reinterpret_cast<void*>(add_linear_functions)}, {}};

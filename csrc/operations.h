@@ -9,6 +9,7 @@ namespace kvpack {
 // anything, unless every address that the call implies lies within the extents that it states.
 void run(const Kernels& kernels, const Call& call, int threads);
 
+void check(const Call& call, int threads);
 void attend(const Kernels& kernels, const Call& call, int threads);
 void store(const Kernels& kernels, const Call& call, int threads);
 

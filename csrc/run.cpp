@@ -71,7 +71,10 @@ void check_span(const Call& call, const Tensor& chunk, int sequence) {
   }
 }
 
-void check(const Call& call) {
+}  // namespace
+
+void check(const Call& call, int threads) {
+  require_within("The thread count", threads, 1, 4096);
   const PagedKV& kv = call.kv;
   const Tensor& chunk = call.q.data ? call.q : call.k;
   require(chunk.data && !call.k.data == !call.v.data, "A call needs queries, or keys and values.");
@@ -93,11 +96,8 @@ void check(const Call& call) {
   }
 }
 
-}  // namespace
-
 void run(const Kernels& kernels, const Call& call, int threads) {
-  require_within("The thread count", threads, 1, 4096);
-  check(call);
+  check(call, threads);
   if (call.out.data) attend(kernels, call, threads);
   if (call.k.data) store(kernels, call, threads);
 }

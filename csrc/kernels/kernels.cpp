@@ -23,7 +23,12 @@ inline uint32_t read_memory(const uint8_t* data, size_t part_bytes, int streams)
   return checksum[0];
 }
 
+namespace latent {
+extern const LatentKernels kKernels;
+}
+
 extern const Kernels kKernels;
-const Kernels kKernels = {sizeof(Scratch), attend, finish, observe, prepare_seal, encode, read_memory};
+const Kernels kKernels = {sizeof(Scratch), attend, finish,      observe,
+                          prepare_seal,    encode, read_memory, &latent::kKernels};
 
 }  // namespace kvpack::KVPACK_ISA

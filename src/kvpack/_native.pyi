@@ -36,6 +36,20 @@ def run(
     threads: int,
     /,
 ) -> None: ...
+def run_latent(
+    bound: object,
+    q: Tensor,
+    k: Tensor | None,
+    v: Tensor | None,
+    out: Tensor,
+    lse: Tensor | None,
+    options: AttentionOptions,
+    ahead: bool,
+    latent: bool,
+    selected: Tensor | None,
+    threads: int,
+    /,
+) -> None: ...
 def read_memory(isa: str, rows: Tensor, streams: int, threads: int, /) -> int: ...
 def find_multiply(isa: str, bfloat16: bool, /) -> int: ...
 

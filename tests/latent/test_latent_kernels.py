@@ -1,18 +1,27 @@
 """The torch and C++ kernels of latent and sparse attention."""
 
+from functools import partial
+
 import pytest
 import torch
 from support.latent import OPTIONS, LatentRig, random_selection
-from support.paged import FORMATS, allowed_error
+from support.paged import CANARY, FORMATS, PLAIN, allowed_error
+from support.replay import REPLAYED, ReplayKernels
 
-from kvpack.backends.latent import reference
+from kvpack.backends.isa import runnable_instruction_sets
+from kvpack.backends.latent import cpu, reference
 
 MIXED = ["pack4/bfloat16", "pack3/int8", "int8/pack2", "fp8_e4m3/pack4", "pack4/pack8", "pack8/nvfp4"]
 
 
-@pytest.fixture
-def bind():
-    return reference.bind
+@pytest.fixture(params=["torch", *runnable_instruction_sets(), *REPLAYED])
+def bind(request, monkeypatch):
+    if request.param in REPLAYED:
+        return partial(ReplayKernels, request.param)
+    if request.param == "torch":
+        return reference.bind
+    monkeypatch.setenv("KVPACK_CPU_ISA", request.param)
+    return cpu.bind
 
 
 @pytest.mark.parametrize("name", FORMATS + MIXED)
@@ -87,3 +96,31 @@ def test_a_selection_among_ordinary_keys_and_values(bind, name):
     lengths, counts = [1400, 40], [2, 1]
     rig = LatentRig(bind, name, lengths, (64, 32), kv_heads=2)
     rig.check_step(rig.queries(6, counts), 1e-5, selected=random_selection(lengths, counts, 1100))
+
+
+def test_tokens_that_are_not_selected_are_not_read():
+    rig = LatentRig(cpu.bind, "pack4", [400])
+    queries, selected = rig.queries(4, [1]), [torch.arange(64, 128, dtype=torch.int32)[None]]
+    rig.check_attend(queries, 1e-5, selected=selected)
+    rig.kv.keys.pages[rig.kv.block_table[0, 2:].long()] = CANARY
+    out = torch.empty(1, 4, 1, 64)
+    cpu.bind(rig.kv).attend(queries[0][None], out, None, PLAIN, False, selected[0][None])
+    assert out.isfinite().all()
+    cpu.bind(rig.kv).attend(queries[0][None], out, None, PLAIN, False)
+    assert out.isnan().all()
+
+
+@pytest.mark.parametrize(
+    ("q_width", "out_width", "selected", "words"),
+    [
+        (64, 64, None, "q of width 80 and out of width 64, not 64 and 64"),
+        (80, 16, None, "not 80 and 16"),
+        (80, 64, torch.zeros(1, 2, 4, dtype=torch.int32), r"\[batch, tokens, count\]"),
+        (80, 64, torch.zeros(1, 1, 4, dtype=torch.int64), "int32"),
+    ],
+)
+def test_a_call_of_the_wrong_shape_is_refused(q_width, out_width, selected, words):
+    rig = LatentRig(cpu.bind, "pack4", [10])
+    kernels = rig.describe(rig.queries(4, [1]), writing=False)
+    with pytest.raises(ValueError, match=words):
+        kernels.attend(torch.zeros(1, 4, 1, q_width), torch.zeros(1, 4, 1, out_width), None, PLAIN, False, selected)

@@ -7,6 +7,7 @@
 #include <string>
 #include <vector>
 
+#include "latent/latent.h"
 #include "operations.h"
 #include "parallel.h"
 #include "pool_layout.h"
@@ -99,7 +100,9 @@ int main() {
     }
     std::string refusal;
     try {
-      run(KVPACK_ISA::kKernels, read_call(), 2);
+      const LatentCall call{
+          read_call(), read() != 0, read() != 0, {read_pointer<int32_t>(), read_int(), read(), read()}};
+      call.latent || call.sparse ? run_latent(KVPACK_ISA::kKernels, call, 2) : run(KVPACK_ISA::kKernels, call, 2);
     } catch (const std::invalid_argument& error) {
       refusal = error.what();
     }

@@ -20,7 +20,7 @@ from kvpack.backends.isa import runnable_instruction_sets
 
 ROOT = Path(__file__).resolve().parents[2]
 SOURCES = [f"csrc/{name}.cpp" for name in ("attend", "pool_layout", "run", "store", "kernels/kernels")]
-SOURCES += ["tests/native/replay.cpp"]
+SOURCES += ["csrc/latent/run.cpp", "csrc/latent/kernels.cpp", "tests/native/replay.cpp"]
 DTYPES = [torch.float32, torch.float16, torch.bfloat16]  # as Dtype in csrc/formats.h numbers them
 FLAGS = "-std=c++17 -Wall -Wextra -Werror -Wno-psabi -ffp-contract=off -fno-math-errno -Icsrc -Itests/native"
 SANITIZERS = "-Og -DKVPACK_UNROLL= -Wl,--no-as-needed -lgomp -fsanitize=address,undefined -fno-sanitize-recover=all"
@@ -136,16 +136,16 @@ class ReplayKernels:
     def __init__(self, name, kv):
         self.name, self.kv = name, kv
 
-    def attend(self, q, out, lse, options, ahead):
-        self._run(q, None, None, out, lse, options, ahead)
+    def attend(self, q, out, lse, options, ahead, selected=None):
+        self._run(q, None, None, out, lse, options, ahead, selected)
 
     def store(self, k, v, q):
-        self._run(q, k, v, None, None, AttentionOptions(), True)
+        self._run(None if self.kv.latent else q, k, v, None, None, AttentionOptions(), True)
 
-    def step(self, q, k, v, out, options):
-        self._run(q, k, v, out, None, options, True)
+    def step(self, q, k, v, out, options, selected=None):
+        self._run(q, k, v, out, None, options, True, selected)
 
-    def _run(self, q, k, v, out, lse, options, ahead):
+    def _run(self, q, k, v, out, lse, options, ahead, selected=None):
         kv, message = self.kv, Message()
         message.pool(kv.keys)
         message.pool(kv.values)
@@ -156,10 +156,14 @@ class ReplayKernels:
         for tensor in (q, k, v, out):
             message.tensor(tensor)
         message.pointer(lse)
-        message.numbers(float(options.scale_for(kv.keys.width)), float(options.softcap or 0))
+        message.numbers(
+            float(options.scale_for(kv.keys.width + kv.latent * kv.values.width)), float(options.softcap or 0)
+        )
         message.numbers(options.window or 0, options.chunk or 0)
         message.pointer(options.sinks)
-        message.numbers(int(ahead))
+        message.numbers(int(ahead), int(kv.latent and out is not None), int(selected is not None))
+        message.pointer(selected)
+        message.numbers(*((0, 0, 0) if selected is None else (selected.shape[2], *selected.stride()[:2])))
         message.exchange(server(self.name))
 
 

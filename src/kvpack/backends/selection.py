@@ -106,7 +106,14 @@ def _triton_version() -> str | None:
 
 #: Fastest first.
 BACKENDS = {
-    "cpu": Backend("cpu", "kvpack.backends.cpu", _cpu_limits, needs=("kvpack._native",), device_type="cpu"),
+    "cpu": Backend(
+        "cpu",
+        "kvpack.backends.cpu",
+        _cpu_limits,
+        needs=("kvpack._native",),
+        device_type="cpu",
+        latent_module="kvpack.backends.latent.cpu",
+    ),
     "triton": Backend("triton", "kvpack.backends.triton", _triton_limits, needs=("triton",), device_type="cuda"),
     "torch": Backend("torch", "kvpack.backends.reference", lambda request: []),
 }
