@@ -101,7 +101,7 @@ def test_a_deleted_copy_gives_its_pages_back():
     layer.append(rows, rows)
     for _ in range(20):
         copy.deepcopy(layer).append(rows, rows)
-    assert len(layer._storage.pool.references) == 20
+    assert len(layer._model.tables[0].pool.references) == 20
 
 
 def test_a_pool_past_two_gibibytes_is_right_at_its_far_end():

@@ -10,7 +10,7 @@ import torch
 from transformers import DynamicCache
 
 import kvpack
-from kvpack import LayerCache
+from kvpack.cache.model import ModelCache
 from support.tiny_models import tiny_model, token_ids
 
 PROMPT, PADDING, NEW = 140, 37, 4
@@ -57,9 +57,9 @@ def _compare(model_type, model, plan, expected):
     fused = {layer.index for layer in packed if layer.backend != "torch"}
     notes = _features(plan) + [f"stock cannot run {mode}" for mode in modes if mode not in expected]
     for mode in expected:
-        with mock.patch.object(LayerCache, "dequantize", autospec=True, side_effect=LayerCache.dequantize) as slow:
+        with mock.patch.object(ModelCache, "read", autospec=True, side_effect=ModelCache.read) as slow:
             assert (error := off(mode, "float32" if packed else None)) < EXACT, f"{mode}: off by {error:.2g}"
-        if fused & {call.args[0].config.layer for call in slow.call_args_list}:
+        if fused & {call.args[1] for call in slow.call_args_list}:
             notes.append(f"slow in {mode}")
     if not packed:
         return Verdict(model_type, "unquantized" if cached else "no cache")

@@ -7,7 +7,7 @@ import torch
 from tokenizers import Tokenizer, decoders, models, pre_tokenizers
 from transformers import PreTrainedTokenizerFast
 
-from kvpack import LayerCache
+from kvpack.cache.model import ModelCache
 from support.tiny_models import VOCABULARY, token_ids
 
 CHAT_TEMPLATE = (
@@ -40,17 +40,17 @@ def padded_batch(tokens, padding, seed=0):
 @contextmanager
 def only_fused():
     """Fails if anything is dequantized or stored outside the fused step, or if the kernels never run."""
-    slow, append = AssertionError("left the fused path"), LayerCache.append
+    slow, append = AssertionError("left the fused path"), ModelCache.append
 
-    def only_with_queries(layer, k, v, *, queries=None, **options):  # as the check of a first prompt does, on the side
+    def only_with_queries(cache, layer, k, v, queries=None):  # as the check of a first prompt does, on the side
         if queries is None:
             raise slow
-        append(layer, k, v, queries=queries, **options)
+        append(cache, layer, k, v, queries)
 
     with (
-        mock.patch.object(LayerCache, "dequantize", side_effect=slow),
-        mock.patch.object(LayerCache, "append", only_with_queries),
-        mock.patch.object(LayerCache, "step", autospec=True, side_effect=LayerCache.step) as step,
+        mock.patch.object(ModelCache, "read", side_effect=slow),
+        mock.patch.object(ModelCache, "append", only_with_queries),
+        mock.patch.object(ModelCache, "run", autospec=True, side_effect=ModelCache.run) as step,
     ):
         yield step
     assert step.called

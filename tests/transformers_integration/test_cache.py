@@ -2,7 +2,6 @@
 
 import copy
 import pickle
-from unittest import mock
 
 import pytest
 import torch
@@ -12,8 +11,7 @@ from transformers import Cache, DynamicCache
 
 import kvpack
 from kvpack.inference.prompts import read_prompt
-from kvpack.integrations.transformers.chunk import LazyKeys
-from kvpack.integrations.transformers.masks import LazyMask
+from kvpack.integrations.transformers.protocol import LazyMask
 
 
 def filled(config, kv_cache_dtype, tokens, batch=1):
@@ -113,14 +111,12 @@ def test_keys_that_a_model_holds_on_to_are_not_handed_to_the_next_layer(monkeypa
 
 
 @torch.no_grad()
-def test_a_decode_step_makes_one_lazy_pair_and_keeps_nothing_alive():
+def test_a_decode_step_keeps_nothing_alive():
     model = tiny_model("llama")
     kvpack.enable(model, "pack4")
     cache = model(token_ids(1, 30)).cache
-    with mock.patch.object(LazyKeys, "shaped", wraps=LazyKeys.shaped) as made:
-        model(token_ids(1, 1), cache=cache)
-    assert made.call_count == 1
-    assert all(layer._latest() is None for layer in cache.layers)
+    model(token_ids(1, 1), cache=cache)
+    assert [chunk() for chunk in cache.batch.lent] == [None] * 4
 
 
 def test_a_lazy_tensor_hides_no_method_of_a_tensor():
@@ -156,7 +152,7 @@ def test_four_beams_share_their_pages():
 def test_a_copy_shares_pages_and_goes_its_own_way():
     cache = filled(tiny_config("llama", num_hidden_layers=1), "pack4", 1000)
     keys, twin = cache.layers[0].keys, copy.deepcopy(cache)
-    pool = cache.layers[0].store._storage.pool
+    pool = cache.batch.model.tables[0].pool
     assert set(pool.references.tolist()) == {2}
     twin.crop(-500)
     grow(twin, 600)
@@ -182,8 +178,9 @@ def test_nbytes_counts_the_layers_that_are_not_packed():
     kvpack.enable(model, "pack4")
     cache = generate(model, token_ids(1, 30)).cache
     recurrent = [layer for layer in cache.layers if layer not in cache.packed_layers]
+    table = cache.batch.model.tables[0].blocks
     states = sum(layer.conv_states[0].nbytes + layer.recurrent_states[0].nbytes for layer in recurrent)
-    assert cache.nbytes == states + sum(layer.store.nbytes for layer in cache.packed_layers)
+    assert cache.nbytes == states + table.nbytes + sum(layer.store.nbytes for layer in cache.packed_layers)
 
 
 @torch.no_grad()

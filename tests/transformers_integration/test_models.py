@@ -18,8 +18,8 @@ from transformers import (
 )
 
 import kvpack
+from kvpack.cache.model import ModelCache
 from kvpack.inference.loading import open_model
-from kvpack.integrations.transformers import layer as packed_layer
 
 SAMPLE = {
     "fused": "llama gpt2 qwen3 mistral phi3 gemma2 gemma3n_text gemma4_text gpt_oss llama4_text granite jamba "
@@ -45,12 +45,14 @@ def test_falcon_which_older_transformers_run_without_an_attention_interface():
 
 
 def test_the_sweep_notices_a_lost_soft_cap(monkeypatch):
-    step = kvpack.LayerCache.step
+    run = ModelCache.run
 
-    def without_cap(layer, q, k, v, options, **rest):
-        return step(layer, q, k, v, options._replace(softcap=None) if layer.lengths else options, **rest)
+    def without_cap(cache, layer, q, k, v, options, *rest):
+        return run(
+            cache, layer, q, k, v, options._replace(softcap=None) if cache.sequences[0].length else options, *rest
+        )
 
-    monkeypatch.setattr(kvpack.LayerCache, "step", without_cap)
+    monkeypatch.setattr(ModelCache, "run", without_cap)
     assert judge("gemma2").status != "fused"
 
 
@@ -97,7 +99,7 @@ def test_image_tokens_see_each_other(attention):
         kvpack.enable(model)
         with only_fused() as step:
             actual = two_turns()
-    assert any(call.kwargs["mask"] is not None for call in step.call_args_list)
+    assert any(call.args[6] is not None for call in step.call_args_list)
     for pair in zip(actual, expected, strict=True):
         assert_same(*pair)
 
@@ -136,16 +138,16 @@ def test_whisper():
 
 
 @torch.no_grad()
-def test_each_layer_goes_to_the_device_of_its_keys(monkeypatch):
+def test_each_layer_goes_to_the_device_of_its_keys():
     """The only second device that every machine has is the CPU under another index."""
     model, ids = tiny_model("llama"), token_ids(1, 200)
     kvpack.enable(model, "pack4")
     cache, expected = model(ids[:, :-1]).cache, model(ids[:, -1:], cache=model(ids[:, :-1]).cache).logits
-    moves = []
-    monkeypatch.setattr(packed_layer, "moved", lambda *args, real=packed_layer.moved: moves.append(args) or real(*args))
-    cache.layers[2].store.device = torch.device("cpu", 1)
+    stores = cache.batch.model.stores
+    before = dict(stores)
+    stores[2].device = torch.device("cpu", 1)
     assert_close(model(ids[:, -1:], cache=cache).logits, expected)
-    assert [(store.config.layer, device) for store, device in moves] == [(2, torch.device("cpu"))]
+    assert [(i, store.device) for i, store in stores.items() if store is not before[i]] == [(2, torch.device("cpu"))]
 
 
 @pytest.mark.parametrize("inference", [False, True])

@@ -116,7 +116,10 @@ def test_assisted_decoding_with_a_draft_that_has_its_own_plan(family, draft_form
         kvpack.enable(draft, draft_format)
     with only_fused() as step:
         assert_same(generate(model, IDS[:1], 50, assistant_model=draft), expected)
-    assert {call.args[0].config.format.name for call in step.call_args_list} == {"float32", draft_format or "float32"}
+    assert {call.args[0].stores[call.args[1]].config.format.name for call in step.call_args_list} == {
+        "float32",
+        draft_format or "float32",
+    }
 
 
 def test_pipeline():

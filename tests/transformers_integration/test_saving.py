@@ -16,6 +16,7 @@ from support.tiny_models import tiny_config, tiny_model, token_ids
 
 import kvpack
 from kvpack import PackedCache
+from kvpack.backends.call import AttentionOptions
 from kvpack.cache import file as cache_file
 
 CONFIG = tiny_config(
@@ -120,7 +121,7 @@ def flipped(data, position, bit=0):
         (lambda path: path.write_bytes((10**6).to_bytes(8, "little") + b'{"a":' * 200_000), "corrupted"),
         (lambda path: torch.save({"keys": torch.zeros(3)}, path), "not a kvpack cache"),
         (lambda path: save_file({"keys": torch.zeros(3)}, path), "not a kvpack cache"),
-        (lambda path: with_metadata(path, version="2"), "version 2 is newer"),
+        (lambda path: with_metadata(path, version="3"), "version 3 is newer"),
         (lambda path: with_metadata(path, contents="{}"), "checksum"),
     ],
 )
@@ -184,10 +185,11 @@ def test_lies_under_a_valid_checksum_are_refused_or_harmless(saved):
         except ValueError:
             refused += 1
             continue
-        for layer in loaded.layers:
-            for tokens in (1, 130):
+        for tokens in (1, 130):
+            for layer in loaded.layers:
                 rows = torch.ones(2, 1, tokens, 16, dtype=layer.store.config.dtype)
-                assert layer.store.step(rows, rows, rows).isfinite().all()
+                chunk = loaded.batch.take(layer.index, rows, rows)
+                assert loaded.batch.attend(chunk, rows, AttentionOptions()).isfinite().all()
     assert 300 < refused < 400
 
 

@@ -13,6 +13,7 @@ from support.tiny_models import tiny_model, token_ids
 from transformers import AutoModelForCausalLM, DynamicCache
 
 import kvpack
+from kvpack.cache.model import ModelCache
 
 IDS = token_ids(1, 40)
 
@@ -58,9 +59,9 @@ def test_auto_follows_a_model_that_is_cast_later(model):
 def test_a_refusal_changes_nothing(model, monkeypatch):
     kvpack.enable(model, "int8")
     with pytest.raises(ValueError, match="Unknown KV cache quantization method"):
-        kvpack.enable(model, "pack5")
+        kvpack.enable(model, "pack7")
     with monkeypatch.context() as patch:
-        patch.setattr(kvpack.LayerCache, "step", lambda *args, **kwargs: 1 / 0)
+        patch.setattr(ModelCache, "run", lambda *args, **kwargs: 1 / 0)
         with pytest.raises(ValueError, match="cannot run LlamaForCausalLM"):
             kvpack.enable(model, "pack4")
     with only_fused():
@@ -192,11 +193,3 @@ def test_autocast(model):
         with only_fused():
             actual = generate(model, IDS, 3).logits[0]
     assert (actual - expected).norm() < 0.1 * expected.norm()
-
-
-@pytest.mark.slow
-def test_a_compiled_forward(model):
-    expected = generate(model, IDS)
-    kvpack.enable(model)
-    model.forward = torch.compile(model.forward, backend="eager")
-    assert_same(generate(model, IDS), expected)

@@ -25,8 +25,10 @@ def new_cache(name, backend="triton", **options):
 
 
 def continued(cache, backend, device, tensors=None):
-    tensors = tensors or snapshot(cache)
-    return restore(tensors, cache.config.format, (1, 64, 64), torch.float16, device=device, backend=backend)
+    twin = new_cache(cache.config.format, backend, device=device)
+    model, store = twin._model, twin._model.stores.pop(0)
+    restore(model, twin.config, tensors or snapshot(cache._model, 0), store.backend, store.device)
+    return twin
 
 
 def check_step(cache, q, k, v, *options, **more):
@@ -68,7 +70,7 @@ def test_a_saved_cache_continues_on_another_backend(name, starts_on_triton, tmp_
     (first, first_device), (second, second_device) = places if starts_on_triton else reversed(places)
     cache = new_cache(name, first)
     cache.step(*chunk(1, 191, first_device))
-    write_cache_file(tmp_path / "cache", CacheFile({}, snapshot(cache)))
+    write_cache_file(tmp_path / "cache", CacheFile({}, snapshot(cache._model, 0)))
     loaded = continued(cache, second, second_device, read_cache_file(tmp_path / "cache").tensors)
     assert loaded.backend != cache.backend
     step = chunk(1, 1, "cpu")  # it seals a page

@@ -1,1 +1,1 @@
-"""The memory and the bookkeeping of one layer's cache. `layer.LayerCache` is the way in."""
+"""The runtime: one table of sequences for all layers, and one step for each forward pass. Start at `model.py`."""

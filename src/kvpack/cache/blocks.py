@@ -1,4 +1,4 @@
-"""A key pool and a value pool with reference-counted blocks. Copies of a cache share one `BlockPool`."""
+"""Reference-counted blocks. A block has a key page and a value page in every layer that shares the pool."""
 
 import threading
 from collections import deque
@@ -6,7 +6,9 @@ from collections import deque
 import numpy as np
 import torch
 from numpy.typing import NDArray
+from torch import Tensor
 
+from kvpack.cache.config import LayerConfig
 from kvpack.cache.memory import DeviceMemory, ReservedMemory
 
 Blocks = NDArray[np.int32]
@@ -16,43 +18,59 @@ IDLE_BLOCKS = 4
 
 
 class BlockPool:
-    """Hold `lock` around every use, kernels included: growing may move the pools."""
+    """Copies of a cache share one. Hold `lock` around every use, kernels included: growing may move the pages."""
 
-    def __init__(self, kv_heads: int, page_bytes: tuple[int, int], device: torch.device, preallocate: int = 0) -> None:
-        lazy = device.type == "cpu" and not preallocate
-        self.keys, self.values = (
-            ReservedMemory((kv_heads, size)) if lazy else DeviceMemory((kv_heads, size), device) for size in page_bytes
-        )
-        self.block_bytes = kv_heads * sum(page_bytes)
-        self.lock = threading.RLock()
+    def __init__(self, lock: threading.Lock, preallocates: bool) -> None:
+        self.lock, self._preallocates = lock, preallocates
         self.references = np.zeros(0, np.int32)
+        #: Rises whenever a layer's pages get another address.
+        self.moves = 0
+        self._memories: dict[int, list[DeviceMemory | ReservedMemory]] = {}  # by layer: keys and values
+        self._capacity = 0
         self._idle: list[int] = []
         self._discarded: list[int] = []
         self._abandoned: deque[Blocks] = deque()
-        self.keys.grow(preallocate)
-        self.values.grow(preallocate)
+
+    def pages(self, config: LayerConfig, device: torch.device) -> tuple[Tensor, Tensor]:
+        """A layer's keys and values. They are made, or moved to `device`, if need be."""
+        held = self._memories.get(config.layer)
+        if held is None or held[0].device != device:
+            lazy = device.type == "cpu" and not self._preallocates
+            made = [ReservedMemory(shape) if lazy else DeviceMemory(shape, device) for shape in config.block_shapes]
+            for side, memory in enumerate(made):
+                memory.grow(self._capacity)
+                if held is not None:
+                    memory.blocks[: self._capacity] = held[side].blocks[: self._capacity]
+            self.moves += held is not None
+            self._memories[config.layer] = held = made
+        return held[0].blocks, held[1].blocks
+
+    def reserve(self, count: int) -> None:
+        """Make room, so that nothing moves while this many more blocks are allocated."""
+        self._collect()
+        capacity = int(np.count_nonzero(self.references)) + count
+        if capacity > self._capacity:
+            memories = self._all_memories()
+            self.moves += any(capacity > len(memory.blocks) for memory in memories)
+            for memory in memories:
+                memory.grow(capacity)
+            self._capacity = capacity
 
     def allocate(self, count: int) -> list[int]:
         """All or nothing."""
-        self._collect()
+        self.reserve(count)
         known = len(self.references)
         if (fresh := count - len(self._idle) - len(self._discarded)) > 0:
-            self.keys.grow(known + fresh)
-            self.values.grow(known + fresh)
             self.references = np.concatenate([self.references, np.zeros(fresh, np.int32)])
             self._discarded[:0] = reversed(range(known, known + fresh))
         blocks = [(self._idle or self._discarded).pop() for _ in range(count)]
         self.references[blocks] = 1
         return blocks
 
-    def make_private(self, block: int) -> int:
-        """The block itself if nobody else holds it, or else a copy that takes over this reference."""
-        if self.references[block] == 1:
-            return block
+    def duplicate(self, block: int) -> int:
         (copy,) = self.allocate(1)
-        self.keys.blocks[copy] = self.keys.blocks[block]
-        self.values.blocks[copy] = self.values.blocks[block]
-        self.release(np.array([block], np.int32))
+        for memory in self._all_memories():
+            memory.blocks[copy] = memory.blocks[block]
         return copy
 
     def retain(self, blocks: Blocks) -> None:
@@ -67,15 +85,25 @@ class BlockPool:
             self._discard_idle()
 
     def abandon(self, blocks: Blocks) -> None:
-        """Release later. For finalizers, which can run in the middle of any other call."""
+        """Release now, or once the pool is not in use. For finalizers, which can run in the middle of any call."""
         self._abandoned.append(blocks)
+        if self.lock.acquire(blocking=False):
+            try:
+                self._collect()
+            finally:
+                self.lock.release()
 
-    def spare_blocks(self) -> int:
-        """Blocks that take up memory though nobody holds them."""
+    def nbytes(self, layer: int, held: int) -> int:
+        """Of `held` blocks in one layer, and of those that take up memory though nobody holds them."""
         self._collect()
-        if self.keys.returns_memory:
-            return len(self._idle)
-        return len(self.keys.blocks) - int(np.count_nonzero(self.references))
+        used = int(np.count_nonzero(self.references))
+        return sum(
+            memory.block_bytes * (held + (len(self._idle) if memory.returns_memory else len(memory.blocks) - used))
+            for memory in self._memories.get(layer, ())
+        )
+
+    def _all_memories(self) -> list[DeviceMemory | ReservedMemory]:
+        return [memory for pair in self._memories.values() for memory in pair]
 
     def _counts(self, blocks: Blocks) -> Blocks:
         return np.bincount(blocks[blocks >= 0], minlength=len(self.references)).astype(np.int32)
@@ -87,6 +115,6 @@ class BlockPool:
     def _discard_idle(self) -> None:
         free = np.array(sorted(self._idle + self._discarded))
         for run in np.split(free, np.flatnonzero(np.diff(free) > 1) + 1):
-            self.keys.discard(int(run[0]), int(run[-1]) + 1)
-            self.values.discard(int(run[0]), int(run[-1]) + 1)
+            for memory in self._all_memories():
+                memory.discard(int(run[0]), int(run[-1]) + 1)
         self._idle, self._discarded = [], free[::-1].tolist()

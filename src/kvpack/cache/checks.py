@@ -19,7 +19,7 @@ def layout_of(x: Tensor) -> object:
     return object()
 
 
-def checked_tensor(name: str, x: Tensor, width: int, config: LayerConfig, device: torch.device) -> Tensor:
+def _checked_tensor(name: str, x: Tensor, width: int, config: LayerConfig, device: torch.device) -> Tensor:
     """`x`, copied only if its last axis is not dense."""
     if not isinstance(x, Tensor):
         raise TypeError(f"{name} must be a torch tensor, not {type(x).__name__}.")
@@ -35,7 +35,16 @@ def checked_tensor(name: str, x: Tensor, width: int, config: LayerConfig, device
     return x if x.stride(3) == 1 and not x.is_neg() else x.resolve_neg().contiguous()
 
 
-def check_chunk(k: Tensor, v: Tensor, config: LayerConfig) -> None:
+def checked_device(device: torch.device) -> torch.device:
+    """With its index, as tensors name it."""
+    if device.type == "meta":
+        raise ValueError("A cache cannot be on the device meta, which holds no data. Use cpu or an accelerator.")
+    return torch.empty(0, device=device).device
+
+
+def checked_chunk(k: Tensor, v: Tensor, config: LayerConfig, device: torch.device) -> tuple[Tensor, Tensor]:
+    k = _checked_tensor("k", k, config.key_dim, config, device)
+    v = _checked_tensor("v", v, config.value_dim, config, device)
     batch, heads, tokens, _ = k.shape
     if heads != config.kv_heads:
         raise ValueError(f"k has {heads} heads, but this cache was made for kv_heads={config.kv_heads}.")
@@ -43,14 +52,40 @@ def check_chunk(k: Tensor, v: Tensor, config: LayerConfig) -> None:
         raise ValueError(
             f"v has the shape {list(v.shape)}, but k calls for {[batch, heads, tokens, config.value_dim]}."
         )
+    return k, v
 
 
-def check_queries(q: Tensor, k: Tensor | None, config: LayerConfig) -> None:
+def checked_queries(q: Tensor, k: Tensor | None, config: LayerConfig, device: torch.device) -> Tensor:
+    q = _checked_tensor("q", q, config.query_dim, config, device)
     batch, heads, tokens, _ = q.shape
     if heads % config.kv_heads:
         raise ValueError(f"q has {heads} heads, which is not a multiple of kv_heads={config.kv_heads}.")
     if k is not None and (batch != k.shape[0] or tokens != k.shape[2]):
         raise ValueError(f"q has the shape {list(q.shape)}, but must have the batch and tokens of k, {list(k.shape)}.")
+    return q
+
+
+def check_batch(batch: int, lengths: list[int]) -> None:
+    if batch != len(lengths):
+        raise ValueError(f"The batch has {batch} sequences, but this cache holds {len(lengths)}.")
+
+
+def check_mask(mask: Tensor, q: Tensor, config: LayerConfig) -> None:
+    batch, _, tokens, _ = q.shape
+    if config.latent:
+        raise ValueError("A latent cache takes no mask. Name the positions that each query sees with selected=.")
+    if mask.dtype != torch.bool or mask.shape != (batch, tokens, tokens):
+        raise ValueError(f"mask must be bool {[batch, tokens, tokens]}, not {mask.dtype} {list(mask.shape)}.")
+
+
+def check_selected(selected: Tensor, q: Tensor, config: LayerConfig) -> None:
+    batch, _, tokens, _ = q.shape
+    if not config.latent:
+        raise ValueError("Only a cache that was made with latent=True takes selected=.")
+    fits = selected.ndim == 3 and selected.shape[:2] == (batch, tokens) and selected.device == q.device
+    if not fits or selected.dtype != torch.int32:
+        given = f"{selected.dtype} {list(selected.shape)} on {selected.device}"
+        raise ValueError(f"selected must be int32 [{batch}, {tokens}, count] on {q.device}, not {given}.")
 
 
 def check_options(options: AttentionOptions, q: Tensor) -> None:
@@ -76,6 +111,18 @@ def checked_counts(name: str, counts: int | Sequence[int], limits: list[int]) ->
     if len(numbers) != len(limits) or not all(0 <= n <= limit for n, limit in zip(numbers, limits, strict=True)):
         raise ValueError(f"{name} must be between 0 and {limits} for these sequences, not {numbers}.")
     return numbers
+
+
+def checked_rows(rows: Any, batch: int) -> list[int | None]:
+    """Row numbers, from those or from a boolean mask over the batch."""
+    given = [row.item() if hasattr(row, "item") else row for row in rows]
+    if given and all(isinstance(row, bool) for row in given):
+        if len(given) != batch:
+            raise ValueError(f"A mask of rows needs one entry for each of the batch of {batch}, not {len(given)}.")
+        given = [row for row, kept in enumerate(given) if kept]
+    if not given or not all(row is None or (row == int(row) and 0 <= row < batch) for row in given):
+        raise ValueError(f"The rows to select must be one or more of 0 to {batch - 1}, not {given}.")
+    return [None if row is None else int(row) for row in given]
 
 
 class RefuseGradients(torch.autograd.Function):

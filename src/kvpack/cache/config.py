@@ -1,11 +1,15 @@
 """Everything about a layer's cache that is fixed before its first token."""
 
 from dataclasses import dataclass
+from functools import cached_property
 
 import torch
 from torch import Tensor
 
+from kvpack.backends.call import FrozenStatistics
+from kvpack.codecs.statistics import freeze, moment_size
 from kvpack.methods import LayerFormat
+from kvpack.pages import EXACT_ROWS
 
 
 @dataclass(frozen=True)
@@ -19,6 +23,19 @@ class LayerCalibration:
     #: The balance and the moment, both needed, serve every sequence as they are, and are held once.
     frozen: bool = False
 
+    def frozen_on(self, device: torch.device) -> FrozenStatistics:
+        """Factored once for each device, however many caches use them."""
+        if self.balance is None or self.query_moment is None:
+            raise ValueError("Frozen statistics need both a balance and a query moment.")
+        if device not in self._factored:
+            parts = freeze(self.balance.detach().cpu().float(), self.query_moment.detach().cpu().float())
+            self._factored[device] = FrozenStatistics(*(part.to(device).contiguous() for part in parts))
+        return self._factored[device]
+
+    @cached_property
+    def _factored(self) -> dict[torch.device, FrozenStatistics]:
+        return {}
+
 
 @dataclass(frozen=True)
 class LayerConfig:
@@ -30,6 +47,8 @@ class LayerConfig:
     layer: int
     max_tokens: int | None
     calibration: LayerCalibration
+    #: MLA's absorbed form, as in `PagedKV.latent`.
+    latent: bool = False
 
     def __post_init__(self) -> None:
         sizes = {"kv_heads": self.kv_heads, "head_dim": self.key_dim, "value_dim": self.value_dim}
@@ -38,7 +57,43 @@ class LayerConfig:
         for name, size in sizes.items():
             if isinstance(size, bool) or not isinstance(size, int) or size < 1:
                 raise ValueError(f"{name} must be a whole number of at least 1, not {size!r}.")
+        if self.latent and self.kv_heads != 1:
+            raise ValueError(f"A latent cache has one KV head, not {self.kv_heads}.")
         self._check_calibration()
+
+    @property
+    def query_dim(self) -> int:
+        return self.key_dim + self.value_dim if self.latent else self.key_dim
+
+    @property
+    def output_dim(self) -> int:
+        return self.key_dim if self.latent else self.value_dim
+
+    @property
+    def frozen(self) -> bool:
+        return self.calibration.frozen and self.format.keys.statistics and not self.latent
+
+    @property
+    def block_shapes(self) -> tuple[tuple[int, int], tuple[int, int]]:
+        """The last two axes of the key pool and of the value pool."""
+        return (
+            self.format.keys.block_shape(self.kv_heads, self.key_dim, "keys"),
+            self.format.values.block_shape(self.kv_heads, self.value_dim, "values"),
+        )
+
+    @property
+    def slot_layout(self) -> dict[str, tuple[torch.dtype, tuple[int, ...]]]:
+        """What each KV head of a sequence keeps outside the pools."""
+        layout: dict[str, tuple[torch.dtype, tuple[int, ...]]] = {}
+        if self.format.keys.exact_rows:
+            layout["keys"] = self.dtype, (EXACT_ROWS, self.key_dim)
+        if self.format.values.exact_rows:
+            layout["values"] = self.dtype, (EXACT_ROWS, self.value_dim)
+        if self.format.keys.statistics and not self.frozen:
+            layout["balance"] = torch.float32, (self.key_dim,)
+            if not self.latent:
+                layout["moment"] = torch.float32, (moment_size(self.key_dim),)
+        return layout
 
     def static_scales(self) -> tuple[Tensor, Tensor]:
         """float32 [kv_heads], for the keys and for the values."""

@@ -17,11 +17,11 @@ from safetensors import SafetensorError, safe_open
 from safetensors.torch import save_file
 from torch import Tensor
 
+from kvpack.file_kinds import CACHE_FORMAT, SAVED_CACHE
 from kvpack.files import FilePath, atomic_path
 from kvpack.text import one_line, quoted
 
-FORMAT = "kvpack-cache"
-VERSION = 1
+VERSION = 2
 MAX_HEADER_BYTES = 16 * 2**20
 _LENGTH_BYTES = 8
 
@@ -29,17 +29,15 @@ _LENGTH_BYTES = 8
 class CacheFile(NamedTuple):
     contents: dict[str, Any]
     tensors: dict[str, Tensor]
+    version: int = VERSION
 
 
 def write_cache_file(path: FilePath, file: CacheFile) -> None:
     contents = json.dumps(file.contents, separators=(",", ":"))
     checksum = _checksum(contents, file.tensors)
-    metadata = {"format": FORMAT, "version": str(VERSION), "contents": contents, "checksum": checksum}
-    with atomic_path(path) as temporary:
-        try:
-            save_file(file.tensors, temporary, metadata)
-        except SafetensorError as error:
-            raise OSError(f"Cannot write '{one_line(path)}': {error}") from error
+    metadata = {"format": CACHE_FORMAT, "version": str(file.version), "contents": contents, "checksum": checksum}
+    with atomic_path(path, SAVED_CACHE) as temporary:
+        save_file(file.tensors, temporary, metadata)
 
 
 def read_cache_file(path: FilePath) -> CacheFile:
@@ -50,7 +48,7 @@ def read_cache_file(path: FilePath) -> CacheFile:
             metadata, tensors = file.metadata(), {name: file.get_tensor(name) for name in file.keys()}  # noqa: SIM118
         if metadata.get("checksum") != _checksum(metadata.get("contents", ""), tensors):
             raise ValueError("it is corrupted: its checksum does not match")
-        return CacheFile(_parse(metadata.get("contents", "").encode()), tensors)
+        return CacheFile(_parse(metadata.get("contents", "").encode()), tensors, int(metadata["version"]))
     except OSError as error:
         raise refusal(path, error.strerror or str(error)) from error
     except (SafetensorError, RuntimeError, TypeError, OverflowError) as error:
@@ -82,13 +80,11 @@ def _check_header(path: FilePath) -> None:
         header = _parse(file.read(length))
 
     metadata = header.pop("__metadata__", None)
-    if not isinstance(metadata, dict) or metadata.get("format") != FORMAT:
+    if not isinstance(metadata, dict) or metadata.get("format") != CACHE_FORMAT:
         raise ValueError("it is a safetensors file, but not a kvpack cache")
-    if (version := metadata.get("version")) != str(VERSION):
+    if (version := metadata.get("version")) not in [str(known) for known in range(1, VERSION + 1)]:
         if isinstance(version, str) and version.isascii() and version.isdigit() and int(version[:9]) > VERSION:
-            raise ValueError(
-                f"its format version {version[:20]} is newer than this kvpack, which reads {VERSION}. Upgrade kvpack"
-            )
+            raise ValueError(f"its format version {version[:20]} is newer than this kvpack's {VERSION}. Upgrade kvpack")
         raise ValueError(f"it is corrupted: its format version is {quoted(version)}")
     try:
         end = data_start + max((entry["data_offsets"][1] for entry in header.values()), default=0)

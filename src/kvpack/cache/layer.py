@@ -1,4 +1,4 @@
-"""The KV cache of one attention layer, in plain torch terms."""
+"""One layer of a cache, in plain torch terms. All tensors are [batch, heads, tokens, head_dim]."""
 
 from __future__ import annotations
 
@@ -10,35 +10,84 @@ import torch
 from torch import Tensor
 from torch.compiler import is_dynamo_compiling
 
-from kvpack.backends.call import AttentionOptions, Kernels, Span
-from kvpack.backends.prompt import attend_prompt, is_plain_prompt
+from kvpack.backends.call import AttentionOptions
 from kvpack.backends.selection import MODEL_DTYPES
-from kvpack.cache import operators
-from kvpack.cache.checks import (
-    MAX_TOKENS,
-    RefuseGradients,
-    check_chunk,
-    check_options,
-    check_queries,
-    checked_counts,
-    checked_tensor,
-    layout_of,
-)
+from kvpack.cache import checks, operators
+from kvpack.cache.checks import RefuseGradients, layout_of
 from kvpack.cache.config import LayerCalibration, LayerConfig
-from kvpack.cache.memory import release_heap_holes
-from kvpack.cache.placement import place
-from kvpack.cache.storage import Storage
+from kvpack.cache.model import ModelCache
+from kvpack.cache.store import backend_on
+from kvpack.cache.table import Paging
 from kvpack.methods import KVCacheQuantMethodBase, LayerFormat
 
 PLAIN_ATTENTION = AttentionOptions()
-LARGE_CHUNK_BYTES = 2**22
 
 
-class LayerCache:
-    """Paged keys and values with fused attention. All tensors are [batch, heads, tokens, head_dim].
+class LayerView:
+    """Reads one layer of a `ModelCache`."""
 
-    `kv_cache_dtype` is a format's name, or `KEYS/VALUES`. The first chunk fixes the batch size and, unless `device` is
-    given, the device. `max_tokens` allocates that many tokens per sequence at once, and refuses more.
+    def __init__(self, model: ModelCache, layer: int) -> None:
+        self._model, self._layer = model, layer
+        self.config, self.device = model.stores[layer].config, model.stores[layer].device
+
+    @property
+    def backend(self) -> str:
+        return self._model.stores[self._layer].backend.name
+
+    @property
+    def lengths(self) -> list[int]:
+        """Each sequence's tokens so far, without padding."""
+        return [s.length for s in self._model.held_by(self._layer)]
+
+    @property
+    def starts(self) -> list[int]:
+        """How many of each sequence's first tokens have been freed."""
+        return list(self._model.table_of[self._layer].starts)
+
+    @property
+    def nbytes(self) -> int:
+        """Codes, scales, exact rows, statistics and unused room. Shared pages count once."""
+        return self._model.nbytes(self._layer)
+
+    def attend(
+        self, q: Tensor, options: AttentionOptions = PLAIN_ATTENTION, *, selected: Tensor | None = None
+    ) -> Tensor:
+        """Causal attention of queries that are the last stored tokens. Changes nothing."""
+        lengths = self._filled_lengths()
+        q = checks.checked_queries(q, None, self.config, self.device)
+        if options is not PLAIN_ATTENTION:
+            checks.check_options(options, q)
+        if selected is not None:
+            checks.check_selected(selected, q, self.config)
+        if q.requires_grad and torch.is_grad_enabled():
+            return RefuseGradients.apply(self.attend(q.detach(), options, selected=selected), q)
+        batch, _, tokens, _ = q.shape
+        checks.check_batch(batch, lengths)
+        if not 0 < tokens <= max(lengths):
+            raise ValueError(f"q has {tokens} tokens, but must have from 1 to the {max(lengths)} that the cache holds.")
+        return self._model.attend(self._layer, q, options, selected)
+
+    def dequantize(self, dtype: torch.dtype | None = None) -> tuple[Tensor, Tensor]:
+        """The keys and values that `attend` sees, in the cache's dtype unless another is given.
+
+        Sequences end together: shorter ones get zeros on the left.
+        """
+        self._filled_lengths()
+        dtype = dtype or self.config.dtype
+        return self._model.read(self._layer, "keys", dtype), self._model.read(self._layer, "values", dtype)
+
+    def _filled_lengths(self) -> list[int]:
+        if not any(lengths := self.lengths):
+            raise ValueError("The cache is empty. Store tokens with append() or step() first.")
+        return lengths
+
+
+class LayerCache(LayerView):
+    """Paged keys and values with fused attention: a model cache of one layer.
+
+    `kv_cache_dtype` is a format's name, or `KEYS/VALUES`. The first chunk sets the batch size and, unless `device` is
+    given, the device. `max_tokens` allocates that many tokens per sequence at once, and refuses more. With `latent`,
+    `head_dim` is the width of MLA's latent and `value_dim` that of its rotary part.
     """
 
     def __init__(
@@ -54,6 +103,7 @@ class LayerCache:
         value_dim: int | None = None,
         layer: int = 0,
         calibration: LayerCalibration | None = None,
+        latent: bool = False,
     ) -> None:
         if not isinstance(dtype, torch.dtype) or str(dtype).removeprefix("torch.") not in MODEL_DTYPES:
             raise ValueError(f"dtype must be torch.float32, torch.float16 or torch.bfloat16, not {dtype!r}.")
@@ -66,36 +116,16 @@ class LayerCache:
             layer=layer,
             max_tokens=max_tokens,
             calibration=calibration or LayerCalibration(),
+            latent=latent,
         )
         self._requested_backend, self._follows_input = backend, device is None
-        self._storage: Storage | None = None
-        self._window = 0  # tokens that `keep_last` was last asked for
-        self._torn = False
-        self._step_layouts: object = None  # of the last step's tensors, which passed the checks
         self._handle = operators.handle_of(self)
-        self._place(torch.device(device or "cpu"))
-
-    @property
-    def backend(self) -> str:
-        return self._backend.name
-
-    @property
-    def lengths(self) -> list[int]:
-        """Each sequence's tokens so far, without padding."""
-        return [s.length for s in self._storage.table.sequences] if self._storage else []
-
-    @property
-    def starts(self) -> list[int]:
-        """How many of each sequence's first tokens `keep_last` has freed."""
-        return [s.start for s in self._storage.table.sequences] if self._storage else []
+        self._open(torch.device(device or "cpu"))
 
     @property
     def nbytes(self) -> int:
         """All memory held: codes, scales, exact rows, statistics and unused room. Shared pages count once."""
-        if self._storage is None:
-            return 0
-        with self._storage.pool.lock:
-            return self._storage.nbytes
+        return self._model.nbytes()
 
     def step(
         self,
@@ -106,45 +136,36 @@ class LayerCache:
         *,
         padding: Sequence[int] | None = None,
         mask: Tensor | None = None,
+        selected: Tensor | None = None,
     ) -> Tensor:
         """Attend to the stored past and to this exact chunk, then store the chunk.
 
         `padding` counts each row's leading tokens that belong to no sequence: they are not stored, and get zeros.
-        `mask`, bool [batch, tokens, tokens], replaces causality within the chunk.
+        `mask`, bool [batch, tokens, tokens], replaces causality within the chunk. `selected`, for a latent cache, is
+        int32 [batch, tokens, count]: the only positions that each query sees.
         """
         if is_dynamo_compiling():
-            return operators.step(self._handle, q, k, v, padding, mask, *options)
+            return operators.step(self._handle, q, k, v, self.config.output_dim, padding, mask, selected, *options)
         if (layout_of(q), layout_of(k), layout_of(v)) != self._step_layouts:
             k, v = self._checked_chunk(k, v)
-            q = self._checked_queries(q, k)
+            q = checks.checked_queries(q, k, self.config, self.device)
             self._step_layouts = layout_of(q), layout_of(k), layout_of(v)
         if options is not PLAIN_ATTENTION:
-            check_options(options, q)
+            checks.check_options(options, q)
         if torch.is_grad_enabled() and (q.requires_grad or k.requires_grad or v.requires_grad):
             with torch.no_grad():
-                out = self.step(q, k, v, options, padding=padding, mask=mask)
+                out = self.step(q, k, v, options, padding=padding, mask=mask, selected=selected)
             return RefuseGradients.apply(out, q, k, v)
+        if mask is not None:
+            checks.check_mask(mask, q, self.config)
+        if selected is not None:
+            checks.check_selected(selected, q, self.config)
         batch, heads, tokens, _ = q.shape
-        if mask is not None and (mask.dtype != torch.bool or mask.shape != (batch, tokens, tokens)):
-            raise ValueError(f"mask must be bool {[batch, tokens, tokens]}, not {mask.dtype} {list(mask.shape)}.")
-
-        storage = self._storage_for(batch)
+        self._begin(batch, tokens, padding)
         if not tokens:
-            return self._new_output(q, batch, heads, tokens, padded=False)
-        with storage.pool.lock:
-            spans, kernels = self._begin_write(storage, tokens, padding)
-            if mask is not None or is_plain_prompt(q, v, spans, options):
-                out = attend_prompt(kernels, spans, q, k, v, options, mask)
-                self._torn = True
-                kernels.store(k, v, q)
-                if q.is_cpu and q.nbytes >= LARGE_CHUNK_BYTES and not spans[0].length:
-                    release_heap_holes()
-            else:
-                out = self._new_output(q, batch, heads, tokens, padded=padding is not None)
-                self._torn = True
-                kernels.step(q, k, v, out, options)
-            storage.table.commit(spans)
-            self._torn = False
+            return q.new_empty(batch, heads, 0, self.config.output_dim)
+        out = self._model.run(self._layer, q, k, v, options, mask, selected)
+        self._model.commit()
         return out
 
     @torch.no_grad()
@@ -155,147 +176,76 @@ class LayerCache:
         if is_dynamo_compiling():
             return operators.append(self._handle, k, v, queries, padding)
         k, v = self._checked_chunk(k, v)
-        q = None if queries is None else self._checked_queries(queries, k)
-        storage = self._storage_for(k.shape[0])
-        if not k.shape[2]:
-            return
-        with storage.pool.lock:
-            spans, kernels = self._begin_write(storage, k.shape[2], padding)
-            self._torn = True
-            kernels.store(k, v, q)
-            storage.table.commit(spans)
-            self._torn = False
+        q = None if queries is None else checks.checked_queries(queries, k, self.config, self.device)
+        self._begin(k.shape[0], k.shape[2], padding)
+        if k.shape[2]:
+            self._model.append(self._layer, k, v, q)
+            self._model.commit()
 
-    def attend(self, q: Tensor, options: AttentionOptions = PLAIN_ATTENTION) -> Tensor:
+    def attend(
+        self, q: Tensor, options: AttentionOptions = PLAIN_ATTENTION, *, selected: Tensor | None = None
+    ) -> Tensor:
         """Causal attention of queries that are the last stored tokens. Changes nothing."""
         if is_dynamo_compiling():
-            return operators.attend(self._handle, q, self.config.value_dim, *options)
-        storage = self._filled_storage()
-        q = self._checked_queries(q, None)
-        if options is not PLAIN_ATTENTION:
-            check_options(options, q)
-        if q.requires_grad and torch.is_grad_enabled():
-            return RefuseGradients.apply(self.attend(q.detach(), options), q)
-        lengths, (batch, heads, tokens, _) = self.lengths, q.shape
-        self._storage_for(batch)
-        if not 0 < tokens <= max(lengths):
-            raise ValueError(f"q has {tokens} tokens, but must have from 1 to the {max(lengths)} that the cache holds.")
-        out = self._new_output(q, batch, heads, tokens, padded=tokens > min(lengths))
-        with storage.pool.lock:
-            storage.kernels_for(storage.table.read_spans(tokens)).attend(q, out, None, options, False)
-        return out
-
-    def dequantize(self, dtype: torch.dtype | None = None) -> tuple[Tensor, Tensor]:
-        """The keys and values that `attend` sees, in the cache's dtype unless another is given.
-
-        Sequences end together: shorter ones get zeros on the left.
-        """
-        storage = self._filled_storage()
-        with storage.pool.lock:
-            return storage.read("keys", dtype or self.config.dtype), storage.read("values", dtype or self.config.dtype)
+            return operators.attend(self._handle, q, self.config.output_dim, selected, *options)
+        if self._model.written:
+            self._model.check_whole()
+        return super().attend(q, options, selected=selected)
 
     def drop_last(self, tokens: int | Sequence[int]) -> None:
         """Remove the newest tokens of every sequence, or a number for each. What is kept is not rounded again."""
-        counts = checked_counts("The tokens to drop", tokens, self.lengths)
-        if not any(counts):
-            return
-        storage = self._filled_storage()
-        for s, count in zip(storage.table.sequences, counts, strict=True):
-            if s.start and 0 < s.length - count < s.start + self._window:
+        lengths, (table,) = self.lengths, self._model.tables
+        counts = checks.checked_counts("The tokens to drop", tokens, lengths)
+        for row, count in enumerate(counts):
+            if not self._model.droppable(row, count):
                 raise ValueError(
                     f"Cannot drop {count} tokens: the window would need older ones, which were freed. "
-                    f"At most {s.length - s.start - self._window} can go."
+                    f"At most {lengths[row] - table.starts[row] - table.kept} can go."
                 )
-        with storage.pool.lock:
-            self._torn = True
-            for row, (s, count) in enumerate(zip(storage.table.sequences, counts, strict=True)):
-                storage.table.cut(row, s.length - count)
-                if not s.length:
-                    storage.slots.reset_statistics(s.slot)
-            self._torn = False
+        self._model.drop_last(counts)
 
     def keep_last(self, tokens: int) -> None:
         """Free the pages that hold none of each sequence's last `tokens` tokens, for windowed attention."""
         if tokens < 0:
             raise ValueError(f"The tokens to keep must be 0 or more, not {tokens}.")
-        if self._storage is not None:
-            self._window = tokens
-            with self._storage.pool.lock:
-                for row, s in enumerate(self._storage.table.sequences):
-                    self._storage.table.forget(row, s.length - tokens)
+        with self._model.lock:
+            self._model.tables[0].keep_last(self._model.sequences, tokens)
 
-    def select(self, rows: Sequence[int]) -> None:
-        """Make the batch these rows of the present one, in any order and with repeats, which share their pages."""
-        storage, batch = self._usable_storage(), len(self.lengths)
-        if storage is None:
-            return
-        if not len(rows) or not all(0 <= row < batch for row in rows):
-            raise ValueError(f"The rows to select must be one or more of 0 to {batch - 1}, not {list(rows)}.")
-        with storage.pool.lock:
-            self._torn = True
-            storage.select([int(row) for row in rows])
-            self._torn = False
+    def select(self, rows: Sequence[int | None] | Tensor) -> None:
+        """Make the batch these rows of the present one, or those that a boolean mask keeps.
+
+        Rows may come in any order and with repeats, which share their pages. A row of None is a new sequence.
+        """
+        if batch := len(self.lengths):
+            self._model.select(checks.checked_rows(rows, batch))
 
     def __deepcopy__(self, memo: dict[int, Any]) -> LayerCache:
         """The copy shares the pages, until either side writes to one."""
         twin = copy.copy(self)
-        twin._handle = operators.handle_of(twin)
-        if storage := self._usable_storage():
-            with storage.pool.lock:
-                twin._storage = storage.copy()
+        twin._handle, twin._model = operators.handle_of(twin), self._model.copy()
         return twin
 
-    def _place(self, device: torch.device) -> None:
-        self.device, self._backend = place(self.config, device, self._requested_backend)
-        self._step_layouts = None
+    def _open(self, device: torch.device) -> None:
+        config, device = self.config, checks.checked_device(device)
+        model = ModelCache({config.layer: Paging.of(config.format)}, config.max_tokens)
+        model.open(config, backend_on(config, device, self._requested_backend), device)
+        super().__init__(model, config.layer)
+        self._step_layouts: object = None  # of the last step's tensors, which passed the checks
 
     def _checked_chunk(self, k: Tensor, v: Tensor) -> tuple[Tensor, Tensor]:
-        if self._storage is None and self._follows_input and isinstance(k, Tensor) and k.device != self.device:
-            self._place(k.device)
-        k = checked_tensor("k", k, self.config.key_dim, self.config, self.device)
-        v = checked_tensor("v", v, self.config.value_dim, self.config, self.device)
-        check_chunk(k, v, self.config)
-        return k, v
+        if not self._model.sequences and self._follows_input and isinstance(k, Tensor) and k.device != self.device:
+            self._open(k.device)
+        return checks.checked_chunk(k, v, self.config, self.device)
 
-    def _checked_queries(self, q: Tensor, k: Tensor | None) -> Tensor:
-        q = checked_tensor("q", q, self.config.key_dim, self.config, self.device)
-        check_queries(q, k, self.config)
-        return q
-
-    def _usable_storage(self) -> Storage | None:
-        if self._torn:
-            raise RuntimeError(
-                "This cache was interrupted in the middle of a write, so it is incomplete. Make a new one."
-            )
-        return self._storage
-
-    def _filled_storage(self) -> Storage:
-        storage = self._usable_storage()
-        if storage is None or not any(self.lengths):
-            raise ValueError("The cache is empty. Store tokens with append() or step() first.")
-        return storage
-
-    def _storage_for(self, batch: int) -> Storage:
-        storage = self._usable_storage()
-        if storage is not None and batch == len(storage.table.sequences):
-            return storage
-        if any(self.lengths):
-            raise ValueError(f"The batch has {batch} sequences, but this cache holds {len(self.lengths)}.")
-        self._storage = Storage(self.config, self._backend, batch, self.device)
-        return self._storage
-
-    def _begin_write(self, storage: Storage, tokens: int, padding: Sequence[int] | None) -> tuple[list[Span], Kernels]:
-        sequences, limit = storage.table.sequences, self.config.max_tokens or MAX_TOKENS
-        pads = None if padding is None else checked_counts("padding", padding, [tokens] * len(sequences))
-        for row, s in enumerate(sequences):
-            if (length := s.length + tokens - (pads[row] if pads else 0)) > limit:
-                raise ValueError(f"This chunk would make a sequence {length} tokens long, but max_tokens is {limit}.")
-        spans = storage.table.write_spans(tokens, pads)
-        return spans, storage.kernels_for(spans)
-
-    def _new_output(self, q: Tensor, batch: int, heads: int, tokens: int, padded: bool) -> Tensor:
-        out = q.new_empty(batch, heads, tokens, self.config.value_dim)
-        return out.zero_() if padded else out
+    def _begin(self, batch: int, tokens: int, padding: Sequence[int] | None) -> None:
+        counts = [tokens] * batch
+        if padding is not None:
+            counts = [tokens - pad for pad in checks.checked_counts("padding", padding, counts)]
+        if batch != len(self._model.sequences):
+            if any(self.lengths):
+                checks.check_batch(batch, self.lengths)
+            self._model.select([None] * batch)
+        self._model.begin(counts, tokens)
 
 
 def _layer_format(given: str | KVCacheQuantMethodBase | LayerFormat, dtype: torch.dtype) -> LayerFormat:

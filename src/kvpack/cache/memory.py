@@ -5,6 +5,7 @@ import ctypes
 import itertools
 import math
 import mmap
+import resource
 import sys
 
 import torch
@@ -28,6 +29,7 @@ class DeviceMemory:
     returns_memory = False
 
     def __init__(self, block_shape: tuple[int, int], device: torch.device) -> None:
+        self.device, self.block_bytes = device, math.prod(block_shape)
         self.blocks: Tensor = torch.zeros(0, *block_shape, dtype=torch.uint8, device=device)
 
     def grow(self, count: int) -> None:
@@ -45,16 +47,17 @@ class ReservedMemory:
     """Address space that the system commits as it is written, so growing neither copies nor holds unused room."""
 
     returns_memory = True
+    device = torch.device("cpu")
 
     def __init__(self, block_shape: tuple[int, int]) -> None:
         self._block_shape = block_shape
-        self._block_bytes = math.prod(block_shape)
+        self.block_bytes = math.prod(block_shape)
         self._used_bytes = self._huge_bytes = 0
-        self._map = _reserve(self._block_bytes)
+        self._map = _reserve(self.block_bytes)
         self.blocks = self._view()
 
     def grow(self, count: int) -> None:
-        needed = count * self._block_bytes
+        needed = count * self.block_bytes
         if needed > len(self._map):
             self._enlarge(needed)
         self._used_bytes = max(self._used_bytes, needed)
@@ -66,8 +69,8 @@ class ReservedMemory:
 
     def discard(self, first: int, last: int) -> None:
         """Give the memory of the blocks in [first, last) back to the system."""
-        begin = -(-first * self._block_bytes // mmap.PAGESIZE) * mmap.PAGESIZE
-        end = last * self._block_bytes // mmap.PAGESIZE * mmap.PAGESIZE
+        begin = -(-first * self.block_bytes // mmap.PAGESIZE) * mmap.PAGESIZE
+        end = last * self.block_bytes // mmap.PAGESIZE * mmap.PAGESIZE
         _advise(self._map, "MADV_DONTNEED", begin, end)
 
     def _enlarge(self, needed: int) -> None:
@@ -90,9 +93,9 @@ class ReservedMemory:
             _advise(smaller, "MADV_DONTNEED", begin, end)
 
     def _view(self) -> Tensor:
-        count = len(self._map) // self._block_bytes
+        count = len(self._map) // self.block_bytes
         with torch.inference_mode(False):
-            flat = torch.frombuffer(self._map, dtype=torch.uint8, count=count * self._block_bytes)
+            flat = torch.frombuffer(self._map, dtype=torch.uint8, count=count * self.block_bytes)
             return flat.view(count, *self._block_shape)
 
 
@@ -107,12 +110,18 @@ def release_heap_holes() -> None:
 
 
 def _reservation_for(needed: int) -> int:
+    if resource.getrlimit(resource.RLIMIT_AS)[0] != resource.RLIM_INFINITY:  # the activations need that room
+        return _tight(needed)
     return -(-max(RESERVED_BYTES, GROWTH * needed) // HUGE_PAGE) * HUGE_PAGE
 
 
+def _tight(needed: int) -> int:
+    return needed + needed // 4
+
+
 def _reserve(needed: int) -> mmap.mmap:
-    # The smaller size is for systems that limit address space or refuse to overcommit.
-    for size in (_reservation_for(needed), needed + needed // 4):
+    # The smaller size is for systems that refuse to overcommit.
+    for size in (_reservation_for(needed), _tight(needed)):
         with contextlib.suppress(OSError):
             reserved = mmap.mmap(-1, size, flags=mmap.MAP_PRIVATE | mmap.MAP_ANONYMOUS | _NO_SWAP_RESERVE)
             _advise(reserved, "MADV_NOHUGEPAGE", 0, size)

@@ -1,112 +1,116 @@
-"""A layer cache's whole state as plain tensors, and back.
+"""One layer of a cache as plain tensors, and back.
 
 sequences       int32 [batch, 3]       start, length and sealed, as in a `Span`
 table           int32 [batch, pages]   an index into the pages below, or -1; shared pages stay shared
-pages.SIDE      uint8 [blocks, kv_heads, page_bytes]
+pages.SIDE      uint8 [blocks, ...]    as in the pool
 scale.SIDE      float32 [kv_heads]
-slots.NAME      [batch, kv_heads, ...] the exact rows and statistics of `Slots`
-window          int32 []               what `keep_last` was last asked for
+slots.NAME      [batch, kv_heads, ...] the exact rows and running statistics of `LayerConfig.slot_layout`
+frozen.NAME     float32                the balance and the query moment, if the statistics are frozen
+window          int32 []               how many tokens freeing was last asked to leave
 """
 
 from collections.abc import Mapping
+from dataclasses import replace
 
 import numpy as np
 import torch
 from torch import Tensor
 
+from kvpack.backends.selection import Backend
+from kvpack.cache.blocks import Blocks
 from kvpack.cache.checks import MAX_TOKENS
 from kvpack.cache.config import LayerCalibration, LayerConfig
-from kvpack.cache.layer import LayerCache
-from kvpack.cache.slots import Slots
-from kvpack.cache.table import NO_BLOCK, SequenceState
-from kvpack.methods import LayerFormat
+from kvpack.cache.model import ModelCache
+from kvpack.cache.table import NO_BLOCK, PageTable, Paging
 from kvpack.pages import PAGE_TOKENS, pages_for, sealed_tokens
 
+SIDES = ("keys", "values")
 
-def snapshot(layer: LayerCache) -> dict[str, Tensor]:
-    """Copies, on the CPU. The layer must have seen a chunk."""
-    storage = layer._usable_storage()
-    if storage is None:
-        raise ValueError("The cache is empty. Store tokens with append() or step() first.")
-    with storage.pool.lock:
-        sequences = storage.table.sequences
-        table = np.full((len(sequences), pages_for(max(layer.lengths))), NO_BLOCK, np.int32)
+
+def snapshot(model: ModelCache, layer: int) -> dict[str, Tensor]:
+    """Copies, on the CPU."""
+    model.check_whole()
+    store, table, sequences = model.stores[layer], model.table_of[layer], model.sequences
+    with model.lock:
+        numbers = np.full((len(sequences), pages_for(max(s.length for s in sequences))), NO_BLOCK, np.int32)
         for row, s in enumerate(sequences):
-            pages = _stored_pages(s, layer.config.format)  # a failed write may have left empty blocks after them
-            table[row, pages] = storage.table.blocks[row, pages]
-        blocks, table[table != NO_BLOCK] = np.unique(table[table != NO_BLOCK], return_inverse=True)
-        held = torch.from_numpy(blocks).to(layer.device)
-        key_scale, value_scale = layer.config.static_scales()
+            pages = table.stored_pages(row, s)  # a failed write may have left empty blocks after them
+            numbers[row, pages] = table.blocks[row, pages]
+        blocks, numbers[numbers != NO_BLOCK] = np.unique(numbers[numbers != NO_BLOCK], return_inverse=True)
+        rows = [
+            (start, s.length, s.sealed * table.paging.seals) for s, start in zip(sequences, table.starts, strict=True)
+        ]
         tensors = {
-            "sequences": torch.tensor([(s.start, s.length, s.sealed) for s in sequences], dtype=torch.int32),
-            "table": torch.from_numpy(table),
-            "pages.keys": storage.pool.keys.blocks.index_select(0, held),
-            "pages.values": storage.pool.values.blocks.index_select(0, held),
-            "scale.keys": key_scale.clone(),
-            "scale.values": value_scale.clone(),
-            "window": torch.tensor(min(layer._window, MAX_TOKENS), dtype=torch.int32),
+            "sequences": torch.tensor(rows, dtype=torch.int32),
+            "table": torch.from_numpy(numbers),
+            "window": torch.tensor(min(table.kept, MAX_TOKENS), dtype=torch.int32),
         }
-        for name, tensor in storage.slots.tensors.items():
+        pools, held = table.pool.pages(store.config, store.device), torch.from_numpy(blocks).to(store.device)
+        for side, pool, scale in zip(SIDES, pools, store.config.static_scales(), strict=True):
+            tensors[f"pages.{side}"], tensors[f"scale.{side}"] = pool.index_select(0, held), scale.clone()
+        for name, tensor in store.slots.items():
             tensors[f"slots.{name}"] = tensor[[s.slot for s in sequences]]
+    for name in ("balance", "query_moment") if store.config.frozen else ():
+        tensors[f"frozen.{name}"] = getattr(store.config.calibration, name).detach().float().contiguous().clone()
     return {name: tensor.cpu() for name, tensor in tensors.items()}
 
 
 def restore(
-    tensors: Mapping[str, Tensor],
-    layer_format: LayerFormat,
-    shape: tuple[int, int, int],
-    dtype: torch.dtype,
-    *,
-    layer: int = 0,
-    device: torch.device | str = "cpu",
-    backend: str = "auto",
-) -> LayerCache:
-    """`shape` is KV heads, key width and value width. The tensors are checked before anything is allocated for them."""
-    kv_heads, key_dim, value_dim = shape
-    scales = [_expect(tensors, f"scale.{side}", torch.float32, kv_heads).clone() for side in ("keys", "values")]
-    cache = LayerCache(
-        layer_format,
-        kv_heads,
-        key_dim,
-        dtype,
-        backend=backend,
-        device=device,
-        value_dim=value_dim,
-        layer=layer,
-        calibration=LayerCalibration(*scales),
-    )
-    sequences, table, count = _checked_layout(tensors, cache.config)
-    cache._window = int(_expect(tensors, "window", torch.int32))
-    if cache._window < 0:
-        raise ValueError(f"its window is {cache._window}")
+    model: ModelCache, config: LayerConfig, tensors: Mapping[str, Tensor], backend: Backend, device: torch.device
+) -> None:
+    """Add a layer to a cache that is being restored. The tensors are checked before anything is allocated for them."""
+    config = replace(config, calibration=_calibration(tensors, config))
+    table = model.table_of[config.layer]
+    rows, numbers = _checked_layout(tensors, config, table.paging)
+    if not model.sequences:
+        model.select([None] * len(rows))
+        for s, (_, length, _) in zip(model.sequences, rows, strict=True):
+            s.length, s.sealed = length, sealed_tokens(length)
+    if [s.length for s in model.sequences] != [length for _, length, _ in rows]:
+        raise ValueError("it holds other tokens than the layers before it")
+    if table.paging.seals:
+        sealing = any(model.table_of[other].paging.seals for other in model.stores)
+        for s, (_, _, sealed) in zip(model.sequences, rows, strict=True):
+            if sealing and s.sealed != sealed:
+                raise ValueError("it has sealed other pages than the layers before it")
+            s.sealed = sealed
 
-    storage = cache._storage_for(len(sequences))
-    pool = storage.pool
-    with pool.lock:
-        blocks = pool.allocate(count)
-        assert blocks == list(range(count)), "a new pool hands out its blocks in order"
-        pool.keys.blocks[:count] = tensors["pages.keys"]
-        pool.values.blocks[:count] = tensors["pages.values"]
-        pool.retain(table)
-        pool.release(np.arange(count, dtype=np.int32))
-        room = max(storage.table.blocks.shape[1] - table.shape[1], 0)
-        storage.table.blocks = np.pad(table, ((0, 0), (0, room)), constant_values=NO_BLOCK)
-        storage.table.sequences = sequences
-        storage.table.revision += 1
-        for name, tensor in storage.slots.tensors.items():
-            tensor.copy_(tensors[f"slots.{name}"])
-    return cache
+    starts, used = [start for start, _, _ in rows], numbers != NO_BLOCK
+    if not any(model.table_of[other] is table for other in model.stores):
+        _fill_table(table, starts, numbers)
+    table.kept = max(table.kept, int(tensors["window"]))
+    # Each layer of a file numbers its own blocks.
+    pairs = np.unique(np.stack([table.blocks[:, : numbers.shape[1]][used], numbers[used]]), axis=1)
+    if starts != table.starts or len(np.unique(pairs[0])) != pairs.shape[1]:
+        raise ValueError("it has other pages than the layers before it")
+    ours, theirs = torch.from_numpy(pairs).long()
+    store = model.open(config, backend, device)
+    for side, pool in zip(SIDES, store.pages, strict=True):
+        pool[ours.to(device)] = tensors[f"pages.{side}"][theirs].to(device)
+    for name, tensor in store.slots.items():
+        tensor.copy_(tensors[f"slots.{name}"])
 
 
-def moved(cache: LayerCache, device: torch.device) -> LayerCache:
-    config = cache.config
-    shape = config.kv_heads, config.key_dim, config.value_dim
-    return restore(snapshot(cache), config.format, shape, config.dtype, layer=config.layer, device=device)
+def _fill_table(table: PageTable, starts: list[int], numbers: Blocks) -> None:
+    used = numbers != NO_BLOCK
+    distinct, order = np.unique(numbers[used], return_inverse=True)
+    with table.pool.lock:
+        blocks = np.array(table.pool.allocate(len(distinct)), np.int32)
+        table.widen(numbers.shape[1])
+        table.blocks[:, : numbers.shape[1]][used] = blocks[order]
+        table.starts = starts
+        table.pool.retain(table.blocks)
+        table.pool.release(blocks)
 
 
-def _stored_pages(s: SequenceState, layer_format: LayerFormat) -> slice:
-    only_sealed = layer_format.keys.exact_rows and layer_format.values.exact_rows
-    return slice(s.start // PAGE_TOKENS, pages_for(s.sealed if only_sealed else s.length))
+def _calibration(tensors: Mapping[str, Tensor], config: LayerConfig) -> LayerCalibration:
+    heads, width = config.kv_heads, config.key_dim
+    key_scale, value_scale = (_expect(tensors, f"scale.{side}", torch.float32, heads).clone() for side in SIDES)
+    if "frozen.balance" not in tensors:
+        return LayerCalibration(key_scale, value_scale)
+    balance = _expect(tensors, "frozen.balance", torch.float32, heads, width).clone()
+    moment = _expect(tensors, "frozen.query_moment", torch.float32, heads, width, width).clone()
+    return LayerCalibration(key_scale, value_scale, balance, moment, frozen=True)
 
 
 def _expect(tensors: Mapping[str, Tensor], name: str, dtype: torch.dtype, *shape: int | None) -> Tensor:
@@ -120,28 +124,28 @@ def _expect(tensors: Mapping[str, Tensor], name: str, dtype: torch.dtype, *shape
     return tensor
 
 
-def _checked_layout(tensors: Mapping[str, Tensor], config: LayerConfig) -> tuple[list[SequenceState], np.ndarray, int]:
+def _checked_layout(
+    tensors: Mapping[str, Tensor], config: LayerConfig, paging: Paging
+) -> tuple[list[list[int]], Blocks]:
     """The kernels trust the table and the positions, so everything that they assume is checked here."""
     rows = _expect(tensors, "sequences", torch.int32, None, 3).tolist()
-    table = _expect(tensors, "table", torch.int32, len(rows), None).numpy()
-    keys, values, heads = config.format.keys, config.format.values, config.kv_heads
-    count = len(_expect(tensors, "pages.keys", torch.uint8, None, heads, keys.page_bytes(config.key_dim, "keys")))
-    _expect(tensors, "pages.values", torch.uint8, count, heads, values.page_bytes(config.value_dim, "values"))
-    for name, slots in Slots(config, 0, torch.device("cpu")).tensors.items():
-        _expect(tensors, f"slots.{name}", slots.dtype, len(rows), *slots.shape[1:])
+    numbers = _expect(tensors, "table", torch.int32, len(rows), None).numpy()
+    key_shape, value_shape = config.block_shapes
+    count = len(_expect(tensors, "pages.keys", torch.uint8, None, *key_shape))
+    _expect(tensors, "pages.values", torch.uint8, count, *value_shape)
+    for name, (dtype, shape) in config.slot_layout.items():
+        _expect(tensors, f"slots.{name}", dtype, len(rows), config.kv_heads, *shape)
+    if (window := int(_expect(tensors, "window", torch.int32))) < 0:
+        raise ValueError(f"its window is {window}")
     if not rows:
         raise ValueError("it holds no sequence")
 
-    sequences = [SequenceState(slot, *row) for slot, row in enumerate(rows)]
-    for s, blocks in zip(sequences, table, strict=True):
-        if keys.exact_rows or values.exact_rows:
-            in_order = max(sealed_tokens(s.length), s.start) <= s.sealed <= s.length
-        else:
-            in_order = s.sealed == 0
-        if not (in_order and 0 <= s.start <= s.length <= min(MAX_TOKENS, len(blocks) * PAGE_TOKENS)):
-            raise ValueError(f"a sequence has start {s.start}, length {s.length} and {s.sealed} sealed tokens")
+    for (start, length, sealed), blocks in zip(rows, numbers, strict=True):
+        in_order = max(sealed_tokens(length), start) <= sealed <= length if paging.seals else sealed == 0
+        if not (in_order and 0 <= start <= length <= min(MAX_TOKENS, len(blocks) * PAGE_TOKENS)):
+            raise ValueError(f"a sequence has start {start}, length {length} and {sealed} sealed tokens")
         stored = np.zeros(len(blocks), np.bool_)
-        stored[_stored_pages(s, config.format)] = True
+        stored[start // PAGE_TOKENS : pages_for(length if paging.writes_at_once else sealed)] = True
         if not np.where(stored, (blocks >= 0) & (blocks < count), blocks == NO_BLOCK).all():
             raise ValueError("its page table does not match its sequences")
-    return sequences, table, count
+    return rows, numbers[:, : pages_for(max(length for _, length, _ in rows))]

@@ -63,7 +63,7 @@ def save_prompt(
 
 def load_prompt(path: FilePath, config: PreTrainedConfig, device: torch.device) -> SavedPrompt:
     file = read_cache_file(path)
-    cache = cache_from_file(file, path, config, device)
+    cache = cache_from_file(PackedCache, file, path, config, device)
     tokens, facts = file.tensors.get("prompt.tokens"), file.contents.get("prompt")
     if tokens is None or not isinstance(facts, dict):
         raise refusal(path, f"it holds no token ids, since `kvpack generate` did not write it; {_ELSEWHERE}")

@@ -9,8 +9,7 @@ import torch
 
 from kvpack.inference.prompts import read_prompt, rotary_switch
 from kvpack.integrations.transformers.cache import PackedCache
-from kvpack.integrations.transformers.layer import PackedLayer
-from kvpack.integrations.transformers.stock_layers import stock_nbytes
+from kvpack.integrations.transformers.layers import stock_nbytes
 
 
 class Session:
@@ -64,10 +63,15 @@ class Session:
     def bytes_at_16_bits(self) -> int:
         """What the same tokens would take in a stock 16-bit cache."""
         total = sum(map(stock_nbytes, self.cache.layers))
-        for layer in self.cache.layers:
-            if isinstance(layer, PackedLayer) and layer.store is not None:
+        for layer in self.cache.packed_layers:
+            if layer.store is not None:
                 held = layer.store.config
-                total += 2 * (layer.length - layer.first_column()) * held.kv_heads * (held.key_dim + held.value_dim)
+                total += (
+                    2
+                    * (layer.get_seq_length() - layer.first_column())
+                    * held.kv_heads
+                    * (held.key_dim + held.value_dim)
+                )
         return total
 
 

@@ -3,59 +3,60 @@
 from __future__ import annotations
 
 import inspect
-from collections.abc import Callable
 from functools import cache, partial
 from typing import Any
 
+import numpy as np
 import torch
 from torch import Tensor
+from torch.compiler import is_dynamo_compiling
 from transformers import AttentionInterface, AttentionMaskInterface
 from transformers.integrations.sdpa_attention import sdpa_attention_forward
 from transformers.masking_utils import eager_mask, sdpa_mask
 
 from kvpack.backends.call import AttentionOptions
-from kvpack.integrations.transformers.chunk import Chunk, LazyKeys, LazyValues
-from kvpack.integrations.transformers.lazy import materialized
-from kvpack.integrations.transformers.masks import LazyMask, make_mask
-from kvpack.integrations.transformers.names import NAME_FOR
-from kvpack.integrations.transformers.patterns import Pattern
-
-Attention = Callable[..., tuple[Tensor, Tensor | None]]
+from kvpack.integrations.transformers.batch import Chunk
+from kvpack.integrations.transformers.compiled import traced_attention, visible_columns
+from kvpack.integrations.transformers.masks import make_mask
+from kvpack.integrations.transformers.protocol import (
+    NAME_FOR,
+    Handoff,
+    LazyKeys,
+    LazyMask,
+    LazyValues,
+    Pattern,
+    eager_function,
+    materialized,
+)
+from kvpack.notices import warn_once
 
 #: Set on an attention module whose own eager function computes something that the kernels do not.
 UNFUSED = "_kvpack_unfused"
 _UNDERSTOOD = {"dropout", "scaling", "softcap", "s_aux", "sliding_window", "is_causal", "kwargs"}
+SLOW_STEPS = "These steps dequantize the cache, which is correct but slow, because {}."
 
 
-@torch.compiler.disable
 def attention(
     eager: bool, module: Any, query: Tensor, key: Tensor, value: Tensor, *args: Any, **kwargs: Any
 ) -> tuple[Tensor, Tensor | None]:
-    mask = args[0] if args else kwargs.get("attention_mask")
-    if (
-        type(key) is LazyKeys
-        and type(value) is LazyValues
-        and type(mask) is LazyMask
-        and (chunk := key.source) is value.source
-        and (pattern := mask.pattern) is not None
-        and not args[1:]
-        and _follows(chunk, mask, pattern, query)
-        and not _needs_stock(eager, module, kwargs)
-    ):
-        options = attention_options(pattern, kwargs, eager)
-        if torch.is_autocast_enabled(mask.device_type):
-            with torch.autocast(mask.device_type, enabled=False):
-                out = chunk.layer.attend(chunk, query, options, pattern.within)
+    mask = args[0] if args else kwargs.pop("attention_mask", None)
+    if is_dynamo_compiling():
+        return _traced(eager, module, query, key, value, mask, args[1:], kwargs)
+    if type(key) is LazyKeys and type(value) is LazyValues and key.source is value.source and not args[1:]:
+        chunk: Chunk = key.source
+        if type(mask) is LazyMask and (pattern := mask.pattern) is not None and _follows(chunk, mask, pattern, query):
+            if not (cause := _needs_stock(eager, module, kwargs)):
+                out = chunk.batch.attend(chunk, query, attention_options(pattern, kwargs, eager), pattern.within)
+                return out.transpose(1, 2).contiguous(), None
         else:
-            out = chunk.layer.attend(chunk, query, options, pattern.within)
-        return out.transpose(1, 2).contiguous(), None
+            cause = "" if type(mask) is LazyMask else "the model was given a 4-D mask"
+        if cause and chunk.past and chunk.batch.recipe.plan.layers[chunk.layer].backend != "torch":
+            warn_once(SLOW_STEPS.format(cause))
 
-    stock = eager_function(module.__class__) if eager else sdpa_attention_forward
     if not torch.is_grad_enabled():  # with autograd on, the lazy pair is what refuses a backward pass
         key, value = materialized(key), materialized(value)
-    if args:
-        return stock(module, query, key, value, materialized(mask), *args[1:], **kwargs)
-    return stock(module, query, key, value, **kwargs | {"attention_mask": materialized(mask)})
+    stock = eager_function(module.__class__) if eager else sdpa_attention_forward
+    return stock(module, query, key, value, materialized(mask), *args[1:], **kwargs)
 
 
 def attention_options(pattern: Pattern, kwargs: dict[str, Any], eager: bool) -> AttentionOptions:
@@ -68,50 +69,84 @@ def attention_options(pattern: Pattern, kwargs: dict[str, Any], eager: bool) -> 
 
 def _follows(chunk: Chunk, mask: LazyMask, pattern: Pattern, query: Tensor) -> bool:
     """Whether the kernels would see the very tokens that the stock function is given and the mask shows."""
-    layer = chunk.layer
+    batch = chunk.batch
     if mask.past != chunk.past or mask.first != chunk.first or chunk.states is not None:
         return False
-    if chunk.first and (pattern.window or pattern.chunk or chunk.past + 1) > chunk.past + 1 - chunk.first:
+    held = chunk.past + 1 - chunk.first  # by the first query
+    if chunk.first and (pattern.window or pattern.chunk or chunk.past + 1) > held:
         return False
-    if chunk is layer.pending:
-        return query.shape[2] == chunk.tokens and query.device == chunk.layout[4]
+    if chunk is batch.pending:
+        return query.shape[2] == chunk.keys.shape[2] and query.device == chunk.keys.device
     # A later layer reads what an earlier one stored.
     return (
         pattern.within is None
-        and layer.is_latest(chunk)
-        and (layer.shared or not layer.is_sliding)
-        and layer.store is not None
-        and query.shape[2] <= max(layer.store.lengths)
+        and chunk.epoch == batch.epoch
+        and (batch.recipe.shares_layers or not batch.windows[chunk.layer])
+        and query.shape[2] <= max(s.length for s in batch.model.held_by(chunk.layer))
     )
 
 
-def _needs_stock(eager: bool, module: Any, kwargs: dict[str, Any]) -> bool:
-    if kwargs.get("dropout") or kwargs.get("position_bias") is not None:
-        return True
+def _needs_stock(eager: bool, module: Any, kwargs: dict[str, Any]) -> str | None:
+    """The cause, if it does."""
+    if kwargs.get("dropout"):
+        return "the model is in training mode"
+    if kwargs.get("position_bias") is not None:
+        return "attention has a position bias"
     if not eager:
-        return False
-    if kwargs.get("output_attentions") or UNFUSED in vars(module):
-        return True
-    return any(kwargs.get(name) is not None for name in _extra_arguments(module.__class__))
+        return None
+    if kwargs.get("output_attentions"):
+        return "the attention weights were asked for"
+    if getattr(module, UNFUSED, False):
+        return "the model's attention does more than the kernels"
+    for name in _extra_arguments(module.__class__):
+        if kwargs.get(name) is not None:
+            return f"attention was given {name}"
+    return None
 
 
-@cache
-def eager_function(module_class: Any) -> Attention:
-    """Each model has its own, which its attention module names but does not hand over."""
-    for owner in module_class.__mro__:
-        for member in vars(owner).values():
-            if inspect.isfunction(member):
-                function = inspect.unwrap(member)
-                for name in function.__code__.co_names:
-                    if "eager_attention" in name and callable(function.__globals__.get(name)):
-                        return function.__globals__[name]
-    raise ValueError(f"Cannot find the eager attention of {module_class.__name__}. Load it with another attention.")
-
-
+@torch.compiler.assume_constant_result
 @cache
 def _extra_arguments(module_class: Any) -> tuple[str, ...]:
     names = list(inspect.signature(eager_function(module_class)).parameters)[5:]
     return tuple(name for name in names if name not in _UNDERSTOOD)
+
+
+def _traced(
+    eager: bool, module: Any, query: Tensor, key: Tensor, value: Tensor, mask: Any, more: Any, kwargs: dict[str, Any]
+) -> tuple[Tensor, Tensor | None]:
+    handoff = getattr(key, "handoff", None)
+    if handoff is None and type(key) is Tensor and key.shape[2] and type(mask) is not LazyMask and not eager:
+        return sdpa_attention_forward(module, query, key, value, mask, *more, **kwargs)
+    if handoff is not None and mask is None and not more and not _needs_stock(eager, module, kwargs):
+        return traced_attention(handoff, query, attention_options(handoff.layer.pattern, kwargs, eager)), None
+    return _untraced(eager, module, query, key, value, mask, more, kwargs, handoff)
+
+
+@torch.compiler.disable
+def _untraced(
+    eager: bool,
+    module: Any,
+    query: Tensor,
+    key: Any,
+    value: Any,
+    mask: Any,
+    more: Any,
+    kwargs: Any,
+    handoff: Handoff | None,
+) -> tuple[Tensor, Tensor | None]:
+    if handoff is not None:
+        layer = handoff.layer
+        key, value = handoff.lazy = handoff.lazy or layer.update(handoff.keys, handoff.values)
+        if mask is None:  # the trace did not build it
+            shown = layer.batch.mask.padding
+            if shown is None:
+                shown = np.zeros((len(query), layer.get_seq_length()), np.bool_)
+            limits = AttentionOptions(window=layer.pattern.window, chunk=layer.pattern.chunk)
+            visible = visible_columns(shown, query.shape[2], key.shape[2], limits, query.device)[:, None]
+            mask = torch.zeros_like(visible, dtype=query.dtype).masked_fill(~visible, torch.finfo(query.dtype).min)
+    elif not key.shape[2]:
+        raise RuntimeError(f"torch.compile lost track of the keys of {type(module).__name__}. Run it uncompiled.")
+    return attention(eager, module, query, key, value, mask, *more, **kwargs)
 
 
 for _stock, _mask in (("sdpa", sdpa_mask), ("eager", eager_mask)):

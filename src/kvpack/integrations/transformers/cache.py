@@ -3,27 +3,34 @@
 from __future__ import annotations
 
 import copy
-from collections.abc import Iterator, Sequence
-from contextlib import contextmanager
-from typing import TYPE_CHECKING, Any
+from collections.abc import Iterator, Mapping, Sequence
+from contextlib import AbstractContextManager, contextmanager
+from typing import Any
 
 import torch
 from torch import Tensor
+from torch.compiler import is_dynamo_compiling
 from transformers import DynamicCache, PreTrainedConfig
 from transformers.cache_utils import LinearAttentionCacheLayerMixin
 
+from kvpack.cache.checks import checked_rows
 from kvpack.cache.file import read_cache_file, write_cache_file
+from kvpack.cache.operators import handle_of
 from kvpack.files import FilePath
-from kvpack.integrations.transformers.chunk import Pass
-from kvpack.integrations.transformers.layer import INTERRUPTED, PackedLayer
-from kvpack.integrations.transformers.masks import KeyCount
-from kvpack.integrations.transformers.recipe import Recipe
-from kvpack.integrations.transformers.stock_layers import batch_rows, stock_nbytes
+from kvpack.integrations.transformers import compiled, saving
+from kvpack.integrations.transformers.batch import Batch, Observer
+from kvpack.integrations.transformers.layers import (
+    PACKED_KINDS,
+    PackedLayer,
+    SharedChanges,
+    stock_nbytes,
+    stock_tensors,
+)
+from kvpack.integrations.transformers.protocol import TRACING, Handoff, KeyCount, is_traceable
+from kvpack.integrations.transformers.recipe import Recipe, with_backends
 from kvpack.methods.spec import name_layers
 from kvpack.notices import warn_once
-
-if TYPE_CHECKING:
-    from kvpack.planning import Plan
+from kvpack.planning import Plan
 
 
 class PackedCache(DynamicCache):
@@ -46,78 +53,122 @@ class PackedCache(DynamicCache):
         super().__init__(config=config)
         if not isinstance(recipe := kv_cache_dtype, Recipe):
             recipe = Recipe.for_config(config, recipe, quantization_param_path, calibration)
-        self.config, self.recipe = config, recipe
-        self.layers = recipe.pack(self.layers)
-        self.packed_layers: list[PackedLayer] = [layer for layer in self.layers if isinstance(layer, PackedLayer)]
+        packable = {
+            planned.index: stock
+            for stock, planned in zip(self.layers, recipe.plan.layers, strict=False)
+            if planned.format is not None and type(stock) in PACKED_KINDS
+        }
+        self.config, self.handle = config, handle_of(self)
+        self.batch = Batch(recipe, {index: getattr(stock, "sliding_window", None) for index, stock in packable.items()})
+        self._changes = SharedChanges(self.batch)
+        for index, stock in packable.items():
+            self.layers[index] = PACKED_KINDS[type(stock)](self._changes, index, stock)
         if recipe is not kv_cache_dtype:
             self._report_stock_layers()
         self.has_recurrent_state = any(isinstance(layer, LinearAttentionCacheLayerMixin) for layer in self.layers)
-        #: Set while a change is under way that an interruption would leave half done.
-        self.changing = False
-        #: A recurrent state does not show how far a pass got, so an enabled model says when one begins and ends.
-        self.watched = self.running = False
+        #: Of a model whose images take fewer positions than tokens: the difference, for each sequence.
+        self.rope_deltas: Tensor | None = None
+        self.graphs = compiled.Graphs()
+        self._all_packed = len(packable) == len(self.layers)
+        self._has_images = config.get_text_config(decoder=True) is not config
+
+    @property
+    def recipe(self) -> Recipe:
+        return self.batch.recipe
 
     @property
     def plan(self) -> Plan:
-        return self.recipe.plan
+        """With the backends that really hold the layers."""
+        return with_backends(self.recipe.plan, {i: store.backend.name for i, store in self.batch.model.stores.items()})
+
+    @property
+    def packed_layers(self) -> list[PackedLayer]:
+        return [layer for layer in self.layers if isinstance(layer, PackedLayer)]
+
+    @property
+    def observer(self) -> Observer | None:
+        """Is called after each fused attention, and may return a tensor to use in place of its output."""
+        return self.batch.observer
+
+    @observer.setter
+    def observer(self, observer: Observer | None) -> None:
+        self.batch.observer = observer
 
     @property
     def nbytes(self) -> int:
         """All memory held: codes, scales, exact rows, unused room, and the layers that are not packed."""
-        self._settle()
-        packed = sum(layer.store.nbytes for layer in self.packed_layers if layer.store)
-        return packed + sum(map(stock_nbytes, self.layers))
+        self.batch.store_pending()
+        if self.batch.current is None:
+            self.batch.settle()
+        return self.batch.model.nbytes() + sum(map(stock_nbytes, self.layers))
 
     @property
     def batch_size(self) -> int:
-        return next(filter(None, map(batch_rows, self.layers)), -1)
+        if self.batch.columns or self.batch.model.stores.keys() & {*self.batch.model.written, self.batch.pending_layer}:
+            return self.batch.rows
+        return next((len(tensor) for layer in self.layers for tensor in stock_tensors(vars(layer))), -1)
 
     def save(self, path: FilePath) -> None:
         """Write a safetensors file. An interrupted write leaves the old file whole."""
-        from kvpack.integrations.transformers.saving import cache_to_file
-
-        write_cache_file(path, cache_to_file(self))
+        write_cache_file(path, saving.cache_to_file(self))
 
     @classmethod
     def load(cls, path: FilePath, config: PreTrainedConfig, device: torch.device | str = "cpu") -> PackedCache:
         """Read what `save` wrote. Packed layers move to their own devices when the model first uses them."""
-        from kvpack.integrations.transformers.saving import cache_from_file
+        return saving.cache_from_file(cls, read_cache_file(path), path, config, device)
 
-        return cache_from_file(read_cache_file(path), path, config, device)
+    def reserve(self, tokens: int) -> None:
+        """Make room for every sequence to reach this length, so that the cache's memory does not move until then."""
+        self.batch.settle()
+        self.batch.model.reserve(tokens)
+        self.graphs.reserved = tokens
 
-    @torch.compiler.disable
+    def graph_step(self, tokens: int = 1) -> AbstractContextManager[None]:
+        """Keeps the books of one step of `tokens` around a block, in which a forward pass only launches kernels.
+
+        Such a pass can be captured in a CUDA graph, and a later block can replay that instead. It needs `position_ids`.
+        """
+        return compiled.graph_step(self, tokens)
+
     def update(
         self, key_states: Tensor, value_states: Tensor, layer_idx: int, *args: Any, **kwargs: Any
     ) -> tuple[Tensor, Tensor]:
-        layer = self.layers[layer_idx]
-        # A layer must not get a second chunk while the last layer still waits for the first.
-        if self.changing or (getattr(layer, "announced", True) is None and self.packed_layers[-1].announced):
-            raise RuntimeError(INTERRUPTED)
-        return layer.update(key_states, value_states, *args, **kwargs)  # type: ignore[union-attr]
+        layer: Any = self.layers[layer_idx]
+        if not is_dynamo_compiling():
+            return layer.update(key_states, value_states, *args, **kwargs)
+        if not self._traces(key_states.shape[2]):
+            return _untraced(layer.update, key_states, value_states, *args, **kwargs)
+        keys, values = key_states[:, :, :0], value_states[:, :, :0]
+        keys.handoff = Handoff(self, layer, key_states, value_states)  # type: ignore[attr-defined]
+        return keys, values
 
-    @torch.compiler.disable
+    def get_seq_length(self, layer_idx: int = 0) -> Any:
+        if not is_dynamo_compiling():
+            return super().get_seq_length(layer_idx)
+        if self._traces(1):  # a number would be compiled in
+            return torch.ops.kvpack.length(self.handle, layer_idx)
+        return _untraced(self.get_seq_length, layer_idx)
+
     def get_mask_sizes(self, query_length: int, layer_idx: int) -> tuple[int, int]:
-        """Every forward pass begins here. Some models ask again before each layer."""
+        """Every forward pass begins here."""
+        if is_dynamo_compiling():
+            if not self._traces(query_length):
+                return _untraced(self.get_mask_sizes, query_length, layer_idx)
+            TRACING.cache = self
+            return -1, 0  # any mask function but ours fails on this
+        if not self.batch.windows:
+            return super().get_mask_sizes(query_length, layer_idx)
+        current = self.batch.announce(query_length)
+        current.stock_model = current.stock_model is not False
         length, offset = super().get_mask_sizes(query_length, layer_idx)
-        self.running |= self.watched
-        if not self.packed_layers:
-            return length, offset
-        keys = KeyCount(length)
-        asked = self.layers[min(layer_idx, len(self.layers) - 1)]
-        keys.layer = asked if isinstance(asked, PackedLayer) else self.packed_layers[0]
-        keys.layer.settle()
-        keys.announced = keys.layer.announced or Pass(
-            keys.layer.length, stock_model=True, last_layer=self.packed_layers[-1].index
-        )
-        if keys.layer.announced is None:
-            for layer in self.packed_layers:
-                layer.announced = keys.announced
+        keys, asked = KeyCount(length), self.layers[min(layer_idx, len(self.layers) - 1)]
+        keys.layer = asked if isinstance(asked, PackedLayer) else self.layers[min(self.batch.windows)]
         return keys, offset
 
     def can_crop(self, tokens: int) -> bool:
         """Whether the last `tokens` can still be removed. Windows and recurrences forget, unless they record."""
         length = int(self.get_seq_length())
-        return not tokens or all(_can_crop(layer, tokens, length) for layer in self.layers)
+        return not tokens or (self.batch.can_crop(tokens) and all(_can_crop(each, length) for each in self.layers))
 
     def crop(self, tokens_to_remove: int) -> None:
         """Remove the last `-tokens_to_remove` tokens. What is kept is not rounded again."""
@@ -129,10 +180,11 @@ class PackedCache(DynamicCache):
                 f"Cannot remove {count} tokens: a sliding window or a recurrent layer has forgotten what came before "
                 "them. Call activate_past_recording() before the tokens that may have to go."
             )
-        with self._change():
+        with self._changing():
             for layer in self.layers:
                 if count or getattr(layer, "record_past", False):
                     layer.crop(-count)  # type: ignore[union-attr]
+            self.batch.crop(count)
 
     def reorder_cache(self, beam_idx: Tensor) -> None:
         self._select(beam_idx.tolist())
@@ -140,11 +192,9 @@ class PackedCache(DynamicCache):
     def batch_repeat_interleave(self, repeats: int) -> None:
         if repeats < 1:
             raise ValueError(f"repeats must be at least 1, not {repeats}.")
-        self._settle()
         self._select([row for row in range(self.batch_size) for _ in range(repeats)])
 
     def batch_select_indices(self, indices: Tensor | Sequence[int]) -> None:
-        self._settle()
         if (batch := self.batch_size) > 0:
             chosen = torch.as_tensor(indices).cpu()
             try:
@@ -154,69 +204,82 @@ class PackedCache(DynamicCache):
 
     def reset(self) -> None:
         super().reset()
-        self.changing = self.watched = self.running = False
+        self.batch.reset()
+        self.rope_deltas, self.graphs = None, compiled.Graphs()
 
     def check_whole(self) -> None:
         """Refuse a cache whose layers were left holding different tokens."""
-        self._settle()
-        lengths = {layer.length for layer in self.packed_layers}
-        if len(lengths) > 1 or self.running:
-            raise RuntimeError(INTERRUPTED)
+        self.batch.settle()
+
+    def repacked(self, recipe: Recipe, chunks: Mapping[int, tuple[Tensor, Tensor, Tensor | None]]) -> PackedCache:
+        """A copy whose packed layers hold these keys and values instead, stored by `recipe` with these queries."""
+        twin = copy.deepcopy(self)
+        batch = twin.batch
+        batch.recipe = recipe
+        batch.reset()
+        for layer, (keys, values, queries) in sorted(chunks.items()):
+            batch.take(layer, keys, values)
+            batch.store_pending(queries)
+        batch.settle()
+        return twin
 
     def __reduce_ex__(self, protocol: Any) -> Any:
         raise TypeError("A PackedCache cannot be pickled. Use its save() and PackedCache.load().")
 
     def __copy__(self) -> PackedCache:
         twin = object.__new__(type(self))
-        vars(twin).update(vars(self))
+        vars(twin).update(vars(self), handle=handle_of(twin), graphs=compiled.Graphs())
         return twin
 
     def __deepcopy__(self, memo: dict[int, Any]) -> PackedCache:
         """The copy shares the pages, until either side writes to one."""
-        self._settle()
         twin = copy.copy(self)
-        twin.layers = [copy.deepcopy(layer, memo) for layer in self.layers]
-        twin.packed_layers = [layer for layer in twin.layers if isinstance(layer, PackedLayer)]
+        twin.batch, twin._changes, twin.layers = copy.deepcopy((self.batch, self._changes, self.layers), memo)
         return twin
+
+    def _traces(self, tokens: int) -> bool:
+        # Image tokens may attend to each other, which a trace cannot look into.
+        return self._all_packed and is_traceable(self.config) and (not self._has_images or tokens == 1)
 
     def _report_stock_layers(self) -> None:
         planned = [layer.index for layer in self.plan.layers if layer.format is not None and layer.format.quantized]
-        stock = sorted(set(planned) - {layer.index for layer in self.packed_layers})
-        if stock and not self.packed_layers:
+        stock = sorted(set(planned) - self.batch.windows.keys())
+        if stock and not self.batch.windows:
             raise ValueError(f"Cannot store {self.plan.kv_cache_dtype}: this model keeps a cache of its own kind.")
         if stock:
             warn_once(f"Left unquantized, because the model keeps its own kind of cache there: {name_layers(stock)}.")
 
-    def _settle(self) -> None:
-        if self.changing:
-            raise RuntimeError(INTERRUPTED)
-        for layer in self.packed_layers:
-            layer.settle()
-
     @contextmanager
-    def _change(self) -> Iterator[None]:
-        self._settle()
-        self.changing = True
-        yield
-        self.changing = False
+    def _changing(self) -> Iterator[None]:
+        with self.batch.changing():
+            try:
+                self._changes.made_already = True
+                yield
+            finally:
+                self._changes.made_already = False
 
     def _select(self, rows: list[int]) -> None:
-        self._settle()
         if (batch := self.batch_size) < 0:
             return
-        if not rows or not all(0 <= row < batch for row in rows):
-            raise ValueError(f"The rows to select must be one or more of 0 to {batch - 1}, not {rows}.")
+        checked_rows(rows, batch)
         indices = torch.tensor(rows)
-        with self._change():
+        with self._changing():
             for layer in self.layers:
                 layer.reorder_cache(indices)  # type: ignore[arg-type]
+            self.batch.select(rows)
+            if self.rope_deltas is not None and len(self.rope_deltas) == batch:
+                self.rope_deltas = self.rope_deltas[rows]
 
 
-def _can_crop(layer: Any, tokens: int, length: int) -> bool:
-    recording = getattr(layer, "record_past", False)
-    summarizes = isinstance(layer, LinearAttentionCacheLayerMixin) or getattr(layer, "compression_tails", None)
-    if summarizes and not recording:
+@torch.compiler.disable
+def _untraced(function: Any, *args: Any, **kwargs: Any) -> Any:
+    return function(*args, **kwargs)
+
+
+def _can_crop(layer: Any, length: int) -> bool:
+    """As far as transformers' own part of the layer goes."""
+    if getattr(layer, "record_past", False):
+        return True
+    if isinstance(layer, LinearAttentionCacheLayerMixin) or getattr(layer, "compression_tails", None):
         return False
-    if isinstance(layer, PackedLayer):
-        return layer.can_cut_to(layer.get_seq_length() - tokens)
-    return recording or length < (getattr(layer, "sliding_window", None) or length + 1)
+    return isinstance(layer, PackedLayer) or length < (getattr(layer, "sliding_window", None) or length + 1)

@@ -1,50 +1,60 @@
-"""Padding is never stored, so a layer remembers where it was."""
+"""transformers counts the columns of a batch, and the runtime each sequence's own tokens: padding is never stored."""
 
 from __future__ import annotations
-
-from collections.abc import Sequence
-from dataclasses import dataclass
 
 import numpy as np
 import torch
 from numpy.typing import NDArray
 from torch import Tensor
 
+#: [batch, columns], true for padding.
 Flags = NDArray[np.bool_]
 
 
-@dataclass(frozen=True, eq=False)
-class Gaps:
-    """Which columns were padding. The record ends with the last of them, so decoding never changes it."""
+def trimmed(flags: Flags) -> Flags | None:
+    """A record that ends with the last padding, so that decoding never changes it."""
+    columns = np.flatnonzero(flags.any(0))
+    return flags[:, : columns[-1] + 1].copy() if len(columns) else None
 
-    flags: Flags  # [batch, columns]
 
-    @classmethod
-    def of(cls, flags: Flags) -> Gaps | None:
-        columns = np.flatnonzero(flags.any(0))
-        return cls(flags[:, : columns[-1] + 1].copy()) if len(columns) else None
-
-    def between(self, first: int, last: int) -> Flags:
-        flags = np.zeros((len(self.flags), last - first), np.bool_)
-        known = self.flags[:, first:last]
+def between(record: Flags | None, rows: int, first: int, last: int) -> Flags:
+    flags = np.zeros((rows, last - first), np.bool_)
+    if record is not None:
+        known = record[:, first:last]
         flags[:, : known.shape[1]] = known
-        return flags
-
-    def select(self, rows: Sequence[int]) -> Gaps | None:
-        return Gaps.of(self.flags[list(rows)])
-
-    def cut(self, length: int) -> Gaps | None:
-        return self if length >= self.flags.shape[1] else Gaps.of(self.flags[:, :length])
+    return flags
 
 
-def with_chunk(gaps: Gaps | None, past: int, padding: Flags) -> Gaps | None:
-    earlier = gaps.between(0, past) if gaps else np.zeros((len(padding), past), np.bool_)
-    return Gaps.of(np.concatenate([earlier, padding], 1))
+def token_counts(record: Flags | None, rows: int, first: int, last: int) -> list[int]:
+    if record is None:
+        return [last - first] * rows
+    return (last - first - record[:, first:last].sum(1)).tolist()
+
+
+def of_mask(attention_mask: Tensor | None, batch: int, columns: int) -> Flags | None:
+    if attention_mask is None:
+        return None
+    attended = attention_mask.cpu().numpy()[:, :columns]
+    if attended.shape[1] == columns and attended.all():
+        return None
+    padding = np.ones((batch, columns), np.bool_)  # transformers hides the columns that a short mask lacks
+    padding[:, : attended.shape[1]] = ~attended
+    return padding
 
 
 def after_tokens(flags: Flags) -> Flags:
     """The padding that follows a token of its own row. Left padding has none."""
     return flags & np.logical_or.accumulate(~flags, 1)
+
+
+def suits_kernels(padding: Flags, past: int, window: int | None, chunk: int | None) -> bool:
+    """Whether the kernels compute what a causal mask with these limits and this padding asks for."""
+    # They give padding no output, which is fine unless a token is sampled from it.
+    if after_tokens(padding[:, past:]).any() or after_tokens(padding)[:, -1].any():
+        return False
+    # Windows and chunks count columns, and the kernels count tokens: they agree unless padding lies between.
+    reach = max(past + 1 - window, 0) if window else 0
+    return (window or chunk or padding.shape[1]) >= padding.shape[1] or not after_tokens(padding)[:, reach:].any()
 
 
 def padding_first(states: Tensor, padding: Flags) -> Tensor:
@@ -53,3 +63,14 @@ def padding_first(states: Tensor, padding: Flags) -> Tensor:
         return states
     order = torch.from_numpy(np.argsort(~padding, 1, kind="stable")).to(states.device)
     return states.gather(2, order[:, None, :, None].expand_as(states))
+
+
+def spread(rows: Tensor, padding: Flags) -> Tensor:
+    """Lay the last of each sequence's rows into the columns that are not padding, and zeros into the rest."""
+    if not padding.any():
+        return rows[:, :, rows.shape[2] - padding.shape[1] :]
+    out = rows.new_zeros(*rows.shape[:2], padding.shape[1], rows.shape[3])
+    for sequence, flags in enumerate(padding):
+        if len(columns := np.flatnonzero(~flags)):
+            out[sequence, :, torch.from_numpy(columns).to(rows.device)] = rows[sequence, :, -len(columns) :]
+    return out

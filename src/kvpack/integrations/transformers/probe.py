@@ -7,6 +7,7 @@ from __future__ import annotations
 
 from collections.abc import Iterator
 from contextlib import contextmanager
+from contextvars import ContextVar
 from dataclasses import dataclass, field, replace
 from typing import Any
 
@@ -18,13 +19,12 @@ from transformers.modeling_outputs import BaseModelOutput
 from kvpack.cache.layer import LayerCache
 from kvpack.integrations.transformers import attention
 from kvpack.integrations.transformers.cache import PackedCache
-from kvpack.integrations.transformers.chunk import LazyKeys
-from kvpack.integrations.transformers.names import NAME_FOR, AttentionName
+from kvpack.integrations.transformers.layers import PackedLayer
+from kvpack.integrations.transformers.protocol import NAME_FOR, Attention, AttentionName, LazyKeys, eager_function
 from kvpack.integrations.transformers.recipe import Recipe
 from kvpack.methods.spec import name_layers
-from kvpack.planning import Plan
+from kvpack.planning import LayerPlan, Plan
 from kvpack.planning.engines.native import STOCK
-from kvpack.planning.result import LayerPlan
 from kvpack.text import one_line
 
 PROBE_TOKENS = 4
@@ -34,18 +34,26 @@ PROBE_SCORE = 20.0
 
 @dataclass
 class Findings:
+    cache: PackedCache | None = None
     stored: set[int] = field(default_factory=set)
     fused: set[int] = field(default_factory=set)
+    #: Layers of the config that the model no longer has.
+    removed: set[int] = field(default_factory=set)
+    #: Every call of attention was fused, under the very mask that its layer implies.
+    traceable: bool = False
+
+
+_FINDINGS: ContextVar[Findings] = ContextVar("findings")
 
 
 def probe(model: Any, configs: list[Any], recipe: Recipe) -> Findings | None:
     """None for a model that does not run on token ids alone. Raises if it only fails with kvpack's cache."""
-    cache, findings = PackedCache(model.config, recipe), Findings()
-    count = len(cache.layers)
-    for layer in cache.packed_layers:
-        layer.findings = findings  # type: ignore[attr-defined]
+    cache = PackedCache(model.config, replace(recipe, by_token=False))
+    count, plain = len(cache.layers), all(type(layer) is PackedLayer for layer in cache.layers)
+    compiles = model._can_compile_fullgraph and not model.config.is_encoder_decoder
+    findings = Findings(cache, traceable=plain and compiles and not model.config.output_attentions)
     try:
-        with _probing(configs):
+        with _probing(configs, findings):
             _run(model, cache)
     except Exception as error:
         try:
@@ -56,22 +64,27 @@ def probe(model: Any, configs: list[Any], recipe: Recipe) -> Findings | None:
     if len(cache.layers) != count:
         raise ValueError(f"kvpack cannot run {type(model).__name__}: it adds layers of its own to the cache.")
     findings.stored = {layer.index for layer in cache.packed_layers if layer.get_seq_length()}
+    findings.traceable &= len(findings.fused) == count
+    numbered = {getattr(module, "layer_idx", None) for module in model.modules()}
+    if findings.stored and findings.stored <= numbered:
+        findings.removed = cache.batch.windows.keys() - numbered
     return findings
 
 
 def amended(plan: Plan, findings: Findings) -> tuple[Plan, list[str]]:
     """The plan as it will really run, and the warnings that were added to it."""
+    plan = findings.cache.plan if findings.cache is not None else plan
     planned = [layer for layer in plan.layers if layer.format is not None]
-    stock = [layer.index for layer in planned if layer.index not in findings.stored]
+    unused = [layer.index for layer in planned if layer.index not in findings.stored]
     slow = sorted(findings.stored - findings.fused)
     layers = list(plan.layers)
-    for index in stock:
-        layers[index] = replace(layers[index], format=None, backend=None)
+    for index in unused:
+        layers[index] = replace(layers[index], format=None, backend=None, storage_backend=None)
     unforeseen = [index for index in slow if not _known_as_slow(layers[index])]
     for index in slow:
         layers[index] = replace(layers[index], backend="torch")
     warnings = []
-    if stock:
+    if stock := set(unused) - findings.removed:
         warnings.append(f"Left unquantized, because the model keeps its own kind of cache there: {name_layers(stock)}.")
     if unforeseen:
         warnings.append(
@@ -111,26 +124,34 @@ def _encoder_inputs(model: Any, ids: Tensor) -> dict[str, Any]:
 
 
 @contextmanager
-def _probing(configs: list[Any]) -> Iterator[None]:
+def _probing(configs: list[Any], findings: Findings) -> Iterator[None]:
+    token = _FINDINGS.set(findings)
     names = [config._attn_implementation for config in configs]
     for config, name in zip(configs, names, strict=True):
         config._attn_implementation_internal = AttentionName(f"{name}_probe")
     try:
         yield
     finally:
+        _FINDINGS.reset(token)
         for config, name in zip(configs, names, strict=True):
             config._attn_implementation_internal = name
 
 
-def _watcher(eager: bool) -> attention.Attention:
+def _watcher(eager: bool) -> Attention:
     def watched(module: nn.Module, query: Tensor, key: Tensor, value: Tensor, *args: Any, **kwargs: Any) -> Any:
         result = attention.attention(eager, module, query, key, value, *args, **kwargs)
-        if type(key) is LazyKeys and key.source.states is None and key.source is not key.source.layer.pending:
-            mask = args[0] if args else kwargs.pop("attention_mask")
-            if not eager or _matches_eager(module, (query, key, value), mask, kwargs):
-                key.source.layer.findings.fused.add(key.source.layer.index)  # type: ignore[attr-defined]
-            else:
-                setattr(module, attention.UNFUSED, True)
+        findings, mask = _FINDINGS.get(), args[0] if args else kwargs.pop("attention_mask", None)
+        fused = type(key) is LazyKeys and key.source.states is None and key.source is not key.source.batch.pending
+        if fused and eager and not _matches_eager(module, (query, key, value), mask, kwargs):
+            fused = False
+            setattr(module, attention.UNFUSED, True)
+        if fused and findings.cache is not None:
+            layer = findings.cache.layers[key.source.layer]  # type: ignore[attr-defined]
+            findings.fused.add(layer.index)
+            # Code from elsewhere may read the name of the attention in ways that four tokens do not show.
+            known = type(module).__module__.startswith("transformers.")
+            fused = known and mask.is_plain and mask.pattern == layer.pattern
+        findings.traceable &= fused
         return result
 
     return watched
@@ -148,7 +169,7 @@ def _matches_eager(module: Any, like: tuple[Tensor, ...], mask: Any, kwargs: dic
         scaled = q * score / (options.scale_for(q.shape[3]) * q.shape[3] ** 0.5)
         try:
             with torch.autocast(q.device.type, enabled=False):
-                own, _ = attention.eager_function(module.__class__)(module, scaled, k, v, mask.float(), **kwargs)
+                own, _ = eager_function(module.__class__)(module, scaled, k, v, mask.float(), **kwargs)
                 ours = cache.step(scaled, k, v, options).transpose(1, 2)
         except RuntimeError:  # it mixes in weights of another dtype
             return False

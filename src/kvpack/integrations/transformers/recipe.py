@@ -1,31 +1,22 @@
-"""Turns a plan into cache layers."""
+"""A plan together with what was loaded or measured for it: all that a cache needs to make its layers."""
 
 from __future__ import annotations
 
-from collections.abc import Sequence
-from dataclasses import dataclass
-from typing import Any
+from dataclasses import dataclass, replace
+from functools import cached_property
 
-from transformers import DynamicLayer, PreTrainedConfig
-from transformers.cache_utils import (
-    DynamicSlidingWindowLayer,
-    LinearAttentionAndFullAttentionLayer,
-    LinearAttentionAndSlidingWindowAttentionLayer,
-)
+import torch
+from transformers import PreTrainedConfig
 
 from kvpack import planning
-from kvpack.cache.config import LayerCalibration
+from kvpack.backends.selection import BACKENDS, MODEL_DTYPES, Backend
+from kvpack.cache.config import LayerCalibration, LayerConfig
+from kvpack.cache.store import backend_on
 from kvpack.calibration import RuinCheck, load_calibration
 from kvpack.files import FilePath
-from kvpack.integrations.transformers.hybrid import IndexedLayer, PackedHybridLayer, PackedIndexedLayer
-from kvpack.integrations.transformers.layer import PackedLayer
-from kvpack.methods import is_auto
+from kvpack.methods import LayerFormat, is_auto
 from kvpack.planning import Plan
 from kvpack.text import quoted
-
-# Exactly these classes: a subclass keeps some state of its own, which a packed layer would lose.
-_PLAIN = (DynamicLayer, DynamicSlidingWindowLayer)
-_HYBRID = (LinearAttentionAndFullAttentionLayer, LinearAttentionAndSlidingWindowAttentionLayer)
 
 
 @dataclass(frozen=True, eq=False)
@@ -37,6 +28,8 @@ class Recipe:
     #: The scales came with this very cache, so they win over those of an enabled model.
     own_scales: bool = False
     ruin_check: RuinCheck | None = None
+    #: Each token of a chunk attends to the earlier ones as they are stored.
+    by_token: bool = False
 
     @classmethod
     def for_config(
@@ -49,44 +42,67 @@ class Recipe:
         if isinstance(kv_cache_dtype, Plan):
             check_plan_fits(plan := kv_cache_dtype, config)
         else:
-            # A config is on no device. A named format runs on any, and `auto` asks those of this machine.
-            devices = None if is_auto(kv_cache_dtype) else "cpu"
-            plan = planning.plan(config, devices=devices, kv_cache_dtype=kv_cache_dtype, log=False)
+            plan = planning.plan(config, kv_cache_dtype=kv_cache_dtype, log=False)
         own_scales = quantization_param_path is not None or calibration is not None
         layers = load_calibration(
             plan, quantization_param_path=quantization_param_path, calibration=calibration, log=own_scales
         )
         return cls(plan, layers, follows_model(kv_cache_dtype, plan), own_scales)
 
-    @property
+    @cached_property
     def packs(self) -> bool:
         return any(layer.format is not None for layer in self.plan.layers)
 
-    def pack(self, stock_layers: Sequence[Any]) -> list[Any]:
-        """The layers of a new `DynamicCache`, with packed ones wherever the plan names a format."""
-        planned = self.plan.layers
-        shared = any(layer.geometry.kind == "shared" for layer in planned)
-        layers = list(stock_layers)
-        for index, (stock, layer_plan) in enumerate(zip(stock_layers, planned, strict=False)):
-            if layer_plan.format is None or type(stock) not in (*_PLAIN, *_HYBRID, IndexedLayer):
-                continue
-            layer_format = None if self.follows_model else layer_plan.format
-            window = getattr(stock, "sliding_window", None)
-            if type(stock) in _HYBRID:
-                layer: PackedLayer = PackedHybridLayer(index, layer_format, window, shared, stock.number_of_states)
-            else:
-                kind = PackedLayer if type(stock) in _PLAIN else PackedIndexedLayer
-                layer = kind(index, layer_format, window, shared)
-            layer.calibration, layer.ruin_check = self.calibration[index], self.ruin_check
-            layers[index] = layer
-        return layers
+    @cached_property
+    def shares_layers(self) -> bool:
+        return any(layer.geometry.kind == "shared" for layer in self.plan.layers)
+
+    def format_of(self, layer: int) -> LayerFormat | None:
+        """None is the dtype of whatever arrives."""
+        return None if self.follows_model else self.plan.layers[layer].format
+
+    def layer_config(self, layer: int, shape: tuple[int, int, int], dtype: torch.dtype) -> LayerConfig:
+        """`shape` is KV heads, key width and value width."""
+        if (name := str(dtype).removeprefix("torch.")) not in MODEL_DTYPES:
+            raise ValueError(f"dtype must be torch.float32, torch.float16 or torch.bfloat16, not {dtype!r}.")
+        stored = self.format_of(layer) or LayerFormat.parse(name)
+        return LayerConfig(stored, *shape, dtype, layer, None, self.calibration[layer])
+
+    def backend_for(self, config: LayerConfig, device: torch.device) -> Backend:
+        """The plan's. A config is on no device, so a cache that was made from one may turn up on another kind."""
+        planned = self.plan.layers[config.layer]
+        stored = config.format, (config.kv_heads, config.key_dim, config.value_dim)
+        if (
+            planned.storage_backend
+            and stored == (planned.format, planned.geometry.shape)
+            and _is_for(self.plan, device)
+        ):
+            return BACKENDS[planned.storage_backend]
+        return backend_on(config, device)
+
+
+def _is_for(plan: Plan, device: torch.device) -> bool:
+    on_cpu = {name == "cpu" for name in plan.devices}
+    return on_cpu == {device.type == "cpu"} and device.type in ("cpu", "cuda")
+
+
+def with_backends(plan: Plan, backends: dict[int, str]) -> Plan:
+    """The plan of layers that are stored by these backends."""
+    layers = list(plan.layers)
+    for index, name in backends.items():
+        if (layer := layers[index]).storage_backend != name:
+            attends = name if layer.backend == layer.storage_backend else layer.backend
+            layers[index] = replace(layer, backend=attends, storage_backend=name)
+    if tuple(layers) == plan.layers:
+        return plan
+    used = [layer.backend for layer in layers if layer.backend]
+    return replace(plan, layers=tuple(layers), backend=max(used, key=used.count))
 
 
 def check_plan_fits(plan: Plan, config: PreTrainedConfig) -> None:
-    own = planning.plan(config, devices="cpu", kv_cache_dtype="float32", dtype="float32", log=False)
-    if plan.engine != own.engine:
-        raise ValueError(f"This plan is for {plan.engine}. Make one with engine='{own.engine}'.")
-    if [layer.geometry for layer in plan.layers] != [layer.geometry for layer in own.layers]:
+    if plan.engine != "kvpack":
+        raise ValueError(f"This plan is for {plan.engine}. Make one with engine='kvpack'.")
+    if tuple(layer.geometry for layer in plan.layers) != tuple(planning.geometry_of(config).layers):
         raise ValueError(f"This plan was made for another model, {quoted(plan.checkpoint.name)}, with other layers.")
 
 

@@ -1,4 +1,10 @@
-"""A whole `PackedCache` as the contents of a cache file, and back."""
+"""A whole `PackedCache` as the contents of a cache file, and back.
+
+settings        of the config, as `identity.py` chooses them. Version 1 has only a few, under `model`
+kv_cache_dtype  the plan's name, which for a mix is not that of its layers' formats
+layers          for each: `format`, `length`, `dtype` and `shape` if it is packed, with the tensors of `cache.snapshot`
+                under `layers.N.`; and whatever transformers keeps there, as `stock_state.py` describes
+"""
 
 from __future__ import annotations
 
@@ -11,127 +17,149 @@ from transformers import PreTrainedConfig
 
 from kvpack import planning
 from kvpack.cache.file import CacheFile, refusal
+from kvpack.cache.model import INTERRUPTED
 from kvpack.cache.snapshot import restore, snapshot
 from kvpack.files import FilePath
-from kvpack.integrations.transformers.cache import PackedCache
-from kvpack.integrations.transformers.hybrid import own_state
-from kvpack.integrations.transformers.layer import PackedLayer
-from kvpack.integrations.transformers.padding import Gaps
+from kvpack.integrations.transformers import padding as pads
+from kvpack.integrations.transformers import stock_state
+from kvpack.integrations.transformers.batch import Batch
+from kvpack.integrations.transformers.identity import check_settings, settings_of
 from kvpack.integrations.transformers.recipe import Recipe
-from kvpack.integrations.transformers.stock_layers import decoded_state, encoded_state
 from kvpack.methods import CacheSpec, LayerFormat
-from kvpack.planning import Plan
+from kvpack.notices import logger
+from kvpack.planning.detection import torch_device
 from kvpack.text import one_line, quoted
 from kvpack.torch_names import DTYPES, choose_device
 
 
-def cache_to_file(cache: PackedCache) -> CacheFile:
-    cache.check_whole()
+def cache_to_file(cache: Any) -> CacheFile:
+    batch: Batch = cache.batch
+    batch.settle()
+    if batch.columns and max(batch.windows) not in batch.model.stores:
+        raise RuntimeError(INTERRUPTED)
     tensors: dict[str, Tensor] = {}
     layers = []
     for index, layer in enumerate(cache.layers):
         name = f"layers.{index}"
-        entry: dict[str, Any] = {"stock": encoded_state(own_state(layer), tensors, f"{name}.stock")}
-        if isinstance(layer, PackedLayer):
-            entry |= {"format": cache.plan.spec.for_layer(index).name, "length": layer.length}
-            if layer.store is not None and layer.length:
-                held = layer.store.config
-                entry |= {"format": held.format.name, "dtype": str(held.dtype).removeprefix("torch.")}
-                entry["shape"] = [held.kv_heads, held.key_dim, held.value_dim]
-                tensors |= {f"{name}.{key}": tensor for key, tensor in snapshot(layer.store).items()}
-            if layer.gaps is not None:
-                tensors[f"{name}.padding"] = torch.tensor(layer.gaps.flags, dtype=torch.uint8)
+        entry = stock_state.to_entry(layer, tensors, name)
+        if index in batch.windows:
+            entry |= {"format": cache.plan.spec.for_layer(index).name, "length": batch.length(index)}
+        if entry.get("length"):
+            held = batch.model.stores[index].config
+            entry |= {"format": held.format.name, "dtype": str(held.dtype).removeprefix("torch.")}
+            entry["shape"] = [held.kv_heads, held.key_dim, held.value_dim]
+            tensors |= {f"{name}.{key}": tensor for key, tensor in snapshot(batch.model, index).items()}
+            if batch.padding is not None:
+                tensors[f"{name}.padding"] = torch.tensor(batch.padding, dtype=torch.uint8)
         layers.append(entry)
-    return CacheFile({"model": _identity(cache.config, cache.plan), "layers": layers}, tensors)
+    if cache.rope_deltas is not None:
+        tensors["rope_deltas"] = cache.rope_deltas.to("cpu", torch.int64, copy=True).contiguous()
+    contents = {"settings": settings_of(cache.config), "kv_cache_dtype": cache.plan.kv_cache_dtype, "layers": layers}
+    return CacheFile(contents, tensors)
 
 
-def cache_from_file(
-    file: CacheFile, path: FilePath, config: PreTrainedConfig, device: torch.device | str = "cpu"
-) -> PackedCache:
-    plain = planning.plan(config, devices="cpu", kv_cache_dtype="float32", dtype="float32", log=False)
-    device = choose_device(device)
+def cache_from_file(kind: type, file: CacheFile, path: FilePath, config: PreTrainedConfig, device: Any = "cpu") -> Any:
+    """`kind` is `PackedCache` or a subclass."""
+    geometry, device = planning.geometry_of(config), choose_device(device)
     try:
-        for key, value in _identity(config, plain).items():
-            if (saved := file.contents["model"][key]) != value:
-                difference = f"{quoted(saved)}, not {quoted(value)}"
-                raise ValueError(f"it was saved from another model, whose {key.replace('_', ' ')} was {difference}")
-        cache = _empty_cache(file.contents["layers"], config, plain)
+        if file.version == 1:
+            _check_first_version(file.contents["model"], config, geometry)
+        else:
+            check_settings(file.contents["settings"], config)
+        cache = _empty_cache(kind, file.contents, config, device)
         with torch.inference_mode(False):
             _fill(cache, file, device)
     except ValueError as error:
         raise refusal(path, str(error)) from error
     except (LookupError, TypeError, AttributeError, RuntimeError, OverflowError) as error:
         raise refusal(path, f"it is corrupted ({type(error).__name__}: {one_line(error)[:200]})") from error
+    if file.version == 1:
+        logger.warning(
+            "The cache file '%s' is from an earlier kvpack, which recorded only the model's type, sizes and "
+            "rope_theta. It is wrong if another setting, such as rotary scaling, has changed since.",
+            one_line(path),
+        )
+    if cache.rope_deltas is None and "mrope_section" in str(config.get_text_config(decoder=True).to_dict()):
+        logger.warning(
+            "The cache file '%s' does not record the positions of images. If it holds any, read them again.",
+            one_line(path),
+        )
     return cache
 
 
-def _identity(config: PreTrainedConfig, plan: Plan) -> dict[str, Any]:
-    """What a config can tell about whose keys these are. It cannot tell two sets of weights apart."""
+def _check_first_version(saved: dict[str, Any], config: PreTrainedConfig, geometry: planning.ModelGeometry) -> None:
     text = config.get_text_config(decoder=True)
     facts = {
         "type": text.model_type,
-        "number_of_layers": len(plan.layers),
+        "number_of_layers": len(geometry.layers),
         "hidden_size": getattr(text, "hidden_size", None),
         "rotary_base": (getattr(text, "rope_parameters", None) or {}).get("rope_theta"),
     }
-    for layer in plan.layers:
-        shape, kind = layer.geometry.shape, f"{layer.geometry.kind} {layer.geometry.window or ''}".strip()
-        facts[f"layer_{layer.index}"] = "{}, {} KV heads, keys {}, values {}".format(kind, *shape) if shape else kind
-    return facts
+    for index, layer in enumerate(geometry.layers):
+        kind = f"{layer.kind} {layer.window or ''}".strip()
+        facts[f"layer_{index}"] = (
+            "{}, {} KV heads, keys {}, values {}".format(kind, *layer.shape) if layer.shape else kind
+        )
+    for key, value in facts.items():
+        if saved[key] != value:
+            difference = f"{quoted(saved[key])}, not {quoted(value)}"
+            raise ValueError(f"it was saved from another model, whose {key.replace('_', ' ')} was {difference}")
 
 
-def _empty_cache(entries: list[dict[str, Any]], config: PreTrainedConfig, plain: Plan) -> PackedCache:
+def _empty_cache(kind: type, contents: dict[str, Any], config: PreTrainedConfig, device: torch.device) -> Any:
     # Never `CacheSpec.parse`, which would open any path that the file names.
-    formats = [LayerFormat.parse(entry["format"]) if "format" in entry else None for entry in entries]
-    plan = plain
-    if any(formats):
-        plan = planning.plan(config, devices="cpu", kv_cache_dtype=CacheSpec.from_layers(formats), log=False)
+    formats = [LayerFormat.parse(entry["format"]) if "format" in entry else None for entry in contents["layers"]]
+    spec = CacheSpec.from_layers(formats if any(formats) else ["float32"])
+    plan = planning.plan(config, [torch_device(device)], spec, log=False)
     packed = {index for index, entry in enumerate(formats) if entry}
     layers = tuple(layer if layer.index in packed else replace(layer, format=None) for layer in plan.layers)
-    cache = PackedCache(config, Recipe.for_config(config, replace(plan, layers=layers)))
-    if len(cache.layers) != len(entries) or {layer.index for layer in cache.packed_layers} != packed:
+    name = one_line(contents.get("kv_cache_dtype", spec.name))
+    plan = replace(plan, layers=layers, kv_cache_dtype=name if "mix" in name else spec.name)
+    cache = kind(config, Recipe.for_config(config, plan))
+    if len(cache.layers) != len(formats) or cache.batch.windows.keys() != packed:
         raise ValueError("it was saved from another model, with other kinds of layers")
     return cache
 
 
-def _fill(cache: PackedCache, file: CacheFile, device: torch.device) -> None:
+def _fill(cache: Any, file: CacheFile, device: torch.device) -> None:
     by_layer: dict[str, dict[str, Tensor]] = {}
     for name, tensor in file.tensors.items():
         if name.startswith("layers."):
             number, _, key = name.removeprefix("layers.").partition(".")
             by_layer.setdefault(number, {})[key] = tensor
-    used: set[str] = set()
+    batch: Batch = cache.batch
+    reader = stock_state.Reader(file.tensors, device)
     for index, (layer, entry) in enumerate(zip(cache.layers, file.contents["layers"], strict=True)):
-        known, state = own_state(layer).keys(), decoded_state(entry["stock"], file.tensors, device, used)
-        if lacking := known - state.keys():
-            raise ValueError(f"its layer {index} lacks {quoted(min(lacking))}: another transformers may have saved it")
-        for name, value in state.items():
-            # A layer gains attributes as it fills, but none may replace a method or the packed state.
-            if name not in known and hasattr(layer, name):
-                raise ValueError(f"it is corrupted: its layer {index} sets {quoted(name)}")
-            if isinstance(present := getattr(layer, name, None), dict):
-                present.update(value)  # it may be a defaultdict
-            else:
-                setattr(layer, name, value)
-        if isinstance(layer, PackedLayer) and entry["length"] != 0:
-            _fill_packed(layer, entry, by_layer[str(index)], device)
-    if len({(layer.length, layer.rows) for layer in cache.packed_layers}) > 1:
+        try:
+            reader.fill(layer, entry)
+            if index in batch.windows and entry["length"] != 0:
+                _fill_packed(batch, index, entry, by_layer[str(index)], device)
+        except ValueError as error:
+            raise ValueError(f"its layer {index} is corrupted: {error}") from error
+    stores, recipe = batch.model.stores, batch.recipe
+    if stores and max(batch.windows) not in stores:
         raise ValueError("it is corrupted: its layers hold different tokens")
+    known = tuple(stores[i].config.calibration if i in stores else each for i, each in enumerate(recipe.calibration))
+    batch.recipe = replace(recipe, calibration=known)
+    if (deltas := file.tensors.get("rope_deltas")) is not None:
+        cache.rope_deltas = deltas.to(device, torch.int64, copy=True)
 
 
-def _fill_packed(layer: PackedLayer, entry: dict[str, Any], tensors: dict[str, Tensor], device: torch.device) -> None:
-    assert layer.format is not None
+def _fill_packed(
+    batch: Batch, index: int, entry: dict[str, Any], tensors: dict[str, Tensor], device: torch.device
+) -> None:
     heads, key_dim, value_dim = entry["shape"]
-    try:
-        shape, dtype = (heads, key_dim, value_dim), DTYPES[entry["dtype"]]
-        store = restore(tensors, layer.format, shape, dtype, layer=layer.index, device=device)
-    except ValueError as error:
-        raise ValueError(f"its layer {layer.index} is corrupted: {error}") from error
-    length, padding = entry["length"], tensors.get("padding", torch.zeros(len(store.lengths), 0)) != 0
-    fits = type(length) is int and padding.ndim == 2 and padding.shape[1] <= length
-    if not fits or len(padding) != len(store.lengths) or [length - n for n in padding.sum(1).tolist()] != store.lengths:
-        raise ValueError(f"its layer {layer.index} is corrupted: its lengths disagree")
-    layer.store, layer.length, layer.gaps = store, length, Gaps.of(padding.numpy())
-    layer.calibration = store.config.calibration
-    if not layer.holds(layer.first_column()):
-        raise ValueError(f"its layer {layer.index} is corrupted: it lacks tokens that attention needs")
+    config = batch.recipe.layer_config(index, (heads, key_dim, value_dim), DTYPES[entry["dtype"]])
+    if reasons := config.format.why_not(key_dim, value_dim):
+        raise ValueError(reasons[0])
+    restore(batch.model, config, tensors, batch.recipe.backend_for(config, device), device)
+    lengths, columns = batch.view(index).lengths, entry["length"]
+    padding = tensors.get("padding", torch.zeros(len(lengths), 0)) != 0
+    fits = type(columns) is int and padding.ndim == 2 and padding.shape[1] <= columns == (batch.columns or columns)
+    if not fits or len(padding) != len(lengths) or [columns - n for n in padding.sum(1).tolist()] != lengths:
+        raise ValueError("its lengths disagree")
+    batch.columns, batch.padding = columns, pads.trimmed(padding.numpy())
+    batch.mask = batch.mask._replace(plain=batch.padding is None or not pads.after_tokens(batch.padding).any())
+    window = batch.windows[index]
+    if not batch.holds(index, max(columns - window + 1, 0) if window else 0):
+        raise ValueError("it lacks tokens that attention needs")
