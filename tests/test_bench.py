@@ -58,9 +58,10 @@ def test_the_table_has_a_row_for_each_cache(capsys):
 @pytest.mark.parametrize(
     ("words", "message"),
     [
-        (["--kv-cache-dtype", "pack5"], "Unknown KV cache quantization method: 'pack5'"),
+        (["--kv-cache-dtype", "pack7"], "Unknown KV cache quantization method: 'pack7'"),
         (["--shape", "4/2x72"], "not 72"),
-        (["--context", "99999999999"], "GiB are free"),
+        (["--context", "4000m"], "GiB are free"),
+        (["--kv-cache-dtype", "fit"], "needs a MODEL"),
         (["--beams", "2"], "only with a MODEL"),
         (["some/model", "--batch", "2"], "only without a MODEL"),
         (["--plot", "no/such/folder/speed.png"], "does not exist"),

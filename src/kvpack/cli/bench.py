@@ -8,9 +8,9 @@ import re
 from collections.abc import Callable
 from dataclasses import asdict
 
-from kvpack.cli.arguments import positive_int, thread_count
+from kvpack.cli.arguments import positive_int, thread_count, token_count
 from kvpack.cli.bench_tables import print_break_even, print_case, print_machine, print_model
-from kvpack.cli.output import print_json, printable, progress_bar
+from kvpack.cli.output import print_json, print_text, progress_bar
 from kvpack.methods import LayerFormat, available_methods
 from kvpack.planning import is_fit
 
@@ -28,11 +28,13 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
         "--kv-cache-dtype",
         action="append",
         metavar="FORMAT",
-        help="repeat for several, or say 'all'; with a model, also 'fit' (default: bfloat16, pack8 and pack4; with a model, pack4)",
+        help="repeat for several, or say 'all'; with a model, also 'fit' "
+        "(default: bfloat16, pack8 and pack4; with a model, pack4)",
     )
     numbers(
         "--context",
         "tokens in the cache (default: 4096,32768, and on a GPU also 256,1024; with a model, 64,8000 where they fit)",
+        token_count,
     )
     numbers("--threads", "CPU threads (default: torch's choice)", thread_count)
     parser.add_argument("--dtype", default="auto", help="of the model, or of the queries (default: auto, or bfloat16)")
@@ -147,9 +149,7 @@ def _bench_model(args: argparse.Namespace) -> None:
         print_json({"machine": machine, **run, "caches": [asdict(timing) for timing in timings]})
     else:
         print_machine(machine)
-        print(
-            f"\n{printable(args.model)} in {dtype_name}, {threads} threads, {setup.beams} beam{'s' * (setup.beams > 1)}"
-        )
+        print_text(f"\n{args.model} in {dtype_name}, {threads} threads, {setup.beams} beam{'s' * (setup.beams > 1)}")
         print_model(timings)
     if args.plot:
         plot_model(args.plot, timings, args.model)

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from typing import TYPE_CHECKING
 
-from kvpack.cli.output import format_bytes, print_table, printable
+from kvpack.cli.output import format_bytes, print_table, print_text
 
 if TYPE_CHECKING:
     from kvpack.bench.attention import CaseResult
@@ -14,12 +14,12 @@ if TYPE_CHECKING:
 
 def print_machine(machine: dict[str, str]) -> None:
     kernels = f", {machine['instruction_set']} kernels" if machine["instruction_set"] else ""
-    print(f"{printable(machine['device'])}{kernels}, torch {machine['torch']}")
+    print_text(f"{machine['device']}{kernels}, torch {machine['torch']}")
 
 
 def print_case(result: CaseResult) -> None:
     case = result.case
-    print(
+    print_text(
         f"\n{case.shape}, {case.context:,} tokens, batch {case.batch}, {case.threads} threads; "
         f"memory reads at {result.memory_gb_per_s:.1f} GB/s"
     )
@@ -46,7 +46,7 @@ def print_break_even(crossings: list[BreakEven]) -> None:
     def tokens(each: BreakEven) -> str:
         return "not reached" if each.context is None else f"{each.context:,}{' or fewer' * each.at_most}"
 
-    print("\nThe context from which a format is as fast as the fastest 16-bit attention")
+    print_text("\nThe context from which a format is as fast as the fastest 16-bit attention")
     rows = [[each.name, each.shape, str(each.batch), tokens(each)] for each in crossings]
     print_table(["cache", "shape", "batch", "tokens"], rows, left=(0, 1))
 

@@ -5,7 +5,7 @@ from dataclasses import replace
 
 from kvpack.cli.arguments import positive_int
 from kvpack.cli.measuring import add_measuring_arguments, open_measured_model, passages_for, significant
-from kvpack.cli.output import print_json, print_table, printable, progress_bar
+from kvpack.cli.output import print_json, print_table, print_text, progress_bar
 from kvpack.evaluation.passages import Text
 from kvpack.file_kinds import CALIBRATION
 from kvpack.files import check_writable
@@ -87,7 +87,7 @@ def run(args: argparse.Namespace) -> None:
         left=(),
     )
     counts = f"Scales for {len(scales)} layers and head statistics for {with_statistics}"
-    print(printable(f"\n{counts}, from {tokens:,} tokens of {text.name}."))
+    print_text(f"\n{counts}, from {tokens:,} tokens of {text.name}.")
     for path in args.output:
         engine = "checkpoint tensors for vLLM" if is_safetensors(path) else "--quantization-param-path for SGLang"
-        print(printable(f"Wrote {path}: --calibration for kvpack, and {engine}."))
+        print_text(f"Wrote {path}: --calibration for kvpack, and {engine}.")

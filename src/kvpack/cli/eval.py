@@ -16,7 +16,7 @@ from kvpack.cli.measuring import (
     passages_for,
     significant,
 )
-from kvpack.cli.output import print_json, print_table, printable, progress_bar
+from kvpack.cli.output import print_json, print_table, print_text, printable, progress_bar
 from kvpack.evaluation.passages import Text
 from kvpack.methods import CacheSpec, is_auto
 from kvpack.notices import logger
@@ -139,8 +139,8 @@ def _fields(result: Result) -> dict[str, Any]:
 
 
 def _print_report(title: str, names: list[str], results: list[Result], context: int, steps: int, passages: int) -> None:
-    print(printable(title))
-    print(
+    print_text(title)
+    print_text(
         f"{passages} passage{'s' * (passages > 1)} of {context:,} tokens; the last {steps} of each are decode steps\n"
     )
     for figures, sizes in ((FIGURES[:3], True), (FIGURES[3:], False)):
@@ -160,6 +160,10 @@ def _print_report(title: str, names: list[str], results: list[Result], context: 
         headers += [heading for _, title, _ in figures for heading in (title, "")]
         print_table(headers, rows, left=[0, *intervals, *([] if sizes else [1])])
         print()
-    print("In brackets: 95% confidence intervals. KL is from the exact model, in nats per token.")
-    print(f"bits: per value at {context:,} tokens, with exact rows and unused room. Long contexts approach 'in pages'.")
-    print(f"recall: tokens predicted right when the passage's opening is repeated, {context - steps:,} tokens later.")
+    print_text("In brackets: 95% confidence intervals. KL is from the exact model, in nats per token.")
+    print_text(
+        f"bits: per value at {context:,} tokens, with exact rows and unused room. Long contexts approach 'in pages'."
+    )
+    print_text(
+        f"recall: tokens predicted right when the passage's opening is repeated, {context - steps:,} tokens later."
+    )

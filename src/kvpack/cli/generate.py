@@ -7,10 +7,9 @@ import sys
 from collections.abc import Callable
 
 from kvpack import planning
-from kvpack.cli.arguments import positive_int
+from kvpack.cli.arguments import positive_int, token_count
 from kvpack.cli.calibration_options import add_calibration_arguments
 from kvpack.cli.model_options import add_model_arguments
-from kvpack.cli.plan import token_count
 from kvpack.file_kinds import SAVED_CACHE
 from kvpack.files import MAX_TEXT_BYTES, check_writable, decode_text, read_text
 from kvpack.planning.checkpoint import read_checkpoint

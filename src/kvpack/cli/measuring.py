@@ -6,7 +6,7 @@ import argparse
 import math
 from typing import TYPE_CHECKING, Any
 
-from kvpack.cli.arguments import positive_int
+from kvpack.cli.arguments import positive_int, token_count
 from kvpack.cli.model_options import add_model_arguments
 from kvpack.evaluation.passages import DEFAULT_CONTEXT, Text, cut_passages
 
@@ -27,7 +27,7 @@ def add_measuring_arguments(parser: argparse.ArgumentParser, passages: int, step
     )
     parser.add_argument(
         "--context",
-        type=positive_int,
+        type=token_count,
         metavar="N",
         help=f"tokens in a passage (default: {DEFAULT_CONTEXT}, or what the model and the text allow)",
     )

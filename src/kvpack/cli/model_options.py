@@ -7,7 +7,7 @@ from kvpack.cli.arguments import thread_count
 
 def add_model_arguments(
     parser: argparse.ArgumentParser,
-    default_dtype: str = "the checkpoint's, if that is fast here",
+    default_dtype: str = "float32 on a CPU, and the checkpoint's on a GPU",
     spreads: bool = False,
 ) -> None:
     parser.add_argument("model", metavar="MODEL", help="a hub name or a folder")

@@ -6,13 +6,13 @@ import re
 import shlex
 from dataclasses import asdict
 
-from kvpack.cli.arguments import positive_int
+from kvpack.cli.arguments import positive_int, token_count
 from kvpack.cli.output import format_bytes, print_json, print_table, print_text
 from kvpack.planning import Plan, plan
 from kvpack.planning.comparison import Comparison, FormatRow
 from kvpack.planning.devices import describe_devices
 from kvpack.planning.engines import ENGINES
-from kvpack.planning.planner import MAX_COUNT, MAX_MEMORY
+from kvpack.planning.planner import MAX_MEMORY
 from kvpack.planning.quality import MEASURED_ON
 from kvpack.planning.room import USABLE_SHARE
 from kvpack.text import one_line, quoted
@@ -36,14 +36,6 @@ def memory_size(text: str) -> int:
     if not 0 < size <= MAX_MEMORY:
         raise argparse.ArgumentTypeError(f"expected a size such as 24GB or 512MiB, up to 1024TiB, not {quoted(text)}")
     return size
-
-
-def token_count(text: str) -> int:
-    match = re.fullmatch(r"([0-9]{1,12}|[0-9]{1,3}(?:[,_][0-9]{3}){1,3})\s*([km]?)", text.strip().lower())
-    count = int(match[1].replace(",", "")) * (_UNITS[match[2]] if match[2] else 1) if match else 0
-    if not 0 < count <= MAX_COUNT:
-        raise argparse.ArgumentTypeError(f"expected a count such as 4096 or 32k, up to {MAX_COUNT}, not {quoted(text)}")
-    return count
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:

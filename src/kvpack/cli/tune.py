@@ -16,7 +16,7 @@ from kvpack.cli.measuring import (
     positive_number,
     significant,
 )
-from kvpack.cli.output import print_json, print_table, printable, progress_bar
+from kvpack.cli.output import print_json, print_table, print_text, printable, progress_bar
 from kvpack.evaluation.passages import Text
 from kvpack.evaluation.space import SearchSpace
 from kvpack.file_kinds import PLAN
@@ -141,13 +141,14 @@ def _print_report(args: argparse.Namespace, tuned: Tuned, layers: list[int], mea
         for name, text, bits, kl in figures
     ]
     print_table(["plan", "text", "bits in pages", "mean KL", "95% interval"], rows, left=(0, 1))
-    print(
+    print_text(
         f"\nSearched on {measured['search_passages']} and confirmed on {measured['held_out_passages']} other passages "
         f"of {measured['context']:,} tokens, with {measured['steps']} decode steps each."
     )
     if tuned.confirmations > 1:
-        print(f"The held-out text turned down {tuned.confirmations - 1} smaller before this mix met the budget.")
+        print_text(f"The held-out text turned down {tuned.confirmations - 1} smaller before this mix met the budget.")
     files = {"--kv-cache-dtype": args.output, "--calibration": args.calibration}
     files["--quantization-param-path"] = args.quantization_param_path
     flags = " ".join(f"{flag} {shlex.quote(path)}" for flag, path in files.items() if path is not None)
-    print(printable(f"Wrote {args.output}. Use it with: {flags}"))
+    print_text(f"Wrote {args.output}. Use it with:")
+    print(printable(f"  {flags}"))  # on one line, to be pasted
