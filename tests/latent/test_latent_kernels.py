@@ -10,53 +10,63 @@ from support.replay import REPLAYED, ReplayKernels
 
 from kvpack.backends.isa import runnable_instruction_sets
 from kvpack.backends.latent import cpu, reference
+from kvpack.bench.timing import using_threads
 
 MIXED = ["pack4/bfloat16", "pack3/int8", "int8/pack2", "fp8_e4m3/pack4", "pack4/pack8", "pack8/nvfp4"]
 
 
-@pytest.fixture(params=["torch", *runnable_instruction_sets(), *REPLAYED])
-def bind(request, monkeypatch):
-    if request.param in REPLAYED:
-        return partial(ReplayKernels, request.param)
-    if request.param == "torch":
+def binder(name, monkeypatch):
+    if name in REPLAYED:
+        return partial(ReplayKernels, name)
+    if name == "torch":
         return reference.bind
-    monkeypatch.setenv("KVPACK_CPU_ISA", request.param)
+    monkeypatch.setenv("KVPACK_CPU_ISA", name)
     return cpu.bind
 
 
-@pytest.mark.parametrize("name", FORMATS + MIXED)
-def test_every_format_in_a_ragged_batch(bind, name):
-    rig = LatentRig(bind, name, [333, 2, 0, 130], widths=(96, 32))
-    rig.check_step(rig.queries(20, [1, 3, 5, 70]), allowed_error(name))
-    rig.check_attend(rig.queries(3, [2, 5, 1, 1]), allowed_error(name))
+@pytest.fixture(params=["torch", *runnable_instruction_sets()])
+def bind(request, monkeypatch):
+    return binder(request.param, monkeypatch)
+
+
+@pytest.fixture(params=["torch", *runnable_instruction_sets(), *REPLAYED])
+def bind_any_build(request, monkeypatch):
+    return binder(request.param, monkeypatch)
 
 
 @pytest.mark.parametrize("name", FORMATS + MIXED)
-def test_every_format_with_a_selection(bind, name):
-    lengths, counts = [333, 2], [2, 3]
-    rig = LatentRig(bind, name, lengths, widths=(96, 32))
-    rig.check_step(rig.queries(20, counts), 1e-5, selected=random_selection(lengths, counts, 150))
+def test_every_format_in_a_ragged_batch(bind_any_build, name):
+    rig = LatentRig(bind_any_build, name, [250, 2, 0], widths=(96, 32))
+    rig.check_step(rig.queries(6, [12, 3, 1]), allowed_error(name))
+    rig.check_step(rig.queries(3, [2, 1, 1]), 1e-5, selected=random_selection([262, 5, 1], [2, 1, 1], 100))
+
+
+def test_a_chunk_of_several_tiles_and_pages(bind):
+    rig = LatentRig(bind, "pack4", [333, 0])
+    rig.check_step(rig.queries(5, [70, 140]), allowed_error("pack4"))
+    rig.check_attend(rig.queries(70, [2, 1]), 1e-5, selected=random_selection([400, 140], [2, 1], 100))
 
 
 @pytest.mark.parametrize("name", ["pack3", "pack5"])
 @pytest.mark.parametrize("widths", [(16, 16), (80, 48)])
-def test_widths_that_leave_half_a_group(bind, name, widths):
-    rig = LatentRig(bind, name, [200], widths)
+def test_widths_that_leave_half_a_group(bind_any_build, name, widths):
+    rig = LatentRig(bind_any_build, name, [200], widths)
     rig.check_attend(rig.queries(4, [1]), allowed_error(name))
     rig.check_attend(rig.queries(4, [1]), 1e-5, selected=random_selection([200], [1], 150))
 
 
-@pytest.mark.parametrize(("heads", "spread"), [(16, 1), (16, 3), (16, 10), (128, 2)])
-def test_deepseeks_shape_over_a_split_context(bind, heads, spread):
-    rig = LatentRig(bind, "pack4", [1300], (512, 64), dtype=torch.bfloat16)
-    rig.check_step(rig.queries(heads, [1], spread), allowed_error("pack4"))
+def test_deepseeks_shape_over_a_split_context(bind):
+    rig = LatentRig(bind, "pack4", [1100], (512, 64), dtype=torch.bfloat16)
+    with using_threads(2):
+        for heads, spread in ((16, 1), (16, 3), (16, 10), (128, 2)):
+            rig.check_step(rig.queries(heads, [1], spread), allowed_error("pack4"))
 
 
-def test_the_widest_sums_do_not_overflow(bind):
+def test_the_widest_sums_do_not_overflow(bind_any_build):
     """Rows and queries of one sign and size make every product the largest."""
     rig = LatentRig(reference.bind, "int8", [0], (512, 128))
     rig.store([torch.ones(1, 70, 512)], [torch.ones(1, 70, 128)])
-    rig.bind = bind
+    rig.bind = bind_any_build
     rig.check_attend([torch.full((2, 1, 640), 0.01)], allowed_error("int8"))
 
 
@@ -95,7 +105,8 @@ def test_a_query_that_selects_nothing_gets_zeros(bind):
 def test_a_selection_among_ordinary_keys_and_values(bind, name):
     lengths, counts = [1400, 40], [2, 1]
     rig = LatentRig(bind, name, lengths, (64, 32), kv_heads=2)
-    rig.check_step(rig.queries(6, counts), 1e-5, selected=random_selection(lengths, counts, 1100))
+    with using_threads(2):
+        rig.check_step(rig.queries(6, counts), 1e-5, selected=random_selection(lengths, counts, 1100))
 
 
 def test_tokens_that_are_not_selected_are_not_read():

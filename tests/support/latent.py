@@ -77,7 +77,7 @@ class LatentRig(Rig):
     def _exact(self, q, k, v, span, first_position, options, selected):
         """Written apart from the product."""
         k, v = (torch.cat([k, v], -1), k) if self.kv.latent else (k, v)
-        k, v = (x.double().repeat_interleave(len(q) // len(k), 0) for x in (k, v))
+        k, v = (x.double()[0] if len(x) == 1 else x.double().repeat_interleave(len(q) // len(x), 0) for x in (k, v))
         scores = q.double() @ k.mT * (options.scale or q.shape[-1] ** -0.5)
         if options.softcap:
             scores = options.softcap * torch.tanh(scores / options.softcap)
