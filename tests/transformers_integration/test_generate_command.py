@@ -3,6 +3,7 @@
 import io
 import json
 import logging
+import shutil
 import signal
 import sys
 import warnings
@@ -326,3 +327,13 @@ def test_other_libraries_cannot_steer_the_terminal(folder, run, monkeypatch, cap
     monkeypatch.setattr(loading, "load_weights", noisy)
     run(folder(), "--prompt", "a")
     assert "rope_type red\\x1b[2J" in caplog.messages and "\\x1b]0;title" in said[0]
+
+
+def test_a_prompt_cache_is_refused_once_the_rotation_has_changed(folder, run, tmp_path):
+    model = shutil.copytree(folder(), tmp_path / "model")
+    words = (model, "--prompt", "Hello", "--prompt-cache", tmp_path / "cache")
+    run(*words)
+    config = json.loads((model / "config.json").read_text())
+    config["rope_parameters"] |= {"rope_type": "yarn", "factor": 4.0, "original_max_position_embeddings": 256}
+    (model / "config.json").write_text(json.dumps(config))
+    assert "rope_type was 'default'" in run(*words, code=2).err

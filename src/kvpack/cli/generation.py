@@ -48,8 +48,7 @@ class Generation:
         tokens = self.limits.count(document) + len(self.dialogue.prompt_for(self.first_question, with_document=False))
         self.file = None
         if args.prompt_cache is not None:
-            place = source.device if len(source.devices) == 1 else torch.device("cpu")
-            self.file = PromptCache(args.prompt_cache, source.config, place)
+            self.file = PromptCache(args.prompt_cache, source)
         saved, request = self.file and self.file.saved, args.kv_cache_dtype
         if saved and is_auto(args.dtype):
             source = replace(source, dtype=DTYPES.get(str(saved.facts.get("--dtype")), source.dtype))

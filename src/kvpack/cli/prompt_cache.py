@@ -6,11 +6,12 @@ import os
 from typing import Any
 
 import torch
-from transformers import PreTrainedConfig
 
+from kvpack.inference.loading import ModelSource
 from kvpack.inference.prompt_file import load_prompt, save_prompt, weights_fingerprint
 from kvpack.inference.session import Session, common_prefix
 from kvpack.integrations.transformers import PackedCache
+from kvpack.integrations.transformers.layers import stock_nbytes
 from kvpack.integrations.transformers.recipe import Recipe
 from kvpack.notices import logger
 from kvpack.text import one_line
@@ -19,9 +20,17 @@ from kvpack.text import one_line
 class PromptCache:
     """Only the first prompt of a run is saved."""
 
-    def __init__(self, path: str, config: PreTrainedConfig, device: torch.device) -> None:
+    def __init__(self, path: str, source: ModelSource) -> None:
         self.path = path
-        self.saved = load_prompt(path, config, device) if os.path.exists(path) else None
+        # Packed layers follow their keys to any GPU, but the state that transformers keeps does not.
+        is_spread = len(source.devices) > 1
+        device = torch.device("cpu") if is_spread else source.device
+        self.saved = load_prompt(path, source.config, device) if os.path.exists(path) else None
+        if is_spread and self.saved and any(map(stock_nbytes, self.saved.cache.layers)):
+            raise ValueError(
+                f"'{one_line(path)}' holds recurrent or unpacked layers, which load onto one device only. "
+                "Name one with --device, or leave out --prompt-cache."
+            )
         self._is_settled = False
 
     def open_session(self, model: Any, recipe: Recipe, document: list[int]) -> Session:
