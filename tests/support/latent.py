@@ -86,7 +86,7 @@ class LatentRig(Rig):
             oldest = max(span.start, end - (options.window or end), end - 1 - (end - 1) % (options.chunk or 2**31))
             scores[:, row, :oldest] = scores[:, row, end:] = -torch.inf
             if selected is not None:
-                scores[:, row, ~torch.isin(torch.arange(k.shape[1]), selected[row])] = -torch.inf
+                scores[:, row, ~torch.isin(torch.arange(k.shape[-2]), selected[row])] = -torch.inf
         lse = scores.logsumexp(-1)
         if options.sinks is not None:
             lse = torch.logaddexp(lse, options.sinks.double()[:, None])
