@@ -15,12 +15,15 @@ from collections.abc import Iterable, Iterator
 from offline_compiler import Case, Resources, compile_launch, launches_of, resources_of
 
 import kvpack
-from kvpack.backends.triton.formats import LAYOUTS
 from kvpack.backends.triton.runner import INTERPRETED
 from kvpack.backends.triton.tuning import ARCHITECTURES, architecture_named
+from kvpack.methods import available_methods
 
 #: name -> query heads for each KV head, and tokens
 STEPS = {"decode": (4, 1), "wide-decode": (16, 1), "prompt": (4, 512)}
+#: One kernel serves every mix, so one stands for all.
+MIX = "pack2+3+4+5+6+8+4+4"
+FORMATS = (*(method.name for method in available_methods() if method.kernel_format), MIX)
 HEAD_DIMS = (64, 128, 256)
 DTYPES = ("bfloat16", "float16", "float32")
 
@@ -46,6 +49,9 @@ SAMPLE: list[Request] = [
     ("gfx90a", "int8", 64, "bfloat16", "prompt"),
     ("gfx942", "fp8_e4m3", 128, "bfloat16", "decode"),
     ("gfx942", "pack3", 64, "bfloat16", "decode"),
+    ("sm_86", "pack5", 64, "bfloat16", "prompt"),
+    ("sm_75", "pack6", 64, "float16", "decode"),
+    ("sm_89", MIX, 128, "bfloat16", "decode"),
 ]
 
 
@@ -64,7 +70,7 @@ def planned_cases(requests: Iterable[Request]) -> Iterator[Case]:
 
 def faults_of(case: Case, used: Resources) -> list[str]:
     architecture, faults = architecture_named(case.target), []
-    attends = used.kernel in ("attend_pages", "finish_attention")
+    attends = used.kernel in ("attend_pages", "finish_attention", "finish_step")
     if used.shared_bytes > architecture.shared_bytes:
         faults.append(f"needs {used.shared_bytes} bytes of shared memory, of {architecture.shared_bytes}")
     if used.spilled_bytes and case.tokens == 1:
@@ -97,7 +103,7 @@ def _exact_conversions(target: str) -> set[str]:
 def check(case: Case) -> tuple[str, list[str]]:
     """A line for the report, and the faults."""
     try:
-        kernels = [resources_of(compile_launch(launch, case.target)) for launch in launches_of(case)]
+        kernels = [resources_of(compile_launch(launch, case)) for launch in launches_of(case)]
     except Exception as error:  # the compiler raises many kinds
         return str(case), [f"does not compile: {error!r}"]
     sizes = ", ".join(f"{used.kernel} {used.registers}/{used.shared_bytes // 1024}" for used in kernels)
@@ -106,7 +112,7 @@ def check(case: Case) -> tuple[str, list[str]]:
 
 def main() -> int:
     parser = argparse.ArgumentParser(description=__doc__)
-    axes = {"target": ARCHITECTURES, "format": LAYOUTS, "head-dim": HEAD_DIMS, "dtype": DTYPES, "step": STEPS}
+    axes = {"target": ARCHITECTURES, "format": FORMATS, "head-dim": HEAD_DIMS, "dtype": DTYPES, "step": STEPS}
     for flag, values in axes.items():
         kind, default = int if flag == "head-dim" else str, list(values)
         choices, words = default if flag in ("dtype", "step") else None, " ".join(map(str, default))

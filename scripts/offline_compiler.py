@@ -11,12 +11,12 @@ import torch
 import triton
 from triton.backends.compiler import GPUTarget
 
-from kvpack.backends.call import AttentionOptions
-from kvpack.backends.triton.launches import Card, Launch, Memory, attention_launches, store_launches
+from kvpack.backends.call import AttentionOptions, PagedKV, Pool
+from kvpack.backends.triton.launches import Attention, Card, Launch, Tensors, unpack_launch
 from kvpack.backends.triton.tuning import architecture_named
 from kvpack.codecs.statistics import moment_size
-from kvpack.methods import LayerFormat
-from kvpack.pages import EXACT_ROWS
+from kvpack.methods import KVCacheQuantMethodBase, LayerFormat
+from kvpack.pages import EXACT_ROWS, Side
 
 KV_HEADS = 8
 # On AMD, Triton addresses a tensor under 2**31 bytes in another way. Decode gets pools above that, and prompts below.
@@ -66,40 +66,40 @@ class AbsentDriver:
         return GPUTarget("cuda", int(self.target.removeprefix("sm_")), 32)
 
 
-def launches_of(case: Case) -> list[Launch]:
-    """Those of one step, on tensors that have a shape and no memory."""
+def step_of(case: Case) -> tuple[PagedKV, Tensors]:
+    """A cache and the arguments of one step, as tensors that have a shape and no memory."""
 
     def tensor(*shape: int, dtype: torch.dtype = torch.float32) -> torch.Tensor:
         return torch.empty(shape, dtype=dtype, device="meta")
 
     layer, width, dtype, batch = LayerFormat.parse(case.format), case.head_dim, getattr(torch, case.dtype), 16
-    keys, values = layer.keys, layer.values
     blocks = LARGE_POOL if case.tokens == 1 else SMALL_POOL
-    exact = tensor(batch, KV_HEADS, EXACT_ROWS, width, dtype=dtype)
-    memory = Memory(
-        key_format=keys.name,
-        value_format=values.name,
-        key_pages=tensor(blocks, KV_HEADS, keys.page_bytes(width, "keys"), dtype=torch.uint8),
-        value_pages=tensor(blocks, KV_HEADS, values.page_bytes(width, "values"), dtype=torch.uint8),
-        key_scale=tensor(KV_HEADS),
-        value_scale=tensor(KV_HEADS),
-        key_exact=exact if keys.exact_rows else None,
-        value_exact=exact if values.exact_rows else None,
-        balance=tensor(batch, KV_HEADS, width) if keys.statistics else None,
-        moment=tensor(batch, KV_HEADS, moment_size(width)) if keys.statistics else None,
-        block_table=tensor(batch, 512, dtype=torch.int32),
-        sequences=tensor(batch, 7, dtype=torch.int32),
-    )
+
+    def pool(method: KVCacheQuantMethodBase, side: Side) -> Pool:
+        pages = tensor(blocks, *method.block_shape(KV_HEADS, width, side), dtype=torch.uint8)
+        exact = tensor(batch, KV_HEADS, EXACT_ROWS, width, dtype=dtype) if method.exact_rows else None
+        return Pool(method, width, pages, tensor(KV_HEADS), exact)
+
+    table, spans = tensor(batch, 512, dtype=torch.int32), tensor(batch, 7, dtype=torch.int32)
+    running = (tensor(batch, KV_HEADS, size) for size in (width, moment_size(width)) if layer.keys.statistics)
+    kv = PagedKV(pool(layer.keys, "keys"), pool(layer.values, "values"), table, spans, *running)
     q = tensor(batch, KV_HEADS * case.group, case.tokens, width, dtype=dtype)
     k = tensor(batch, KV_HEADS, case.tokens, width, dtype=dtype)
-    card = Card(architecture_named(case.target), processors=100)
-    attention = attention_launches(card, memory, q, (k, k), q, None, AttentionOptions(), ahead=True)
-    return attention + store_launches(card, memory, k, k, q)
+    return kv, Tensors(q, k, k, q, workspace=tensor(16), shaping=tensor(16) if layer.keys.statistics else None)
 
 
-def compile_launch(launch: Launch, target: str) -> Any:
-    triton.runtime.driver.set_active(AbsentDriver(target))
-    return launch.kernel.warmup(*launch.arguments, grid=launch.grid, **launch.options)
+def launches_of(case: Case) -> list[Launch]:
+    """Those of one step, and for a prompt also the one that unpacks its past."""
+    (kv, tensors), card = step_of(case), Card(architecture_named(case.target), processors=100)
+    attention = Attention(card, kv, tensors, AttentionOptions(), after_stored=True)
+    splits = attention.own_splits()
+    launches = [attention.attend_pages(splits), *attention.rest_of_step(splits)]
+    return launches if attention.is_decode else [*launches, unpack_launch(card, kv, tensors.q.dtype, 0, 0, 1000)]
+
+
+def compile_launch(launch: Launch, case: Case) -> Any:
+    triton.runtime.driver.set_active(AbsentDriver(case.target))
+    return launch.kernel.warmup(*launch.arguments(step_of(case)[1]), grid=launch.grid, **launch.options)
 
 
 def resources_of(compiled: Any) -> Resources:

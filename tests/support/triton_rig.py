@@ -8,12 +8,13 @@ from kvpack.backends import reference
 from kvpack.backends.selection import BACKENDS
 from kvpack.codecs.lanes import unpack_codes
 from kvpack.pages import PAGE_TOKENS
-from support.paged import CANARY, FORMATS, PLAIN, Rig, relative_error
+from support.paged import CANARY, PLAIN, Rig, relative_error
 from support.triton_mode import DEVICE
 
 GUARD_BYTES = 4096
 DTYPES = (torch.float32, torch.float16, torch.bfloat16)
 MIXED = ["pack4/pack2", "pack3/fp8_e4m3", "int8/pack4", "nvfp4/bfloat16"]
+EVERY_WIDTH = "pack2+3+4+5+6+8/pack8+5+6+2+3+4"
 ONE_OF_EACH_KIND = ["bfloat16", "fp8_e4m3", "int8", "nvfp4", "pack4"]
 
 
@@ -50,9 +51,7 @@ class GuardedKernels:
 
 def usual_dtype(name):
     """Each format keeps to one dtype unless a test says otherwise, so that a card has few kernels to compile."""
-    return (
-        getattr(torch, name) if "float" in name and "/" not in name else DTYPES[(FORMATS + MIXED).index(name) % 2 + 1]
-    )
+    return getattr(torch, name) if "float" in name and "/" not in name else DTYPES[sum(name.encode()) % 2 + 1]
 
 
 def filled(name, lengths, kv_heads=1, width=64, **options):
@@ -104,6 +103,8 @@ def assert_same_codes(rig, twin):
     """A tie between two levels or two candidate steps may fall either way, in a few rows."""
     for pool, wanted in ((rig.kv.keys, twin.kv.keys), (rig.kv.values, twin.kv.values)):
         torch.testing.assert_close(pool.exact, wanted.exact, rtol=0, atol=0, equal_nan=True)
+        if pool.method.head_bits:
+            continue  # their rows are compared below
         side, bits = "keys" if pool is rig.kv.keys else "values", int(pool.method.bits)
         blocks = rig.kv.block_table[0, : rig.spans[0].sealed // PAGE_TOKENS].long()
         codes, wanted_codes = (

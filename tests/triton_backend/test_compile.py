@@ -38,12 +38,13 @@ def test_the_sample_compiles_within_its_resources(target):
 
 def test_the_sample_covers_every_target_format_and_head_size(script):
     targets, formats, head_dims, *_ = map(set, zip(*script.planned_cases(script.SAMPLE), strict=True))
-    assert (targets, formats, head_dims) == (set(TARGETS), set(FORMATS), {64, 128, 256})
+    assert (targets, formats, head_dims) == (set(TARGETS), set(script.FORMATS), {64, 128, 256})
+    assert set(FORMATS) < formats
     assert list(script.ARCHITECTURES) == list(COMPILED_FOR) == TARGETS
 
 
 def test_the_planner_selects_the_kernels_for_every_format_on_every_target(script):
-    requests = [(target, name, 128, "bfloat16", "decode") for target in TARGETS for name in FORMATS]
+    requests = [(target, name, 128, "bfloat16", "decode") for target in TARGETS for name in script.FORMATS]
     assert [case[:2] for case in script.planned_cases(requests)] == [request[:2] for request in requests]
 
 
@@ -74,6 +75,14 @@ def test_each_shortfall_is_a_fault(script, change, fault):
     assert not script.faults_of(case, good)
     (found,) = script.faults_of(case, replace(good, **change))
     assert fault in found
+
+
+@pytest.mark.parametrize("name", ["fp8_e4m3", "pack4", "pack2+3+4+5+6+8+4+4"])
+@pytest.mark.parametrize("tokens", [1, 8])
+def test_a_decode_step_is_two_launches_that_read_no_tensor(script, name, tokens):
+    """These tensors are on the meta device. Reading one fails, where on a card it would make the host wait."""
+    launches = script.launches_of(script.Case("sm_90", name, 128, "bfloat16", tokens=tokens))
+    assert [launch.kernel.fn.__name__ for launch in launches] == ["attend_pages", "finish_step"]
 
 
 def test_a_stride_that_is_not_widened_is_noticed(script):

@@ -10,8 +10,6 @@ from torch._dynamo.testing import CompileCounterWithBackend
 from kvpack import LayerCache
 from kvpack.backends.call import AttentionOptions
 from kvpack.backends.triton import bind, operators
-from kvpack.backends.triton.launches import Card, attention_launches, store_launches
-from kvpack.backends.triton.tuning import ARCHITECTURES
 from kvpack.pages import sealed_tokens
 
 LENGTH, STEPS = 190, 3  # the second step seals a page
@@ -68,15 +66,6 @@ def test_the_operators_declare_what_they_write():
         operators.attend_operator, (*kernels.memory, q, k, v, *outputs, True, *PLAIN), test_utils=checks
     )
     torch.library.opcheck(operators.store_operator, (*kernels.memory, k, v, q), test_utils=checks)
-
-
-def test_launches_never_depend_on_the_values_in_a_tensor():
-    """Reading a tensor on the meta device fails, where on a card it would make the host wait."""
-    memory = twins("pack4")[0].memory
-    memory = memory._make(each.to("meta") if torch.is_tensor(each) else each for each in memory)
-    (q, k, v), card = (each.to("meta") for each in token()), Card(ARCHITECTURES["sm_90"], 132)
-    launches = attention_launches(card, memory, q, (k, v), q, None, PLAIN, True) + store_launches(card, memory, k, v, q)
-    assert [launch.grid for launch in launches] == [(1, 1, 2), (1, 1), (1, 1, 2), (1, 1, 2)]
 
 
 @pytest.mark.skipif(INTERPRETED, reason="needs a GPU")

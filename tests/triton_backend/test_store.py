@@ -1,14 +1,9 @@
 """The bytes that the kernels write, against the torch codecs."""
 
-from functools import partial
-
 import pytest
 import torch
 from support.paged import PACK_FORMATS, STANDARD_FORMATS, Rig, relative_error
 from support.triton_rig import GuardedKernels, assert_same_bytes, assert_same_codes, filled, store_in_both
-
-from kvpack.backends import page_io
-from kvpack.codecs.statistics import channel_balance
 
 
 @pytest.mark.parametrize("name", STANDARD_FORMATS)
@@ -59,8 +54,7 @@ def test_pack_formats_store_the_unshaped_codes(name, width):
 
 
 @pytest.mark.parametrize("width", [64, 80])
-def test_queries_feed_the_moment_and_the_balance(width, monkeypatch):
-    monkeypatch.setattr(page_io, "channel_balance", partial(channel_balance, shaped=False))
+def test_queries_feed_the_moment_and_the_balance(width):
     keys, values = torch.randn(2, 2, 134, width)
     queries = torch.randn(4, 134, width) * torch.logspace(-1.5, 0, width)
     queries[1, 20, 3] = torch.nan

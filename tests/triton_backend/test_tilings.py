@@ -8,7 +8,7 @@ from support.paged import Rig
 from support.triton_mode import DEVICE, INTERPRETED
 from support.triton_rig import GuardedKernels, assert_same_bytes, assert_same_codes, check_attend, filled, store_in_both
 
-from kvpack.backends.triton import operators
+from kvpack.backends.triton import prepared
 from kvpack.backends.triton.runner import card_of
 from kvpack.backends.triton.tuning import ARCHITECTURES, architecture_named
 
@@ -22,7 +22,7 @@ def tiled_as(monkeypatch):
         real = card.architecture
         operands = tuple(name for name in wanted.operands if name in real.operands)
         mixed = replace(wanted, operands=operands, tf32=False, register_limit=real.register_limit)
-        monkeypatch.setattr(operators, "card_of", lambda device: card._replace(architecture=mixed))
+        monkeypatch.setattr(prepared, "card_of", lambda device: card._replace(architecture=mixed))
 
     return choose
 

@@ -63,19 +63,13 @@ def _without_kernels(request: Request) -> list[str]:
     return sorted({f"{method.name} has only a torch codec" for method in methods if method.kernel_format is None})
 
 
-def _widths_without_kernels(request: Request) -> list[str]:
-    methods = (request.format.keys, request.format.values)
-    lacking = (m for m in methods if m.family == "pack" and (m.bits in (5, 6) or m.head_bits or m.needs_measuring))
-    return sorted({f"it has no kernels for {method.name}" for method in lacking})
-
-
 def _cpu_limits(request: Request) -> list[str]:
     wrong_device = [] if request.device_type == "cpu" else [f"it runs on a CPU, not on {request.device_type}"]
     return wrong_device + _without_kernels(request)
 
 
 def _triton_limits(request: Request) -> list[str]:
-    reasons = _without_kernels(request) + _widths_without_kernels(request)
+    reasons = _without_kernels(request)
     interpreted = request.device_type == "cpu" and os.environ.get("TRITON_INTERPRET") == "1"
     if request.device_type != "cuda" and not interpreted:
         reasons.append(f"it runs on NVIDIA and AMD GPUs, not on {request.device_type}")

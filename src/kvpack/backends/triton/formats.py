@@ -6,33 +6,25 @@ import torch
 import triton
 import triton.language as tl
 
-from kvpack.backends.triton.device.arguments import Format
+from kvpack.backends.triton.device.arguments import BY_HEAD, Format
 from kvpack.backends.triton.tuning import Architecture
+from kvpack.methods import KVCacheQuantMethodBase
 from kvpack.pages import Side
-
-#: name -> family, bits and the channels that share a scale
-LAYOUTS = {
-    "float32": ("float", 32, 0),
-    "float16": ("float", 16, 0),
-    "bfloat16": ("float", 16, 0),
-    "fp8_e4m3": ("fp8", 8, 0),
-    "fp8_e5m2": ("fp8", 8, 0),
-    "int8": ("int8", 8, 0),
-    "nvfp4": ("fp4", 4, 16),
-    "fp4_mx_block16": ("fp4", 4, 16),
-    "mxfp4": ("fp4", 4, 32),
-    **{f"pack{bits}": ("pack", bits, 0) for bits in (8, 4, 3, 2)},
-}
 
 
 @cache
-def format_of(name: str, side: Side, width: int, dtype: torch.dtype, architecture: Architecture, paged: bool) -> Format:
-    family, bits, block = LAYOUTS[name]
+def format_of(
+    method: KVCacheQuantMethodBase, side: Side, width: int, dtype: torch.dtype, architecture: Architecture, paged: bool
+) -> Format:
+    family, name, bits = method.family, method.kernel_format or "", int(method.bits)
+    if method.head_bits:
+        name, bits = "pack by head", BY_HEAD.value
     operand = name if family == "float" else "float16"
     if operand not in architecture.operands:
         operand, exact_queries = "float32", True
     elif family == "pack":
-        exact_queries = bits < 8  # rotated queries never fit, but only next to 8-bit codes does their rounding show
+        # Rotated queries never fit, but only next to 8-bit codes does their rounding show.
+        exact_queries = bits not in (8, BY_HEAD.value)
     else:
         exact_queries = dtype == torch.bfloat16 or (dtype == torch.float16 and operand == "float16")
     # Three TF32 products match float32's precision, but need more registers than rows in the model's dtype have left.
@@ -44,7 +36,7 @@ def format_of(name: str, side: Side, width: int, dtype: torch.dtype, architectur
         bits=bits,
         width=width,
         padded=triton.next_power_of_2(width),
-        block=width & -width if family == "pack" else block,
+        block=width & -width if family == "pack" else method.scale_block,
         operand=getattr(tl, operand),
         precision="tf32x3" if tf32 else "ieee",
         split_queries=not exact_queries,

@@ -5,31 +5,39 @@ from torch import Tensor
 
 from kvpack.backends.call import AttentionOptions, PagedKV
 from kvpack.backends.triton import operators
-from kvpack.backends.triton.launches import Memory
-from kvpack.backends.triton.runner import card_of
+from kvpack.backends.triton.prepared import PreparedKernels
 
 
 class TritonKernels:
-    """No call waits for the device or reads a tensor's values on the host, so each can be captured in a CUDA graph."""
+    """Runs eager calls directly, and shows `torch.compile` the operators."""
 
-    def __init__(self, memory: Memory) -> None:
-        self.memory = memory
+    def __init__(self, kv: PagedKV) -> None:
+        check_layout(kv)
+        self.eager, self.memory = PreparedKernels(kv), operators.Memory.of(kv)
+        self._shaping = None if kv.frozen is None else kv.frozen.shaping
+        self._encodes_when_full = kv.encodes_when_full
 
     def attend(self, q: Tensor, out: Tensor, lse: Tensor | None, options: AttentionOptions, ahead: bool) -> None:
-        attend = operators.attend_operator if torch.compiler.is_compiling() else operators.attend
-        attend(*self.memory, q, None, None, out, lse, ahead, *options)
+        if torch.compiler.is_compiling():
+            operators.attend_operator(*self.memory, q, None, None, out, lse, ahead, *options, self._shaping)
+        else:
+            self.eager.attend(q, out, lse, options, ahead)
 
     def store(self, k: Tensor, v: Tensor, q: Tensor | None) -> None:
-        store = operators.store_operator if torch.compiler.is_compiling() else operators.store
-        store(*self.memory, k, v, q)
+        if torch.compiler.is_compiling():
+            operators.store_operator(*self.memory, k, v, q, self._shaping, self._encodes_when_full)
+        else:
+            self.eager.store(k, v, q)
 
     def step(self, q: Tensor, k: Tensor, v: Tensor, out: Tensor, options: AttentionOptions) -> None:
-        attend = operators.attend_operator if torch.compiler.is_compiling() else operators.attend
-        attend(*self.memory, q, k, v, out, None, True, *options)
-        self.store(k, v, q)
+        if torch.compiler.is_compiling():
+            operators.attend_operator(*self.memory, q, k, v, out, None, True, *options, self._shaping)
+            self.store(k, v, q)
+        else:
+            self.eager.step(q, k, v, out, options)
 
 
-def memory_of(kv: PagedKV) -> Memory:
+def check_layout(kv: PagedKV) -> None:
     keys, values = kv.keys, kv.values
     if keys.method.kernel_format is None or values.method.kernel_format is None:
         raise ValueError(f"{keys.method.name}/{values.method.name} has only a torch codec. Use backend='torch'.")
@@ -39,24 +47,12 @@ def memory_of(kv: PagedKV) -> Memory:
                 f"Pages must be dense and begin at multiples of 4 bytes, but a pool has the strides {pages.stride()} "
                 f"and the offset {pages.storage_offset()}."
             )
-    dense = (
-        keys.scale,
-        values.scale,
-        keys.exact,
-        values.exact,
-        kv.balance,
-        kv.moment,
-        kv.sequences,
-        kv.block_table[:1],
-    )
+    statistics = kv.frozen or (kv.balance, kv.moment)
+    exact = (pool.exact[:1] for pool in (keys, values) if pool.exact is not None)
+    dense = (keys.scale, values.scale, *exact, *statistics, kv.sequences, kv.block_table[:1])
     if not all(tensor is None or tensor.is_contiguous() for tensor in dense):
-        raise ValueError("Scales, exact rows, statistics, spans and each row of the block table must be contiguous.")
-    return Memory(
-        *(keys.method.kernel_format, values.method.kernel_format, keys.pages, values.pages, keys.scale, values.scale),
-        *(keys.exact, values.exact, kv.balance, kv.moment, kv.block_table, kv.sequences),
-    )
+        raise ValueError("Scales, statistics, spans, a slot's exact rows and a row of the block table must be dense.")
 
 
 def bind(kv: PagedKV) -> TritonKernels:
-    card_of(kv.sequences.device)  # refuses before anything is written
-    return TritonKernels(memory_of(kv))
+    return TritonKernels(kv)

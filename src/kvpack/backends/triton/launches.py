@@ -1,25 +1,30 @@
 """Which kernels a call runs, with their grids and arguments. Only shapes decide, never the values of a tensor."""
 
+from collections.abc import Callable
 from typing import Any, NamedTuple
 
 import torch
 import triton.language as tl
 from torch import Tensor
 
-from kvpack.backends.call import AttentionOptions
-from kvpack.backends.triton.device.arguments import Format, Pool, Rows
-from kvpack.backends.triton.device.attention import attend_pages, finish_attention
-from kvpack.backends.triton.device.statistics import update_statistics
-from kvpack.backends.triton.device.write import write_chunk
+from kvpack.backends import call
+from kvpack.backends.call import AttentionOptions, PagedKV
+from kvpack.backends.heads import head_table
+from kvpack.backends.triton.device import entries
+from kvpack.backends.triton.device.arguments import BY_HEAD, Format, Pool, Rows, Statistics
+from kvpack.backends.triton.device.attention import TRAILER
 from kvpack.backends.triton.formats import format_of, transposed
 from kvpack.backends.triton.tuning import Architecture, Tiling, code_tiling, query_rows, resident_programs, tiling
+from kvpack.methods import LayerFormat
 from kvpack.pages import PAGE_TOKENS, Side, pages_for
 
 # Contexts are split until the programs fill the card this many times, so that long sequences even out with short ones.
 WAVES = 2
 WRITERS_PER_PROCESSOR = 4
-MAX_SPLITS = 64
+MAX_SPLITS = 128
 UNLIMITED = 2**31 - 1
+# One program serves all of a sequence's tokens in a step of at most so many, and stores them too.
+DECODE_TOKENS = 8
 
 
 class Card(NamedTuple):
@@ -27,146 +32,215 @@ class Card(NamedTuple):
     processors: int
 
 
-class Memory(NamedTuple):
-    """A `PagedKV` as plain tensors and names, which is all that a torch operator can take."""
+class Tensors(NamedTuple):
+    """What changes between calls of one shape."""
 
-    key_format: str
-    value_format: str
-    key_pages: Tensor
-    value_pages: Tensor
-    key_scale: Tensor
-    value_scale: Tensor
-    key_exact: Tensor | None
-    value_exact: Tensor | None
-    balance: Tensor | None
-    moment: Tensor | None
-    block_table: Tensor
-    sequences: Tensor
+    q: Any = None
+    k: Any = None
+    v: Any = None
+    out: Any = None
+    lse: Any = None
+    sinks: Any = None
+    workspace: Any = None
+    shaping: Any = None
 
 
 class Launch(NamedTuple):
     kernel: Any
-    grid: tuple[int, ...]
-    arguments: tuple[Any, ...]
+    grid: tuple[int, int, int]
+    leading: Callable[[Tensors], tuple[Any, ...]]  # the arguments that change
+    fixed: tuple[Any, ...]
     options: dict[str, Any]
 
-
-def attention_launches(
-    card: Card,
-    memory: Memory,
-    q: Tensor,
-    chunk: tuple[Tensor, Tensor] | None,
-    out: Tensor,
-    lse: Tensor | None,
-    options: AttentionOptions,
-    ahead: bool,
-) -> list[Launch]:
-    batch, heads, tokens, key_width = q.shape
-    sequences, kv_heads = memory.sequences.shape[0], memory.key_pages.shape[1]
-    group, value_width = heads // kv_heads, out.shape[3]
-    keys, values = _pools(card, memory, key_width, value_width, q.dtype)
-    padded = max(keys.format.padded.value, values.format.padded.value)
-    wide = _is_wide(keys.format, values.format, keys.exact_format)
-    queries = _divide_up(batch * tokens, max(sequences, batch)) * group
-    rows = query_rows(card.architecture, queries, padded, wide)
-    paged, finishing = _page_tiling(card, keys, values, rows, padded), tiling(card.architecture, rows, padded, wide)
-    read = [pool._replace(format=transposed(pool.format)) if paged.transposed else pool for pool in (keys, values)]
-
-    tiles_each = _divide_up(tokens * group, rows)
-    tiles = sequences * tiles_each
-    if (ragged := batch * tokens * group // rows + sequences) < tiles:
-        tiles, tiles_each = ragged, 0
-    window, chunk_tokens = (min(int(limit or UNLIMITED), UNLIMITED) for limit in (options.window, options.chunk))
-    splits = _splits(card, memory, paged, tiles * kv_heads, min(window, chunk_tokens))
-    least_share = card.architecture.least_share
-
-    partial_lse = q.new_empty(tiles * kv_heads * splits * rows, dtype=torch.float32)
-    partial_out = partial_lse.new_empty(partial_lse.shape[0], value_width)
-    shared = (
-        *(memory.sequences, memory.block_table, partial_out, partial_lse),
-        *(float(options.scale_for(key_width)), float(options.softcap or 0)),
-        *(memory.block_table.stride(0), sequences, tokens, group, tiles_each, splits, int(ahead)),
-        *(window, chunk_tokens, rows),
-    )
-    # What is absent gets a stand-in of the same type and a flag, so that one compiled kernel serves every call.
-    k, v = chunk or (q, q)
-    sinks = None if options.sinks is None else options.sinks.contiguous()
-    optional = [partial_lse if tensor is None else tensor for tensor in (lse, sinks)]
-    limit = _register_limit(card)
-    flags = [int(given is not None) for given in (chunk, sinks, lse)]
-    return [
-        Launch(
-            attend_pages,
-            (tiles, kv_heads, splits),
-            (_rows(q), *read, memory.balance, *shared, paged.tile, least_share, paged.stages),
-            {"num_warps": paged.warps, "num_stages": paged.stages, **limit},
-        ),
-        Launch(
-            finish_attention,
-            (tiles, kv_heads),
-            (*map(_rows, (q, k, v, out)), *optional, *flags, keys, values, *shared, finishing.tile, least_share),
-            {"num_warps": finishing.warps, "num_stages": min(finishing.stages, 2), **limit},
-        ),
-    ]
+    def arguments(self, tensors: Tensors) -> tuple[Any, ...]:
+        return self.leading(tensors) + self.fixed
 
 
-def store_launches(card: Card, memory: Memory, k: Tensor, v: Tensor, q: Tensor | None) -> list[Launch]:
-    _, kv_heads, tokens, key_width = k.shape
-    sequences = memory.sequences.shape[0]
-    keys, values = _pools(card, memory, key_width, v.shape[3], k.dtype)
+class Attention:
+    """The launches that attend for calls of one shape."""
+
+    def __init__(self, card: Card, kv: PagedKV, like: Tensors, options: AttentionOptions, after_stored: bool) -> None:
+        self.card, self.kv, self.like = card, kv, like
+        self.keys, self.values = pools_of(card, kv, like.q.dtype)
+        batch, heads, self.tokens, _ = like.q.shape
+        self.sequences, self.kv_heads = len(kv.sequences), kv.keys.kv_heads
+        self.group = heads // self.kv_heads
+        self.is_decode = self.tokens <= DECODE_TOKENS or batch * self.tokens <= self.sequences
+        self.queries = _divide_up(batch * self.tokens, max(self.sequences, batch)) * self.group
+
+        padded = max(self.keys.format.padded.value, self.values.format.padded.value)
+        wide = _is_wide(self.keys.format, self.values.format, self.keys.exact_format)
+        self.rows = query_rows(card.architecture, self.queries, padded, wide)
+        self.paged = _page_tiling(card, self.keys, self.values, self.rows, padded)
+        self.finishing = tiling(card.architecture, self.rows, padded, wide)
+        self.tiles_each = _divide_up(self.tokens * self.group, self.rows)
+        self.tiles = self.sequences * self.tiles_each
+        if (ragged := batch * self.tokens * self.group // self.rows + self.sequences) < self.tiles:
+            self.tiles, self.tiles_each = ragged, 0
+
+        self.scale, self.softcap = float(options.scale_for(kv.keys.width)), float(options.softcap or 0)
+        self.window, self.chunk = (min(int(each or UNLIMITED), UNLIMITED) for each in (options.window, options.chunk))
+        self.after_stored = after_stored
+
+    def splits_for(self, programs: int, resident: int) -> int:
+        """For so many programs in each split, of which a processor holds `resident` at once.
+
+        The lengths are on the device, so the block table's width stands in for them.
+        """
+        wanted, least_share = WAVES * self.card.processors * resident // programs, self.card.architecture.least_share
+        longest = min(self.kv.block_table.shape[1] * PAGE_TOKENS, min(self.window, self.chunk) + least_share)
+        return max(min(wanted, _divide_up(longest, least_share), MAX_SPLITS), 1)
+
+    def own_splits(self) -> int:
+        keys, values = self.kv.keys, self.kv.values
+        page_bytes = keys.method.page_bytes(keys.width, "keys") + values.method.page_bytes(values.width, "values")
+        resident = resident_programs(self.card.architecture, self.paged, page_bytes)
+        programs = _divide_up(self.queries, self.rows) * self.sequences if self.is_decode else self.tiles
+        return self.splits_for(programs * self.kv_heads, resident)
+
+    def workspace_size(self, splits: int) -> int:
+        return self.like.q.shape[:3].numel() * splits * (self.kv.values.width + TRAILER.value)
+
+    def attend_pages(self, splits: int) -> Launch:
+        paged, q = self.paged, _rows(self.like.q)
+        pools = [self.keys, self.values]
+        if paged.transposed:
+            pools = [pool._replace(format=transposed(pool.format)) for pool in pools]
+        sizes = (self.rows, paged.tile, self.card.architecture.least_share, paged.stages)
+        return Launch(
+            entries.attend_pages,
+            (self.tiles, self.kv_heads, splits),
+            lambda given: (q(given.q), given.workspace),
+            (*pools, _statistics(self.kv), *self._shared(splits), self.sequences, self.tiles_each, *sizes),
+            {"num_warps": paged.warps, "num_stages": paged.stages, **_register_limit(self.card)},
+        )
+
+    def finish_attention(self, splits: int) -> Launch:
+        # What is absent gets a stand-in of the same type and a flag, so that one compiled kernel serves every call.
+        like, leading = self.like, self._finishing_tensors()
+        flags = [int(each is not None) for each in (like.k, like.sinks, like.lse)]
+        sizes = (self.rows, self.finishing.tile, self.card.architecture.least_share)
+        return Launch(
+            entries.finish_attention,
+            (self.tiles, self.kv_heads, 1),
+            lambda given: (*leading(given), given.workspace if given.lse is None else given.lse),
+            (self.keys, self.values, *self._shared(splits), self.sequences, self.tiles_each, *flags, *sizes),
+            {"num_warps": self.finishing.warps, "num_stages": 1, **_register_limit(self.card)},
+        )
+
+    def rest_of_step(self, splits: int) -> list[Launch]:
+        """What follows the sweep of the pages in a call that also stores its chunk."""
+        if self.is_decode:
+            return [self._finish_step(splits)]
+        return [self.finish_attention(splits), *store_launches(self.card, self.kv, self.like)]
+
+    def _finish_step(self, splits: int) -> Launch:
+        leading, flags = self._finishing_tensors(), (int(self.like.sinks is not None), int(self.kv.encodes_when_full))
+        sizes = (self.rows, self.finishing.tile, self.card.architecture.least_share)
+        writes = (*(_write_tile(self.card, pool.format) for pool in (self.keys, self.values)), _square(self.keys))
+        return Launch(
+            entries.finish_step,
+            (self.sequences, self.kv_heads, 1),
+            lambda given: (*leading(given), given.shaping),
+            (self.keys, self.values, _statistics(self.kv), *self._shared(splits), *flags, *sizes, *writes),
+            _write_options(self.card),
+        )
+
+    def _shared(self, splits: int) -> tuple[Any, ...]:
+        table, reach = self.kv.block_table, (int(self.after_stored), self.window, self.chunk)
+        sizes = (table.stride(0), self.tokens, self.group, splits)
+        return self.kv.sequences, table, self.scale, self.softcap, *sizes, *reach
+
+    def _finishing_tensors(self) -> Callable[[Tensors], tuple[Any, ...]]:
+        like = self.like
+        q, k, v, out = (_rows(like.q if each is None else each) for each in (like.q, like.k, like.v, like.out))
+
+        def leading(given: Tensors) -> tuple[Any, ...]:
+            keys, values = (given.q, given.q) if given.k is None else (given.k, given.v)
+            sinks = given.workspace if given.sinks is None else given.sinks
+            return q(given.q), k(keys), v(values), out(given.out), given.workspace, sinks
+
+        return leading
+
+
+def store_launches(card: Card, kv: PagedKV, like: Tensors) -> list[Launch]:
+    _, kv_heads, tokens, key_width = like.k.shape
+    spans, table, when_full = kv.sequences, kv.block_table, int(kv.encodes_when_full)
+    (keys, values), statistics = pools_of(card, kv, like.k.dtype), _statistics(kv)
     key_tile, value_tile = (_write_tile(card, pool.format) for pool in (keys, values))
-    # A fused multiply-add rounds once where the codecs round twice.
-    options = {"num_warps": 8, "num_stages": 1, "enable_fp_fusion": False, **_register_limit(card)}
-    launches = []
-    if memory.moment is not None:
-        square = min(keys.format.padded.value, 64)
-        group = 0 if q is None else q.shape[1] // kv_heads
-        grid = (sequences, kv_heads, 1 + (_divide_up(key_width, square) ** 2 if group else 0))
-        seen = (_rows(k if q is None else q), _rows(k), keys, memory.balance, memory.moment, memory.sequences)
-        launches.append(Launch(update_statistics, grid, (*seen, tokens, group, max(key_tile, 16), square), options))
+    k, v, launches = _rows(like.k), _rows(like.v), []
 
-    writers = min(pages_for(tokens), _divide_up(card.processors * WRITERS_PER_PROCESSOR, sequences * kv_heads))
-    tensors = (_rows(k), _rows(v), keys, values, memory.balance, memory.sequences, memory.block_table)
-    sizes = (memory.block_table.stride(0), tokens, key_tile, value_tile)
-    return [*launches, Launch(write_chunk, (sequences, kv_heads, 2 * writers), (*tensors, *sizes), options)]
+    def launch(kernel: Any, parts: int, leading: Callable[[Tensors], tuple[Any, ...]], *fixed: Any) -> None:
+        launches.append(Launch(kernel, (len(spans), kv_heads, parts), leading, fixed, _write_options(card)))
+
+    if statistics.moment is not None and like.q is not None:
+        q, square = _rows(like.q), _square(keys)
+        fixed = (keys, statistics.moment, spans, tokens, like.q.shape[1] // kv_heads, square)
+        launch(entries.observe_queries, _divide_up(key_width, square) ** 2, lambda given: (q(given.q),), *fixed)
+    if statistics.balance is not None and kv.frozen is None:
+        sizes = (tokens, when_full, key_tile)
+        launch(entries.prepare_sealing, 1, lambda given: (k(given.k), given.shaping), keys, statistics, spans, *sizes)
+    writers = min(pages_for(tokens), _divide_up(card.processors * WRITERS_PER_PROCESSOR, len(spans) * kv_heads))
+    rest = (keys, values, statistics, spans, table, table.stride(0), tokens, when_full, key_tile, value_tile)
+    launch(entries.write_chunk, 2 * writers, lambda given: (k(given.k), v(given.v), given.shaping), *rest)
+    return launches
 
 
-def _pools(card: Card, memory: Memory, key_width: int, value_width: int, dtype: torch.dtype) -> tuple[Pool, Pool]:
-    def pool(name: str, side: Side, width: int, pages: Tensor, scale: Tensor, exact: Tensor | None) -> Pool:
-        paged = format_of(name, side, width, dtype, card.architecture, paged=True)
-        unpacked = format_of(str(dtype).removeprefix("torch."), side, width, dtype, card.architecture, paged=False)
-        return Pool(pages, pages.stride(0), pages.stride(1), scale, exact, paged, unpacked)
-
-    return (
-        pool(memory.key_format, "keys", key_width, memory.key_pages, memory.key_scale, memory.key_exact),
-        pool(memory.value_format, "values", value_width, memory.value_pages, memory.value_scale, memory.value_exact),
+def unpack_launch(card: Card, kv: PagedKV, dtype: torch.dtype, index: int, first: int, last: int) -> Launch:
+    keys, values = pools_of(card, kv, dtype)
+    padded = max(keys.format.padded.value, values.format.padded.value)
+    tile = min(max(card.architecture.write_elements // padded, 16), PAGE_TOKENS)
+    table = kv.block_table
+    return Launch(
+        entries.unpack_rows,
+        (_divide_up(last, tile) - first // tile, kv.keys.kv_heads, 1),
+        lambda given: (given.k, given.v),
+        (keys, values, _statistics(kv), kv.sequences, table, table.stride(0), index, first, last, tile),
+        {"num_warps": 4, "num_stages": 1, **_register_limit(card)},
     )
+
+
+def pools_of(card: Card, kv: PagedKV, dtype: torch.dtype) -> tuple[Pool, Pool]:
+    plain = LayerFormat.parse(str(dtype).removeprefix("torch.")).keys
+
+    def convert(pool: call.Pool, side: Side) -> Pool:
+        paged = format_of(pool.method, side, pool.width, dtype, card.architecture, paged=True)
+        unpacked = format_of(plain, side, pool.width, dtype, card.architecture, paged=False)
+        exact = (None, None) if pool.exact is None else (pool.exact, pool.exact.stride(0))
+        return Pool(pool.pages, *pool.pages.stride()[:2], head_table(pool, side), pool.scale, *exact, paged, unpacked)
+
+    return convert(kv.keys, "keys"), convert(kv.values, "values")
+
+
+def _statistics(kv: PagedKV) -> Statistics:
+    if kv.frozen is not None:
+        return Statistics(kv.frozen.balance, None, tl.constexpr(True))
+    return Statistics(kv.balance, kv.moment, tl.constexpr(False))
 
 
 def _page_tiling(card: Card, keys: Pool, values: Pool, rows: int, padded: int) -> Tiling:
     wide = _is_wide(keys.format, values.format)
     if wide or any(pool.format.family.value in ("float", "fp8") for pool in (keys, values)):
         return tiling(card.architecture, rows, padded, wide)
+    if BY_HEAD.value in (keys.format.bits.value, values.format.bits.value):
+        return tiling(card.architecture, rows, padded, wide)._replace(stages=1)  # Triton buffers no load in a branch
     crowded = keys.format.split_queries.value or "fp4" in (keys.format.family.value, values.format.family.value)
     return code_tiling(card.architecture, rows, padded, crowded)
 
 
-def _splits(card: Card, memory: Memory, paged: Tiling, programs: int, reach: int) -> int:
-    """The lengths are on the device, so the block table's width stands in for them."""
-    page_bytes = memory.key_pages.shape[2] + memory.value_pages.shape[2]
-    wanted = WAVES * card.processors * resident_programs(card.architecture, paged, page_bytes) // programs
-    least_share = card.architecture.least_share
-    longest = min(memory.block_table.shape[1] * PAGE_TOKENS, reach + least_share)
-    return max(min(wanted, _divide_up(longest, least_share), MAX_SPLITS), 1)
-
-
-def _rows(tensor: Tensor) -> Rows:
+def _rows(like: Tensor) -> Callable[[Tensor], Rows]:
     # torch gives an axis of size one any stride, and an odd one would cost the kernel its wide loads.
-    return Rows(tensor, *(tensor.stride(axis) if tensor.shape[axis] > 1 else 0 for axis in range(3)))
+    strides = [like.stride(axis) if like.shape[axis] > 1 else 0 for axis in range(3)]
+    return lambda tensor: Rows(tensor, *strides)
 
 
 def _register_limit(card: Card) -> dict[str, int]:
     return {"maxnreg": limit} if (limit := card.architecture.register_limit) else {}
+
+
+def _write_options(card: Card) -> dict[str, Any]:
+    # A fused multiply-add rounds once where the codecs round twice.
+    return {"num_warps": 8, "num_stages": 1, "enable_fp_fusion": False, **_register_limit(card)}
 
 
 def _is_wide(*formats: Format) -> bool:
@@ -174,9 +248,14 @@ def _is_wide(*formats: Format) -> bool:
 
 
 def _write_tile(card: Card, fmt: Format) -> int:
-    # At 3 bits, the two halves of a page can share words, so they must not be written at once.
-    most = PAGE_TOKENS // 2 if fmt.bits.value == 3 else PAGE_TOKENS
+    # With 16 channels left over, the two halves of a page can share words, so they must not be written at once.
+    most = PAGE_TOKENS // 2 if fmt.width.value % 32 else PAGE_TOKENS
     return min(max(card.architecture.write_elements // fmt.padded.value, 4), most)
+
+
+def _square(keys: Pool) -> int:
+    """The side of a tile of the moment."""
+    return min(keys.format.padded.value, 64)
 
 
 def _divide_up(total: int, size: int) -> int:

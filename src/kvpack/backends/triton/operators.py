@@ -1,14 +1,53 @@
-"""The entry points, which are also the torch operators `kvpack::attend` and `kvpack::store`.
+"""The torch operators `kvpack::attend` and `kvpack::store`, which are what `torch.compile` sees of this backend.
 
-Eager calls skip the dispatcher, which would cost more than a launch. `torch.compile` sees the operators.
+Eager calls skip the dispatcher, which would cost more than a launch.
 """
+
+from typing import NamedTuple
 
 import torch
 from torch import Tensor
 
-from kvpack.backends.call import AttentionOptions
-from kvpack.backends.triton.launches import Memory, attention_launches, store_launches
-from kvpack.backends.triton.runner import card_of, run
+from kvpack.backends.call import AttentionOptions, FrozenStatistics, PagedKV, Pool
+from kvpack.backends.triton.prepared import PreparedKernels
+from kvpack.methods import LayerFormat
+
+
+class Memory(NamedTuple):
+    """A `PagedKV` as plain tensors and names, which is all that a torch operator can take."""
+
+    key_format: str
+    value_format: str
+    key_pages: Tensor
+    value_pages: Tensor
+    key_scale: Tensor
+    value_scale: Tensor
+    key_exact: Tensor | None
+    value_exact: Tensor | None
+    balance: Tensor | None  # the frozen one, if the operator is given `shaping`
+    moment: Tensor | None
+    block_table: Tensor
+    sequences: Tensor
+
+    @classmethod
+    def of(cls, kv: PagedKV) -> "Memory":
+        keys, values = kv.keys, kv.values
+        names = (str(keys.method.kernel_format), str(values.method.kernel_format))
+        statistics = (kv.balance, kv.moment) if kv.frozen is None else (kv.frozen.balance, None)
+        pools = (keys.pages, values.pages, keys.scale, values.scale, keys.exact, values.exact)
+        return cls(*names, *pools, *statistics, kv.block_table, kv.sequences)
+
+    def bind(self, key_width: int, value_width: int, shaping: Tensor | None, when_full: bool) -> PreparedKernels:
+        layer = LayerFormat.parse(f"{self.key_format}/{self.value_format}")
+        frozen = None if shaping is None or self.balance is None else FrozenStatistics(self.balance, shaping)
+        keys = Pool(layer.keys, key_width, self.key_pages, self.key_scale, self.key_exact)
+        values = Pool(layer.values, value_width, self.value_pages, self.value_scale, self.value_exact)
+        running = (None, None) if frozen else (self.balance, self.moment)
+        return PreparedKernels(
+            PagedKV(
+                keys, values, self.block_table, self.sequences, *running, frozen=frozen, encodes_when_full=when_full
+            )
+        )
 
 
 def attend(
@@ -35,14 +74,13 @@ def attend(
     chunk: int | None,
     softcap: float | None,
     sinks: Tensor | None,
+    shaping: Tensor | None = None,
 ) -> None:
     """Attend to the stored tokens, and to the exact chunk `k`, `v` if there is one."""
-    if q.numel() and len(sequences):
-        pools = (key_format, value_format, key_pages, value_pages, key_scale, value_scale, key_exact, value_exact)
-        memory = Memory(*pools, balance, moment, block_table, sequences)
-        new = None if k is None or v is None else (k, v)
-        options = AttentionOptions(scale, window, chunk, softcap, sinks)
-        run(attention_launches(card_of(q.device), memory, q, new, out, lse, options, ahead), q.device)
+    pools = (key_format, value_format, key_pages, value_pages, key_scale, value_scale, key_exact, value_exact)
+    memory = Memory(*pools, balance, moment, block_table, sequences)
+    options = AttentionOptions(scale, window, chunk, softcap, sinks)
+    memory.bind(q.shape[3], out.shape[3], shaping, False).attend(q, out, lse, options, ahead, k, v)
 
 
 def store(
@@ -61,11 +99,12 @@ def store(
     k: Tensor,
     v: Tensor,
     q: Tensor | None,
+    shaping: Tensor | None = None,
+    encodes_when_full: bool = False,
 ) -> None:
-    if k.numel() and len(sequences):
-        pools = (key_format, value_format, key_pages, value_pages, key_scale, value_scale, key_exact, value_exact)
-        memory = Memory(*pools, balance, moment, block_table, sequences)
-        run(store_launches(card_of(k.device), memory, k, v, q), k.device)
+    pools = (key_format, value_format, key_pages, value_pages, key_scale, value_scale, key_exact, value_exact)
+    memory = Memory(*pools, balance, moment, block_table, sequences)
+    memory.bind(k.shape[3], v.shape[3], shaping, encodes_when_full).store(k, v, q)
 
 
 # The kernels take any strides but the last, so inductor must not be free to choose them.

@@ -1,5 +1,7 @@
 """Runs launches on the card that holds the cache, or in Triton's interpreter."""
 
+from collections.abc import Callable
+from contextlib import AbstractContextManager
 from functools import cache
 
 import numpy as np
@@ -7,8 +9,8 @@ import torch
 import triton
 import triton.language as tl
 
-from kvpack.backends.triton.device.write import write_chunk
-from kvpack.backends.triton.launches import Card, Launch
+from kvpack.backends.triton.device.entries import write_chunk
+from kvpack.backends.triton.launches import Card, Launch, Tensors
 from kvpack.backends.triton.tuning import INTERPRETER, architecture_named
 
 # Triton decides this for each function as it is defined, its own included.
@@ -29,8 +31,23 @@ def card_of(device: torch.device) -> Card:
     return Card(architecture_named(name), properties.multi_processor_count)
 
 
-def run(launches: list[Launch], device: torch.device) -> None:
+def on_device(device: torch.device) -> AbstractContextManager[object]:
     # Triton launches on the current device. The interpreter computes in numpy, which warns where a card would not.
-    with np.errstate(all="ignore") if INTERPRETED else torch.cuda.device(device):
-        for kernel, grid, arguments, options in launches:
-            kernel[grid](*arguments, **options)
+    return np.errstate(all="ignore") if INTERPRETED else torch.cuda.device(device)
+
+
+class Launcher:
+    """Only in the first call does Triton specialize the arguments and look up the kernel: most of a launch's cost."""
+
+    def __init__(self, launch: Launch) -> None:
+        self.launch = launch
+        self._compiled: Callable[..., None] | None = None
+
+    def __call__(self, tensors: Tensors) -> None:
+        launch = self.launch
+        if self._compiled is not None:
+            self._compiled(*launch.arguments(tensors))
+            return
+        kernel = launch.kernel[launch.grid](*launch.arguments(tensors), **launch.options)
+        if not INTERPRETED:
+            self._compiled = kernel[launch.grid]

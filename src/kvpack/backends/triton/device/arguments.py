@@ -13,6 +13,8 @@ SINKS = tl.constexpr(pages.SINK_TOKENS)
 RING = tl.constexpr(pages.RING_TOKENS)
 SPAN_FIELDS = tl.constexpr(len(call.Span._fields))
 TOKENS_FIELD = tl.constexpr(call.Span._fields.index("tokens"))
+#: As `Format.bits`: each head has its own, so that one compiled kernel serves every mix.
+BY_HEAD = tl.constexpr(0)
 
 
 class Format(NamedTuple):
@@ -37,10 +39,25 @@ class Pool(NamedTuple):
     pages: tl.tensor  # bytes
     block_stride: tl.tensor
     head_stride: tl.tensor
+    heads: tl.tensor  # int32 [kv_heads, 2] if the bits are BY_HEAD: each page's offset / 16 in a block, and its bits
     scale: tl.tensor
     exact: tl.tensor  # None unless the family is "pack"
+    slot_stride: tl.tensor  # of the exact rows
     format: Format
     exact_format: Format  # of rows in the model's dtype
+
+
+class Page(NamedTuple):
+    at: tl.tensor
+    bits: tl.tensor
+
+
+class Statistics(NamedTuple):
+    """What pack keys are encoded with. Each tensor may be None."""
+
+    balance: tl.tensor
+    moment: tl.tensor
+    frozen: tl.constexpr  # the balance and the shaping factors go by head, and not by slot and head
 
 
 class Rows(NamedTuple):
@@ -56,7 +73,8 @@ class Sequence(NamedTuple):
     """A `Span`, as one KV head sees it."""
 
     head: tl.tensor
-    slot: tl.tensor  # slot * kv_heads + head
+    slot: tl.tensor
+    head_slot: tl.tensor  # slot * kv_heads + head
     start: tl.tensor
     length: tl.tensor
     sealed: tl.tensor
@@ -71,18 +89,31 @@ def load_sequence(spans: tl.tensor, index: tl.tensor, row_tokens: tl.tensor) -> 
     """In every kernel, the second axis of the grid is the KV head."""
     span = spans + index * SPAN_FIELDS
     head = tl.program_id(1).to(tl.int64)
-    slot = tl.load(span).to(tl.int64) * tl.num_programs(1) + head
+    slot = tl.load(span).to(tl.int64)
+    head_slot = slot * tl.num_programs(1) + head
     start, length, sealed, seal_to = tl.load(span + 1), tl.load(span + 2), tl.load(span + 3), tl.load(span + 4)
     offset, tokens = tl.load(span + 5), tl.load(span + 6)
     batch_row, first_token = (offset // row_tokens).to(tl.int64), (offset % row_tokens).to(tl.int64)
-    return Sequence(head, slot, start, length, sealed, seal_to, tokens, batch_row, first_token)
+    return Sequence(head, slot, head_slot, start, length, sealed, seal_to, tokens, batch_row, first_token)
 
 
 @triton.jit
-def page_address(pool: Pool, blocks: tl.tensor, sequence: Sequence, position: tl.tensor) -> tl.tensor:
+def page_address(pool: Pool, blocks: tl.tensor, sequence: Sequence, position: tl.tensor) -> Page:
     """`blocks` is the sequence's row of the block table."""
-    block = tl.load(blocks + position // PAGE).to(tl.int64)
-    return pool.pages + block * pool.block_stride + sequence.head * pool.head_stride
+    block = pool.pages + tl.load(blocks + tl.cast(position, tl.uint32) // PAGE).to(tl.int64) * pool.block_stride
+    if pool.format.bits == BY_HEAD:
+        entry = pool.heads + 2 * sequence.head
+        return Page(block + tl.load(entry) * 16, tl.load(entry + 1))
+    else:
+        return Page(block + sequence.head * pool.head_stride, tl.full((), pool.format.bits, tl.int32))
+
+
+@triton.jit
+def load_balance(statistics: Statistics, sequence: Sequence, fmt: Format) -> tl.tensor:
+    """[1, padded], with ones in the padding."""
+    channels = tl.arange(0, fmt.padded)[None, :]
+    row = sequence.head if statistics.frozen else sequence.head_slot
+    return tl.load(statistics.balance + row * fmt.width + channels, channels < fmt.width, 1.0)
 
 
 @triton.jit
@@ -94,7 +125,7 @@ def row_addresses(rows: Rows, sequence: Sequence, head: tl.tensor, token: tl.ten
 @triton.jit
 def exact_addresses(pool: Pool, sequence: Sequence, positions: tl.tensor) -> tl.tensor:
     row = tl.where(positions < SINKS, positions, positions % RING + SINKS)
-    return pool.exact + sequence.slot * ((SINKS + RING) * pool.format.width) + row * pool.format.width
+    return pool.exact + sequence.slot * pool.slot_stride + (sequence.head * (SINKS + RING) + row) * pool.format.width
 
 
 @triton.jit

@@ -7,7 +7,7 @@ values come back finite, with a scale of zero.
 import triton
 import triton.language as tl
 
-from kvpack.backends.triton.device.arguments import PAGE, Format, Pool, Sequence, load_rows
+from kvpack.backends.triton.device.arguments import PAGE, Format, Page, Pool, Sequence, load_rows
 from kvpack.backends.triton.device.lanes import LEVEL_GAIN, in_operand_order, load_levels
 from kvpack.backends.triton.device.numbers import (
     as_operand,
@@ -22,8 +22,8 @@ MX_HEADROOM = tl.constexpr(12)
 
 
 @triton.constexpr_function
-def has_token_scales(name: str) -> bool:
-    return name in ("int8", "mxfp4", "fp4_mx_block16") or name.startswith("pack")
+def has_token_scales(family: str, name: str) -> bool:
+    return family in ("int8", "pack", "fp4") and name != "nvfp4"
 
 
 @triton.constexpr_function
@@ -42,19 +42,20 @@ def head_gain(pool: Pool, sequence: Sequence) -> tl.tensor:
 
 
 @triton.jit
-def after_codes(page: tl.tensor, fmt: Format, dtype: tl.constexpr) -> tl.tensor:
+def after_codes(page: Page, fmt: Format, dtype: tl.constexpr) -> tl.tensor:
     """Where the scales begin."""
-    return (page + PAGE * fmt.width * fmt.bits // 8).to(tl.pointer_type(dtype))
+    return (page.at + PAGE * fmt.width // 8 * page.bits).to(tl.pointer_type(dtype))
 
 
 @triton.jit
-def load_mean(page: tl.tensor, fmt: Format, rows: tl.constexpr) -> tl.tensor:
+def load_mean(page: Page, fmt: Format, rows: tl.constexpr) -> tl.tensor:
+    """float16 [rows, padded], with every row the same."""
     channels = tl.broadcast_to(tl.arange(0, fmt.padded)[None, :], (rows, fmt.padded))
-    return tl.load(after_codes(page, fmt, tl.float16) + PAGE + channels, channels < fmt.width, 0.0).to(tl.float32)
+    return tl.load(after_codes(page, fmt, tl.float16) + PAGE + channels, channels < fmt.width, 0.0)
 
 
 @triton.jit
-def decode_tile(page: tl.tensor, first: tl.tensor, wanted: tl.tensor, fmt: Format) -> tuple[tl.tensor, tl.tensor]:
+def decode_tile(page: Page, first: tl.tensor, wanted: tl.tensor, fmt: Format) -> tuple[tl.tensor, tl.tensor]:
     """Keys as [tokens, padded] or values as [padded, tokens], `in_operand_order`, and float32 scales [tokens]."""
     tokens = first + tl.arange(0, wanted.shape[0])
     scales = wanted.to(tl.float32)
@@ -71,7 +72,7 @@ def decode_tile(page: tl.tensor, first: tl.tensor, wanted: tl.tensor, fmt: Forma
         if fmt.side == "keys":
             wanted = tl.full(wanted.shape, True, tl.int1)  # a mask costs instructions, and these scores are dropped
         if fmt.family == "float":
-            tile = load_rows(page.to(tl.pointer_type(float_type(fmt.name))) + tokens * fmt.width, wanted, fmt)
+            tile = load_rows(page.at.to(tl.pointer_type(float_type(fmt.name))) + tokens * fmt.width, wanted, fmt)
         else:
             tile = _decode_fp8(page, tokens, wanted, fmt)
         if fmt.side == "values":
@@ -80,13 +81,13 @@ def decode_tile(page: tl.tensor, first: tl.tensor, wanted: tl.tensor, fmt: Forma
 
 
 @triton.jit
-def _decode_fp8(page: tl.tensor, tokens: tl.tensor, wanted: tl.tensor, fmt: Format) -> tl.tensor:
+def _decode_fp8(page: Page, tokens: tl.tensor, wanted: tl.tensor, fmt: Format) -> tl.tensor:
     if fmt.reads_fp8:
-        codes = load_rows(page + tokens * fmt.width, wanted, fmt)
+        codes = load_rows(page.at + tokens * fmt.width, wanted, fmt)
         return codes.to(tl.float8e4nv if fmt.name == "fp8_e4m3" else tl.float8e5, bitcast=True).to(tl.float16)
     else:
         columns = tl.arange(0, fmt.padded // 4)[None, :]
-        addresses = page.to(tl.pointer_type(tl.uint32)) + tokens[:, None] * (fmt.width // 4) + columns
+        addresses = page.at.to(tl.pointer_type(tl.uint32)) + tokens[:, None] * (fmt.width // 4) + columns
         words = tl.load(addresses, wanted[:, None] & (columns < fmt.width // 4), 0)
         pairs = tl.join(words << 8, words) & 0xFF00FF00
         # e5m2 is the high byte of a float16. e4m3 is scaled back here and not in the gain, because gfx90a's matrix
@@ -96,7 +97,7 @@ def _decode_fp8(page: tl.tensor, tokens: tl.tensor, wanted: tl.tensor, fmt: Form
 
 
 @triton.jit
-def _decode_fp4(page: tl.tensor, first: tl.tensor, wanted: tl.tensor, fmt: Format) -> tuple[tl.tensor, tl.tensor]:
+def _decode_fp4(page: Page, first: tl.tensor, wanted: tl.tensor, fmt: Format) -> tuple[tl.tensor, tl.tensor]:
     count: tl.constexpr = wanted.shape[0]
     blocks = tl.arange(0, fmt.padded // fmt.block)[:, None]
     addresses = after_codes(page, fmt, tl.uint8) + blocks * PAGE + first + tl.arange(0, count)[None, :]

@@ -6,7 +6,7 @@ Divisions that decide a code are `div_rn`, because `/` compiles to an approximat
 import triton
 import triton.language as tl
 
-from kvpack.backends.triton.device.arguments import PAGE, Format, store_rows
+from kvpack.backends.triton.device.arguments import PAGE, Format, Page, store_rows
 from kvpack.backends.triton.device.decode import after_codes, float_type
 from kvpack.backends.triton.device.lanes import store_codes
 from kvpack.backends.triton.device.numbers import from_e4m3, largest_magnitude, narrow, power_of_two, to_fp8
@@ -16,16 +16,14 @@ MIDPOINTS = tl.constexpr(fp4.MIDPOINTS)
 
 
 @triton.jit
-def encode_tile(
-    page: tl.tensor, first: tl.tensor, x: tl.tensor, fresh: tl.tensor, scale: tl.tensor, fmt: Format
-) -> None:
+def encode_tile(page: Page, first: tl.tensor, x: tl.tensor, fresh: tl.tensor, scale: tl.tensor, fmt: Format) -> None:
     tokens = first + tl.arange(0, x.shape[0])
     if fmt.family == "float":
-        rows = page.to(tl.pointer_type(float_type(fmt.name))) + tokens * fmt.width
+        rows = page.at.to(tl.pointer_type(float_type(fmt.name))) + tokens * fmt.width
         store_rows(rows, narrow(x, float_type(fmt.name)), fresh, fmt)
     elif fmt.family == "fp8":
         codes = to_fp8(tl.div_rn(x, scale), 3 if fmt.name == "fp8_e4m3" else 2, fmt.writes_fp8)
-        store_rows(page + tokens * fmt.width, codes, fresh, fmt)
+        store_rows(page.at + tokens * fmt.width, codes, fresh, fmt)
     elif fmt.family == "int8":
         scales = tl.div_rn(largest_magnitude(x, 1), 127.0)
         scales = tl.where(scales < 1e-6, 1e-6, scales)
@@ -40,9 +38,7 @@ def encode_tile(
 
 
 @triton.jit
-def _encode_fp4(
-    page: tl.tensor, first: tl.tensor, x: tl.tensor, fresh: tl.tensor, scale: tl.tensor, fmt: Format
-) -> None:
+def _encode_fp4(page: Page, first: tl.tensor, x: tl.tensor, fresh: tl.tensor, scale: tl.tensor, fmt: Format) -> None:
     count: tl.constexpr = x.shape[0]
     blocks = tl.reshape(x, (count, fmt.padded // fmt.block, fmt.block))
     amax = largest_magnitude(blocks, 2)

@@ -14,6 +14,14 @@ from kvpack.backends.triton.device.arguments import SINKS, SPAN_FIELDS, TOKENS_F
 SEQUENCES_AT_ONCE = tl.constexpr(128)
 
 
+class Reach(NamedTuple):
+    """How far back queries see."""
+
+    after_stored: tl.tensor  # 1 if they follow the stored tokens, and 0 if they are the last of those
+    window: tl.tensor
+    chunk: tl.tensor
+
+
 class QueryTile(NamedTuple):
     head: tl.tensor  # [rows], among the query heads
     token: tl.tensor  # [rows], within the sequence's chunk
@@ -51,37 +59,38 @@ def find_tile(
 
 @triton.jit
 def query_tile(
-    sequence: Sequence,
-    first_row: tl.tensor,
-    group: tl.tensor,
-    ahead: tl.tensor,
-    window: tl.tensor,
-    chunk: tl.tensor,
-    rows: tl.constexpr,
+    sequence: Sequence, first_row: tl.tensor, group: tl.tensor, reach: Reach, rows: tl.constexpr
 ) -> QueryTile:
     row = first_row + tl.arange(0, rows)
-    origin = sequence.length - (1 - ahead) * sequence.tokens
-    token = row // group
-    position, earliest = origin + token, origin + first_row // group
-    lowest = tl.maximum(position - window + 1, position // chunk * chunk)
-    first = tl.maximum(tl.maximum(earliest - window + 1, earliest // chunk * chunk), sequence.start)
+    origin, token = _first_position(sequence, reach), row // group
+    first = tl.maximum(_lowest(reach, origin + first_row // group), sequence.start)
     last = origin + tl.minimum((first_row + rows - 1) // group + 1, sequence.tokens)
-    return QueryTile(sequence.head * group + row % group, token, token < sequence.tokens, lowest, position, first, last)
+    head, position = sequence.head * group + row % group, origin + token
+    return QueryTile(head, token, token < sequence.tokens, _lowest(reach, position), position, first, last)
 
 
 @triton.jit
 def paged_range(
-    keys: Pool, values: Pool, sequence: Sequence, queries: QueryTile, splits: tl.tensor, least: tl.constexpr
-) -> tuple[tl.tensor, tl.tensor, tl.tensor, tl.tensor]:
-    """The visible positions whose keys and values are both in pages, and how splits share them.
+    keys: Pool, values: Pool, sequence: Sequence, reach: Reach, splits: tl.tensor, least: tl.constexpr
+) -> tuple[tl.tensor, tl.tensor, tl.tensor]:
+    """The positions in pages, keys and values both, that any of a sequence's queries sees, and how splits share them.
 
-    Returns first, last, origin and share: split i has those from origin + i * share on. A share is a multiple of
-    `least`, so a short context leaves the later splits idle.
+    Returns first, last and share: split i has the `share` positions from first // least * least + i * share on. A share
+    is a multiple of `least`, so a short context leaves the later splits idle. The CUDA kernel has this rule too.
     """
+    first = tl.maximum(_lowest(reach, _first_position(sequence, reach)), sequence.start)
     if keys.format.family == "pack" or values.format.family == "pack":
-        first, last = tl.maximum(queries.first, SINKS), tl.minimum(queries.last, sequence.sealed)
+        first, last = tl.maximum(first, SINKS), sequence.sealed
     else:
-        first, last = queries.first, tl.minimum(queries.last, sequence.length)
-    origin = first // least * least
-    last = tl.where(last > first, last, origin)
-    return first, last, origin, (tl.maximum(last - origin - 1, 0) // least // splits + 1) * least
+        last = sequence.length
+    return first, last, (tl.maximum(last - first // least * least - 1, 0) // least // splits + 1) * least
+
+
+@triton.jit
+def _first_position(sequence: Sequence, reach: Reach) -> tl.tensor:
+    return sequence.length - (1 - reach.after_stored) * sequence.tokens
+
+
+@triton.jit
+def _lowest(reach: Reach, position: tl.tensor) -> tl.tensor:
+    return tl.maximum(position - reach.window + 1, position // reach.chunk * reach.chunk)

@@ -1,4 +1,4 @@
-"""Encodes tiles of the pack formats as `kvpack.codecs.pack` does, but without shaped rounding."""
+"""Encodes tiles of the pack formats as `kvpack.codecs.pack` does."""
 
 import triton
 import triton.language as tl
@@ -7,6 +7,7 @@ from kvpack.backends.triton.device.arguments import (
     PAGE,
     SINKS,
     Format,
+    Page,
     Pool,
     Rows,
     Sequence,
@@ -18,12 +19,13 @@ from kvpack.backends.triton.device.decode import after_codes
 from kvpack.backends.triton.device.lanes import store_codes
 from kvpack.backends.triton.device.numbers import finite_or_zero, largest_magnitude, widen
 from kvpack.backends.triton.device.rotation import rotate
+from kvpack.backends.triton.device.shaping import fed_forward, load_weights, nearest_levels, shaped_targets
 from kvpack.codecs import pack, rounding
 
 CANDIDATES = tl.constexpr(rounding.CANDIDATES)
 SMALLEST_ROW = tl.constexpr(rounding.SMALLEST_ROW)
 NAN_SCALE = tl.constexpr(pack.NAN_SCALE)
-GAUSSIAN_STEP = tl.constexpr(tuple(rounding.GAUSSIAN_STEP.get(bits, 0.0) for bits in range(5)))
+GAUSSIAN_STEP = tl.constexpr(tuple(rounding.GAUSSIAN_STEP.get(bits, 0.0) for bits in range(8)))
 
 
 @triton.jit
@@ -50,39 +52,51 @@ def page_mean(pool: Pool, chunk: Rows, sequence: Sequence, origin: tl.tensor, ti
 
 
 @triton.jit
-def seal_tile(page: tl.tensor, first: tl.tensor, x: tl.tensor, fresh: tl.tensor, fmt: Format) -> None:
-    """`x` is centred and balanced. Of a few step sizes, each row takes the one that errs least."""
+def seal_tile(page: Page, first: tl.tensor, x: tl.tensor, fresh: tl.tensor, shaping: tl.tensor, fmt: Format) -> None:
+    """`x` is centred and balanced. Of a few step sizes, each row takes the one that errs least.
+
+    `shaping` is this head's factors, or None.
+    """
     x = rotate(x, fmt)
     peak = largest_magnitude(x, 1)
     finite = peak < float("inf")
     usable = finite & (peak > SMALLEST_ROW)
     real = tl.arange(0, fmt.padded)[None, :] < fmt.width
-    unit = tl.where(real, tl.where(usable, x / peak, 1.0), 0.0)
-    energy = tl.sum(unit * unit, 1, keep_dims=True)
+    seen = tl.where(real, tl.where(usable, x / peak, 1.0), 0.0)
+    deviation = tl.sqrt_rn(tl.sum(seen * seen, 1, keep_dims=True) / fmt.width)
+    weights, half = real.to(tl.float32), (1 << page.bits - 1).to(tl.float32)
+    if shaping is not None:
+        shaped = tl.load(shaping) != 0.0
+        if shaped:
+            seen, weights = fed_forward(seen, shaping, fmt), load_weights(shaping, fmt)
+    energy = tl.sum(weights * seen * seen, 1, keep_dims=True)
 
-    best_step, best_gain, least = energy, energy, tl.full(peak.shape, float("inf"), tl.float32)
+    best_levels, best_scale = tl.full(x.shape, 0.0, tl.float32), tl.full(peak.shape, 0.0, tl.float32)
+    least = tl.full(peak.shape, float("inf"), tl.float32)
     for candidate in range(CANDIDATES):
-        if fmt.bits == 8:
-            step = tl.full(peak.shape, 1 / 128, tl.float32) * (1.0 + 0.01 * candidate)
-        else:
-            step = tl.sqrt_rn(energy / fmt.width) * (GAUSSIAN_STEP[fmt.bits] * (0.82 + 0.1 * candidate))
-        residue = tl.where(real, unit - (_nearest_levels(unit, step, fmt) + 0.5) * step, 0.0)
-        along = tl.sum(unit * residue, 1, keep_dims=True)
+        step, targets = _step(deviation, page.bits, candidate), seen
+        if shaping is not None:  # noqa: SIM102  (the outer test is made at compile time)
+            if shaped:
+                targets = shaped_targets(seen, step, half, shaping, fmt)
+        levels = nearest_levels(targets, 1.0 / step, half)
+        residue = targets - (levels + 0.5) * step
+        along = tl.sum(weights * seen * residue, 1, keep_dims=True)
         gain = energy / (energy - along)
-        error = gain * gain * (tl.sum(residue * residue, 1, keep_dims=True) - along * along / energy)
+        error = gain * gain * (tl.sum(weights * residue * residue, 1, keep_dims=True) - along * along / energy)
         better = (error < least) & (gain > 0)
-        best_step, best_gain = tl.where(better, step, best_step), tl.where(better, gain, best_gain)
+        best_levels, best_scale = tl.where(better, levels, best_levels), tl.where(better, gain * step, best_scale)
         least = tl.where(better, error, least)
 
-    codes = tl.where(usable, _nearest_levels(unit, best_step, fmt).to(tl.int32) + 2 ** (fmt.bits - 1), 0)
-    store_codes(page, first, codes, fresh, fmt)
-    scales = ((best_gain * best_step * peak).to(tl.int32, bitcast=True) + 0x4000) >> 15
+    store_codes(page, first, tl.where(usable, (best_levels + half).to(tl.int32), 0), fresh, fmt)
+    scales = ((best_scale * peak).to(tl.int32, bitcast=True) + 0x4000) >> 15
     scales = tl.where(usable, scales, tl.where(finite, 0, NAN_SCALE)).to(tl.uint16)
     tokens = first + tl.arange(0, x.shape[0])[:, None]
     tl.store(after_codes(page, fmt, tl.uint16) + tokens, scales, fresh[:, None])
 
 
 @triton.jit
-def _nearest_levels(unit: tl.tensor, step: tl.tensor, fmt: Format) -> tl.tensor:
-    half: tl.constexpr = 2 ** (fmt.bits - 1)
-    return tl.minimum(tl.maximum(tl.floor(unit * (1.0 / step)), -1.0 * half), half - 1.0)
+def _step(deviation: tl.tensor, bits: tl.tensor, candidate: tl.tensor) -> tl.tensor:
+    gaussian = tl.full((), 0.0, tl.float32)
+    for width in tl.static_range(2, 7):
+        gaussian = tl.where(bits == width, GAUSSIAN_STEP[width], gaussian)
+    return tl.where(bits == 8, (1.0 + 0.01 * candidate) / 128, deviation * (gaussian * (0.82 + 0.1 * candidate)))

@@ -9,15 +9,15 @@ from typing import NamedTuple
 import triton
 import triton.language as tl
 
-from kvpack.backends.triton.device.arguments import Format
-from kvpack.backends.triton.device.decode import has_token_scales
-from kvpack.backends.triton.device.lanes import in_operand_order
+from kvpack.backends.triton.device.arguments import Format, Page
+from kvpack.backends.triton.device.decode import has_token_scales, load_mean
+from kvpack.backends.triton.device.lanes import LEVEL_GAIN, depth_worths, has_raw_codes, in_operand_order, zero_code
 from kvpack.backends.triton.device.numbers import largest_magnitude, power_of_two
 
 LOG2_E = tl.constexpr(1.4426950408889634)
 LIFT_BITS = tl.constexpr(14)
 LIFT = tl.constexpr(2.0**14)
-SMALLEST_UNIT = tl.constexpr(2.0**-120)
+SMALLEST_UNIT = tl.constexpr(2.0**-112)
 
 
 class Operands(NamedTuple):
@@ -26,6 +26,7 @@ class Operands(NamedTuple):
     high: tl.tensor
     low: tl.tensor
     factor: tl.tensor  # [rows, 1]
+    offset: tl.tensor  # [rows, 1]: what takes the zero code out of the products with raw codes
 
 
 class Running(NamedTuple):
@@ -45,12 +46,50 @@ def as_operands(q: tl.tensor, factor: tl.tensor, fmt: Format) -> Operands:
     q = in_operand_order(q, fmt)
     factors = tl.full((q.shape[0], 1), LOG2_E, tl.float32) * factor
     if fmt.operand == tl.float16:
-        exponent = (largest_magnitude(q, 1).to(tl.int32, bitcast=True) >> 23) - 127
-        shift = tl.maximum(exponent - LIFT_BITS, -100)
-        q *= power_of_two(-shift)
-        factors *= power_of_two(shift)
+        q, factors = _lifted(q, factors)
+    raw: tl.constexpr = has_raw_codes(fmt.side, fmt.family, fmt.bits, fmt.transposed)
+    if raw:
+        worths = in_operand_order(depth_worths(fmt), fmt)
+        q /= worths
     high = q.to(fmt.operand)
-    return Operands(high, (q - high.to(tl.float32)).to(fmt.operand), factors)
+    low = (q - high.to(tl.float32)).to(fmt.operand)
+    offset = factors * 0.0
+    if raw:
+        rounded = high.to(tl.float32) + low.to(tl.float32) if fmt.split_queries else high.to(tl.float32)
+        factors /= LEVEL_GAIN
+        offset = tl.sum(rounded * worths, 1, keep_dims=True) * factors * -zero_code(fmt.family, fmt.bits)
+        factors *= 2.0**24
+    return Operands(high, low, factors, offset)
+
+
+@triton.jit
+def mean_operands(q: tl.tensor, factor: tl.tensor, fmt: Format) -> Operands:
+    """For `score_mean`. A page's mean may be far larger than its keys' spread, so these keep 22 bits or more."""
+    factors = tl.full((q.shape[0], 1), LOG2_E, tl.float32) * factor
+    if fmt.transposed:
+        q, factors = _lifted(q, factors)
+        high = q.to(tl.float16)
+        return Operands(high, (q - high.to(tl.float32)).to(tl.float16), factors, factors)
+    else:
+        return Operands(q, q, factors, factors)
+
+
+@triton.jit
+def score_mean(q: Operands, page: Page, fmt: Format) -> tl.tensor:
+    """[rows, 1]: what the page's mean adds to each of its scores."""
+    if fmt.transposed:
+        means = tl.broadcast_to(load_mean(page, fmt, 1), (16, fmt.padded))
+        products = _multiply(q.high, means, tl.full((q.high.shape[0], 16), 0.0, tl.float32), fmt)
+        return tl.sum(_multiply(q.low, means, products, fmt), 1, keep_dims=True) * (q.factor / 16)
+    else:
+        return tl.sum(q.high * load_mean(page, fmt, q.high.shape[0]).to(tl.float32), 1, keep_dims=True) * q.factor
+
+
+@triton.jit
+def _lifted(q: tl.tensor, factors: tl.tensor) -> tuple[tl.tensor, tl.tensor]:
+    exponent = (largest_magnitude(q, 1).to(tl.int32, bitcast=True) >> 23) - 127
+    shift = tl.maximum(exponent - LIFT_BITS, -100)
+    return q * power_of_two(-shift), factors * power_of_two(shift)
 
 
 @triton.jit
@@ -72,7 +111,9 @@ def score(q: Operands, keys: tl.tensor, scales: tl.tensor, fmt: Format) -> tl.te
     if fmt.split_queries:
         products = _multiply(q.low, keys, products, fmt)
     scores = products * q.factor
-    if has_token_scales(fmt.name):
+    if has_raw_codes(fmt.side, fmt.family, fmt.bits, fmt.transposed):
+        scores += q.offset
+    if has_token_scales(fmt.family, fmt.name):
         scores *= scales[None, :]
     return scores
 
@@ -90,7 +131,7 @@ def begin(rows: tl.constexpr, tile: tl.constexpr, fmt: Format) -> Running:
     return Running(
         tl.full((rows,), -float("inf"), tl.float32),
         tl.full((rows, tile), 0.0, tl.float32),
-        tl.full((rows,), SMALLEST_UNIT if has_token_scales(fmt.name) else 1.0, tl.float32),
+        tl.full((rows,), SMALLEST_UNIT if has_token_scales(fmt.family, fmt.name) else 1.0, tl.float32),
         tl.full((rows, fmt.padded), 0.0, tl.float32),
     )
 
@@ -103,21 +144,21 @@ def accumulate(running: Running, scores: tl.tensor, values: tl.tensor, scales: t
     decay, weights = tl.exp2(running.peak - base), tl.exp2(scores - base[:, None])
     totals = running.totals * decay[:, None] + weights
     unit = running.unit
-    if has_token_scales(fmt.name):
+    if has_token_scales(fmt.family, fmt.name):
         weights *= scales[None, :]
         unit = tl.maximum(tl.maximum(unit * decay, tl.max(weights, 1)), SMALLEST_UNIT)
         inverse = 1.0 / unit
         decay *= running.unit
         decay *= inverse
-        weights *= inverse[:, None]
-    if fmt.operand == tl.float16:
+        weights *= (inverse * LIFT if fmt.operand == tl.float16 else inverse)[:, None]
+    elif fmt.operand == tl.float16:
         weights *= LIFT
     sums = _multiply(in_operand_order(weights.to(fmt.operand), fmt), values, running.sums * decay[:, None], fmt)
     return Running(peak, totals, unit, sums)
 
 
 @triton.jit
-def settle(running: Running, gain: tl.tensor, fmt: Format) -> Partial:
+def normalize(running: Running, gain: tl.tensor, fmt: Format) -> Partial:
     total = tl.sum(running.totals, 1)
     factor = tl.where(total == 0.0, 0.0, (gain / LIFT if fmt.operand == tl.float16 else gain) / total)
     return Partial(running.sums * factor[:, None] * running.unit[:, None], running.peak + tl.log2(total))

@@ -12,23 +12,28 @@ from kvpack.backends.triton.device.arguments import (
     Pool,
     Rows,
     Sequence,
+    Statistics,
     exact_addresses,
+    load_balance,
     load_rows,
     page_address,
     row_addresses,
 )
-from kvpack.backends.triton.device.decode import decode_tile, head_gain, load_mean
+from kvpack.backends.triton.device.decode import decode_tile, head_gain
 from kvpack.backends.triton.device.numbers import as_operand
 from kvpack.backends.triton.device.queries import QueryTile
 from kvpack.backends.triton.device.rotation import rotate
 from kvpack.backends.triton.device.softmax import (
-    LOG2_E,
+    Operands,
     Partial,
+    Running,
     accumulate,
     as_operands,
     begin,
+    mean_operands,
+    normalize,
     score,
-    settle,
+    score_mean,
     soft_cap,
 )
 
@@ -49,7 +54,7 @@ def sweep_pages(
     reader: Reader,
     keys: Pool,
     values: Pool,
-    balance: tl.tensor,
+    statistics: Statistics,
     first: tl.tensor,
     last: tl.tensor,
     tile: tl.constexpr,
@@ -58,29 +63,58 @@ def sweep_pages(
     """The output stays in the basis of the value codes."""
     sequence, q = reader.sequence, reader.q
     if keys.format.family == "pack":
-        channels = tl.arange(0, keys.format.padded)[None, :]
-        factors = tl.load(balance + sequence.slot * keys.format.width + channels, channels < keys.format.width, 0.0)
-        q = rotate(q * factors, keys.format)
+        q = rotate(q * load_balance(statistics, sequence, keys.format), keys.format)
     operands = as_operands(q, reader.scale * head_gain(keys, sequence), keys.format)
+    plain = mean_operands(reader.q, reader.scale, keys.format)
     running = begin(q.shape[0], tile, values.format)
-    for index in tl.range(first // tile, (last + tile - 1) // tile, num_stages=stages):
-        origin = index * tile
-        first_slot = origin % PAGE // tile * tile  # spelt so that the compiler sees the alignment
-        positions = origin + tl.arange(0, tile)
+    begin_at, end = first // tile, (last + tile - 1) // tile
+    if keys.format.transposed:
+        # These tiles are bound by their instructions. Those that every query sees whole get a loop without masks.
+        lowest = tl.maximum(first, tl.max(tl.where(reader.queries.real, reader.queries.lowest, 0)))
+        open_from = tl.minimum((lowest + tile - 1) // tile, end)
+        open_to = tl.minimum(last, tl.min(reader.queries.position) + 1) // tile
+        count = tl.where(reader.softcap > 0, 0, tl.maximum(open_to - open_from, 0))
+        for index in tl.range(open_from, open_from + count, num_stages=stages):
+            running = _add_tile(running, reader, operands, plain, keys, values, index * tile, None, None, tile)
+        for turn in tl.range(begin_at, end - count, num_stages=1):
+            origin = tl.where(turn < open_from, turn, turn + count) * tile
+            running = _add_tile(running, reader, operands, plain, keys, values, origin, first, last, tile)
+    else:
+        for index in tl.range(begin_at, end, num_stages=stages):
+            running = _add_tile(running, reader, operands, plain, keys, values, index * tile, first, last, tile)
+    return normalize(running, head_gain(values, sequence), values.format)
+
+
+@triton.jit
+def _add_tile(
+    running: Running,
+    reader: Reader,
+    operands: Operands,
+    plain: Operands,
+    keys: Pool,
+    values: Pool,
+    origin: tl.tensor,
+    first: tl.tensor,
+    last: tl.tensor,
+    tile: tl.constexpr,
+) -> Running:
+    """Without `first` and `last`, nothing is masked or capped."""
+    origin = tl.cast(origin, tl.int32)
+    first_slot = (origin & PAGE - 1) // tile * tile  # spelt so that the compiler sees the alignment
+    positions, wanted = origin + tl.arange(0, tile), tl.full((tile,), True, tl.int1)
+    if first is not None:
         wanted = (positions >= first) & (positions < last)
-        key_page = page_address(keys, reader.blocks, sequence, origin)
-        value_page = page_address(values, reader.blocks, sequence, origin)
-        k, key_scales = decode_tile(key_page, first_slot, wanted, keys.format)
-        scores = score(operands, k, key_scales, keys.format)
-        if keys.format.family == "pack":
-            scores += tl.sum(reader.q * load_mean(key_page, keys.format, q.shape[0]), 1)[:, None] * (
-                reader.scale * LOG2_E
-            )
+    key_page = page_address(keys, reader.blocks, reader.sequence, origin)
+    value_page = page_address(values, reader.blocks, reader.sequence, origin)
+    k, key_scales = decode_tile(key_page, first_slot, wanted, keys.format)
+    scores = score(operands, k, key_scales, keys.format)
+    if keys.format.family == "pack":
+        scores += score_mean(plain, key_page, keys.format)
+    if first is not None:
         scores = _restrict(reader, scores, positions, wanted)
-        # Only now, so that where tiles pass through shared memory, the values can take the keys' place.
-        v, value_scales = decode_tile(value_page, first_slot, wanted, values.format)
-        running = accumulate(running, scores, v, value_scales, values.format)
-    return settle(running, head_gain(values, sequence), values.format)
+    # Only now, so that where tiles pass through shared memory, the values can take the keys' place.
+    v, value_scales = decode_tile(value_page, first_slot, wanted, values.format)
+    return accumulate(running, scores, v, value_scales, values.format)
 
 
 @triton.jit
@@ -120,7 +154,7 @@ def _sweep_exact_rows(
         scores = _restrict(reader, score(operands, k, key_scales, key_format), positions, wanted)
         v, value_scales = _exact_or_paged(reader, values, origin, positions, wanted)
         running = accumulate(running, scores, v, value_scales, value_format)
-    return settle(running, value_gain, value_format)
+    return normalize(running, value_gain, value_format)
 
 
 @triton.jit
@@ -138,7 +172,7 @@ def sweep_chunk(
         values = load_rows(row_addresses(v, sequence, sequence.head, tokens), wanted, value_format)
         scores = _restrict(reader, score(operands, keys, None, key_format), positions, wanted)
         running = accumulate(running, scores, tl.trans(as_operand(values, value_format)), None, value_format)
-    return settle(running, 1.0, value_format)
+    return normalize(running, 1.0, value_format)
 
 
 @triton.jit

@@ -1,4 +1,4 @@
-"""The kernel that stores a chunk. The grid is (sequences, KV heads, 2 * writers): even programs have the keys.
+"""Stores a chunk's keys or values. Several programs, the writers, may share the work.
 
 Each page belongs to one program. The first also has every page that draws on the ring, and refills the ring only after
 it has sealed those, so no program reads what another writes.
@@ -14,9 +14,10 @@ from kvpack.backends.triton.device.arguments import (
     Pool,
     Rows,
     Sequence,
+    Statistics,
     exact_addresses,
+    load_balance,
     load_rows,
-    load_sequence,
     page_address,
     row_addresses,
     store_rows,
@@ -27,36 +28,29 @@ from kvpack.backends.triton.device.numbers import narrow
 from kvpack.backends.triton.device.seal import page_mean, seal_tile, unencoded_rows
 
 
-@triton.jit(do_not_specialize=["table_stride", "row_tokens"])
-def write_chunk(
-    k: Rows,
-    v: Rows,
-    keys: Pool,
-    values: Pool,
-    balance: tl.tensor,
-    spans: tl.tensor,
-    table: tl.tensor,
-    table_stride: tl.tensor,
-    row_tokens: tl.tensor,
-    key_tile: tl.constexpr,
-    value_tile: tl.constexpr,
-) -> None:
-    sequence = load_sequence(spans, tl.program_id(0), row_tokens)
-    blocks = table + tl.program_id(0).to(tl.int64) * table_stride
-    if sequence.tokens > 0:
-        if tl.program_id(2) % 2 == 0:
-            _write_side(keys, k, balance, sequence, blocks, key_tile)
-        else:
-            _write_side(values, v, balance, sequence, blocks, value_tile)
+@triton.jit
+def sealing(sequence: Sequence, when_full: tl.tensor) -> tuple[tl.tensor, tl.tensor]:
+    """The positions that a pool with exact rows encodes in this write."""
+    filled_from = tl.maximum(sequence.sealed, sequence.length // PAGE * PAGE)
+    filled_to = (sequence.length + sequence.tokens) // PAGE * PAGE
+    return tl.where(when_full != 0, filled_from, sequence.sealed), tl.where(when_full != 0, filled_to, sequence.seal_to)
 
 
 @triton.jit
-def _write_side(
-    pool: Pool, chunk: Rows, balance: tl.tensor, sequence: Sequence, blocks: tl.tensor, tile: tl.constexpr
+def write_side(
+    pool: Pool,
+    chunk: Rows,
+    statistics: Statistics,
+    shaping: tl.tensor,
+    sequence: Sequence,
+    blocks: tl.tensor,
+    when_full: tl.tensor,
+    writer: tl.tensor,
+    writers: tl.tensor,
+    tile: tl.constexpr,
 ) -> None:
-    writer, writers = tl.program_id(2) // 2, tl.num_programs(2) // 2
     if pool.format.family == "pack":
-        first, last = sequence.sealed, sequence.seal_to
+        first, last = sealing(sequence, when_full)
     else:
         first, last = sequence.length, sequence.length + sequence.tokens
     first_page = first // PAGE
@@ -64,7 +58,7 @@ def _write_side(
     pages_with_old_tokens = (sequence.length + PAGE - 1) // PAGE - first_page
     share = tl.maximum((end_page - first_page + writers - 1) // writers, pages_with_old_tokens)
     for page in range(first_page + writer * share, tl.minimum(first_page + (writer + 1) * share, end_page)):
-        _write_page(pool, chunk, balance, sequence, blocks, page * PAGE, first, tile)
+        _write_page(pool, chunk, statistics, shaping, sequence, blocks, page * PAGE, first, tile)
 
     if pool.format.family == "pack":  # noqa: SIM102  (the outer test is made at compile time)
         if writer == 0:
@@ -76,7 +70,8 @@ def _write_side(
 def _write_page(
     pool: Pool,
     chunk: Rows,
-    balance: tl.tensor,
+    statistics: Statistics,
+    shaping: tl.tensor,
     sequence: Sequence,
     blocks: tl.tensor,
     origin: tl.tensor,
@@ -89,9 +84,9 @@ def _write_page(
     if pool.format.family == "pack" and pool.format.side == "keys":
         channels = tl.arange(0, pool.format.padded)[None, :]
         real = channels < pool.format.width
-        factors = tl.load(balance + sequence.slot * pool.format.width + channels, real, 1.0)
+        factors = load_balance(statistics, sequence, pool.format)
         if kept > 0:
-            mean = load_mean(page, pool.format, 1)
+            mean = load_mean(page, pool.format, 1).to(tl.float32)
         else:
             mean = narrow(page_mean(pool, chunk, sequence, origin, tile), tl.float16).to(tl.float32)
             tl.store(after_codes(page, pool.format, tl.float16) + PAGE + channels, mean.to(tl.float16), real)
@@ -104,7 +99,7 @@ def _write_page(
             if pool.format.side == "keys":
                 rows = (rows - mean) / factors
             rows = tl.where(positions[:, None] >= SINKS, rows, 0.0)
-            seal_tile(page, slot, rows, positions >= first, pool.format)
+            seal_tile(page, slot, rows, positions >= first, shaping, pool.format)
         else:
             encode_tile(page, slot, rows, positions >= first, tl.load(pool.scale + sequence.head), pool.format)
         tl.debug_barrier()  # the next tile may share words with this one

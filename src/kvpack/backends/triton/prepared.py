@@ -1,0 +1,93 @@
+"""Eager calls. The launches for a shape are worked out once, and later calls only put in their tensors."""
+
+from collections.abc import Callable, Hashable
+from typing import NamedTuple
+
+import torch
+from torch import Tensor
+
+from kvpack.backends.call import AttentionOptions, PagedKV
+from kvpack.backends.triton.launches import Attention, Tensors, store_launches, unpack_launch
+from kvpack.backends.triton.runner import Launcher, card_of, on_device
+
+# Prompts come in every length, so the plans are dropped when there are this many.
+MAX_PLANS = 64
+
+
+class Plan(NamedTuple):
+    launchers: list[Callable[[Tensors], None]]
+    workspace_size: int = 0
+
+
+class PreparedKernels:
+    """No call waits for the device or reads a tensor's values on the host, so each can be captured in a CUDA graph."""
+
+    def __init__(self, kv: PagedKV) -> None:
+        self.kv, self.device = kv, kv.sequences.device
+        self.card = card_of(self.device)
+        self._plans: dict[Hashable, Plan] = {}
+        running = kv.frozen is None and kv.moment is not None
+        self._shaping_size = len(kv.sequences) * kv.keys.kv_heads * kv.keys.width**2 if running else 0
+
+    def attend(
+        self,
+        q: Tensor,
+        out: Tensor,
+        lse: Tensor | None,
+        options: AttentionOptions,
+        ahead: bool,
+        k: Tensor | None = None,
+        v: Tensor | None = None,
+    ) -> None:
+        """With `k` and `v`, the queries also see that exact chunk, which is not stored."""
+        self._call(Tensors(q, k, v, out, lse, _dense(options.sinks)), options, ahead, stores=False)
+
+    def store(self, k: Tensor, v: Tensor, q: Tensor | None) -> None:
+        self._call(Tensors(q, k, v), AttentionOptions(), True, stores=True)
+
+    def step(self, q: Tensor, k: Tensor, v: Tensor, out: Tensor, options: AttentionOptions) -> None:
+        self._call(Tensors(q, k, v, out, None, _dense(options.sinks)), options, True, stores=True)
+
+    def unpack(self, index: int, first: int, last: int, dtype: torch.dtype) -> tuple[Tensor, Tensor]:
+        """The stored keys and values of a sequence in [first, last), as [kv_heads, tokens, width]."""
+        k, v = (
+            torch.empty(pool.kv_heads, last - first, pool.width, dtype=dtype, device=self.device)
+            for pool in (self.kv.keys, self.kv.values)
+        )
+        with on_device(self.device):
+            Launcher(unpack_launch(self.card, self.kv, dtype, index, first, last))(Tensors(k=k, v=v))
+        return k, v
+
+    def _call(self, given: Tensors, options: AttentionOptions, ahead: bool, stores: bool) -> None:
+        if not (given.k if given.q is None else given.q).numel() or not self.kv.sequences.shape[0]:
+            return
+        # All that a plan or a compiled kernel depends on.
+        layouts = [x is not None and (x.shape, x.stride(), x.dtype, x.data_ptr() % 16) for x in given[:6]]
+        key = (*layouts, *options[:4], ahead, stores)
+        if (plan := self._plans.get(key)) is None:
+            if len(self._plans) >= MAX_PLANS:
+                self._plans.clear()
+            plan = self._plans[key] = self._plan(given, options, ahead, stores)
+        workspace, shaping = self._scratch(plan.workspace_size), None
+        if stores:
+            shaping = self._scratch(self._shaping_size) if self.kv.frozen is None else self.kv.frozen.shaping
+        given = Tensors(*given[:6], workspace, shaping)
+        with on_device(self.device):
+            for launcher in plan.launchers:
+                launcher(given)
+
+    def _plan(self, like: Tensors, options: AttentionOptions, ahead: bool, stores: bool) -> Plan:
+        if like.out is None:
+            return Plan([Launcher(launch) for launch in store_launches(self.card, self.kv, like)])
+        attention = Attention(self.card, self.kv, like, options, ahead)
+        splits = attention.own_splits()
+        sweep = Launcher(attention.attend_pages(splits))
+        rest = attention.rest_of_step(splits) if stores else [attention.finish_attention(splits)]
+        return Plan([sweep, *map(Launcher, rest)], attention.workspace_size(splits))
+
+    def _scratch(self, size: int) -> Tensor | None:
+        return torch.empty(size, dtype=torch.float32, device=self.device) if size else None
+
+
+def _dense(sinks: Tensor | None) -> Tensor | None:
+    return None if sinks is None else sinks.contiguous()
