@@ -38,6 +38,8 @@ CANNOT_BE_BUILT = (
     *("cohere_compass_text", "dbrx", "dots1", "gemma3n", "hunyuan_v1_dense", "hunyuan_v1_moe", "ministral"),
     *("nemotron", "qwen4_exp", "qwen4_exp_text"),
 )
+# Their default config has no attention layer or no number of experts, they need another model, or they keep no Cache.
+NO_FORWARD = ("bamba", "granitemoehybrid", "deepseek_v2", "gemma4_unified_assistant", "openai-gpt")
 NEEDS_NUMBERS = re.compile("meta tensor|Meta tensor|meta_registrations|data-dependent")
 
 
@@ -123,7 +125,7 @@ def test_a_wrapped_config_may_hold_next_to_nothing(model_type):
 
 
 @pytest.mark.slow
-@pytest.mark.parametrize("model_type", KNOWN_TYPES)
+@pytest.mark.parametrize("model_type", [name for name in KNOWN_TYPES if name not in CANNOT_BE_BUILT + NO_FORWARD])
 def test_shapes_are_those_that_a_forward_pass_stores(model_type, monkeypatch):
     config = transformers.CONFIG_MAPPING[model_type]()
     planned = {index: layer.shape for index, layer in enumerate(geometry(saved(config))) if layer.cached}
@@ -134,8 +136,6 @@ def test_shapes_are_those_that_a_forward_pass_stores(model_type, monkeypatch):
         return update(cache, keys, values, layer, *args, **kwargs)
 
     monkeypatch.setattr(transformers.Cache, "update", record)
-    if model_type in CANNOT_BE_BUILT:
-        pytest.skip("its default config makes no model")
     with torch.device("meta"):
         config.is_decoder = True
         model = transformers.AutoModelForCausalLM.from_config(config, dtype=torch.bfloat16)
