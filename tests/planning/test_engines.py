@@ -2,7 +2,7 @@ import pytest
 from support.configs import LLAMA, MLA, compressed, llama, modelopt
 
 import kvpack
-from kvpack.planning import planner
+from kvpack.planning import gathering
 
 FP8 = modelopt()
 
@@ -214,6 +214,6 @@ def test_the_version_the_wheel_and_slow_paths_are_named(engine, version):
 
 @pytest.mark.parametrize("model_type", ["gpt_oss", "gemma4_text"])
 def test_sglang_runs_some_families_on_a_cpu_only_with_amx(monkeypatch, model_type):
-    monkeypatch.setattr(planner, "has_amx", lambda: False)
+    monkeypatch.setattr(gathering, "has_amx", lambda: False)
     with pytest.raises(ValueError, match="needs AMX"):
         kvpack.plan(llama(model_type=model_type), "cpu", engine="sglang")

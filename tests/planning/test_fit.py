@@ -38,6 +38,19 @@ def test_fit_takes_the_most_faithful_format_that_fits(engine, context, batch, ex
     assert plan.comparison.row(expected).fits and not any(row.fits for row in better)
 
 
+def test_the_widest_mix_that_fits_is_named():
+    plan = fit(context=220_000)
+    assert (plan.kv_cache_dtype, plan.comparison.widest_mix) == ("pack3", "mix3.5")
+    assert any("mix3.5" in reason for reason in plan.reasons)
+    wider = kvpack.plan(LLAMA_8B, "RTX 4090", "mix3.75", context=220_000).comparison
+    assert wider.row("mix3.5").fits and not wider.row("mix3.75").fits
+    assert (
+        fit(context=100_000).comparison.widest_mix
+        is fit(engine="sglang", context=100_000).comparison.widest_mix
+        is None
+    )
+
+
 def test_fit_defaults_to_the_longest_context_and_follows_the_memory():
     config = LLAMA_8B | {"max_position_embeddings": 100_000}
     assert [fit(config, memory=gib * GIB).kv_cache_dtype for gib in (24, 48)] == ["pack8", "bfloat16"]

@@ -1,8 +1,10 @@
 """Every format that would run, side by side, and the most faithful one that fits."""
 
+from bisect import bisect_left
 from dataclasses import dataclass
 
-from kvpack.methods import CacheSpec
+from kvpack.methods import CacheSpec, LayerFormat
+from kvpack.methods.by_head import Mix
 from kvpack.planning.capacity import Footprint, bytes_per_token
 from kvpack.planning.engines.base import Deployment, Engine, Launch
 from kvpack.planning.policy import runnable_formats
@@ -12,6 +14,7 @@ from kvpack.planning.room import USABLE_SHARE, Room
 from kvpack.planning.weights import Weights
 
 DEFAULT_CONTEXT = 8192
+_MIXES = [Mix(quarters / 4) for quarters in range(32, 8, -1)]
 
 
 @dataclass(frozen=True)
@@ -41,6 +44,9 @@ class Comparison:
     formats: list[FormatRow]
     #: The most faithful format that fits. None if none does, or if the memory is unknown.
     recommended: str | None
+    #: The widest mix that fits, where pack8 does not. It is never recommended outright, because measuring its widths
+    #: takes gradients, whose time and memory are not counted here.
+    widest_mix: str | None
 
     def row(self, name: str) -> FormatRow:
         return next(row for row in self.formats if row.kv_cache_dtype == name)
@@ -56,7 +62,8 @@ def compare_formats(
     context = deployment.context or min(deployment.model.max_context or DEFAULT_CONTEXT, DEFAULT_CONTEXT)
     batch, free = deployment.batch or 1, room.free()
     values = context * batch * bytes_per_token(deployment.model.layers, CacheSpec.parse("float16")) // 2
-    launches = dict([*([chosen] if chosen else []), *runnable_formats(engine, deployment)])
+    mixes = _widest_mix(engine, deployment, free, context, batch) if deployment.context or deployment.batch else []
+    launches = dict([*([chosen] if chosen else []), *mixes, *runnable_formats(engine, deployment)])
     rows, ranks = [], {}
     for spec, launch in launches.items():
         footprint = Footprint(engine, deployment, spec)
@@ -76,12 +83,26 @@ def compare_formats(
             quality=quality_class(kl),
         )
         rows.append(row)
-        if row.fits and kl is not None and not launch.obstacle:
+        if row.fits and kl is not None and not launch.obstacle and not spec.needs_measuring:
             # A format that ruins this family, or that only the slow backend runs, is the last resort.
             ranks[spec.name] = (bool(risky_keys(deployment, spec)), launch.backend == "torch", kl, total)
     rows.sort(key=lambda row: -row.bytes_per_token)
     memory = sum(room.memory[: room.shards]) if room.memory else None
-    return Comparison(context, batch, memory, room.weights, rows, min(ranks, key=ranks.__getitem__, default=None))
+    recommended = min(ranks, key=ranks.__getitem__, default=None)
+    return Comparison(context, batch, memory, room.weights, rows, recommended, mixes[0][0].name if mixes else None)
+
+
+def _widest_mix(
+    engine: Engine, deployment: Deployment, free: list[int], context: int, batch: int
+) -> list[tuple[CacheSpec, Launch]]:
+    """One at most."""
+
+    def fits(mix: Mix) -> bool:
+        sequences = Footprint(engine, deployment, CacheSpec(LayerFormat(mix, mix))).most_sequences(free, context)
+        return sequences is None or sequences >= batch
+
+    first = bisect_left(_MIXES, True, key=fits)
+    return runnable_formats(engine, deployment, _MIXES[first : first + 1]) if first else []
 
 
 def why_nothing_fits(comparison: Comparison, room: Room) -> str:

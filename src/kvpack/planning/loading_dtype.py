@@ -9,7 +9,7 @@ from kvpack.notices import logger
 from kvpack.planning.checkpoint import ModelSource
 from kvpack.planning.devices import Device
 from kvpack.planning.engines import ENGINES
-from kvpack.planning.planner import gather
+from kvpack.planning.gathering import gather
 from kvpack.planning.weights import measure_weights
 
 #: The share of the free memory that weights may take when they are widened.

@@ -1,33 +1,26 @@
-"""Gathers the facts once, has the policy decide, and freezes the outcome."""
+"""`plan`: has the facts gathered and the policy decide, and freezes the outcome."""
 
 from __future__ import annotations
 
 import os
-import re
-from collections.abc import Iterable, Sequence
+from collections.abc import Iterable
 from dataclasses import replace
 from typing import TYPE_CHECKING, Any, TypeAlias
 
-from kvpack.backends import isa
 from kvpack.methods import CacheSpec, LayerFormat, is_auto
 from kvpack.methods.registry import KV_CACHE_QUANT_REGISTRY
 from kvpack.methods.spellings import normalized
 from kvpack.notices import logger
 from kvpack.planning.capacity import bytes_per_token
-from kvpack.planning.checkpoint import ModelSource, is_loaded, read_checkpoint
+from kvpack.planning.checkpoint import ModelSource, is_loaded
 from kvpack.planning.command import command_for, why_not_start
 from kvpack.planning.comparison import DEFAULT_CONTEXT, Comparison, compare_formats, fit_warnings, why_nothing_fits
-from kvpack.planning.detection import has_amx
-from kvpack.planning.devices import Device
-from kvpack.planning.directive import read_directive
-from kvpack.planning.dtypes import checkpoint_dtype, running_dtype
 from kvpack.planning.engines import ENGINES
 from kvpack.planning.engines.base import Deployment, Engine
-from kvpack.planning.geometry import read_geometry
+from kvpack.planning.gathering import Devices, gather
 from kvpack.planning.policy import Decision, decide
 from kvpack.planning.remarks import backend_reason, model_warnings, scale_notes, size_notes
 from kvpack.planning.result import CheckpointFacts, LayerPlan, Plan
-from kvpack.planning.rig import assemble_rig
 from kvpack.planning.room import Room, measure_room
 from kvpack.planning.section import as_number
 from kvpack.planning.weights import Weights, measure_weights
@@ -36,19 +29,8 @@ from kvpack.text import quoted
 if TYPE_CHECKING:
     import torch
 
-Devices: TypeAlias = "str | Device | torch.device | Iterable[str | Device | torch.device]"
 #: "auto", "fit", a format, formats by side or layer, or the path of a plan file.
 CacheDtype: TypeAlias = "str | os.PathLike[str] | CacheSpec | LayerFormat | torch.dtype"
-
-#: What `without` may name, by normalized spelling.
-LIBRARIES = {
-    **dict.fromkeys(("flashinfer", "flash_infer", "flashinfer_python"), "flashinfer"),
-    **dict.fromkeys(("flash_attn", "flash_attention", "flashattention"), "flash-attn"),
-    **dict.fromkeys(("tokenspeed_mla", "tokenspeed"), "tokenspeed-mla"),
-    "triton": "triton",
-    "aiter": "aiter",
-}
-
 
 MAX_COUNT = 2**32
 MAX_MEMORY = 2**50
@@ -149,61 +131,6 @@ def _count(name: str, value: object, limit: int) -> int | None:
     return None if value is None else int(number)
 
 
-def gather(
-    engine: Engine,
-    model: ModelSource,
-    devices: Devices | None,
-    sizes: Sequence[int | None] = (None, None, None),
-    without: str | Iterable[str] | None = None,
-    dtype: str | torch.dtype | None = None,
-    revision: str | None = None,
-) -> Deployment:
-    """`sizes` are the tensor, pipeline and data parallel sizes."""
-    absent = _libraries(without)
-    checkpoint = read_checkpoint(model, revision)
-    geometry = read_geometry(checkpoint.config)
-    rig = assemble_rig(model, devices, sizes, geometry.layers, splits_heads=engine.serves)
-    saved = checkpoint_dtype(checkpoint)
-    if is_auto(dtype) and is_loaded(model) and not engine.serves:
-        dtype = getattr(model, "dtype", None)
-    model_dtype, notes = running_dtype(dtype, saved, rig, keeps_float32=not engine.serves)
-    if is_auto(dtype) and model_dtype == "float16" and engine.refuses_float16(checkpoint):
-        model_dtype = "float32" if any(device.before_ampere for device in rig.devices) else "bfloat16"
-        notes = [
-            f"The model runs in {model_dtype}, because it can overflow in float16 and {engine.title} forbids that."
-        ]
-    directive = read_directive(checkpoint, geometry.layers, model_dtype)
-    for library in engine.missing_libraries() - absent:
-        absent.add(library)
-        notes.append(f"{engine.title} is installed here without {library}.")
-
-    cpu = next((device for device in rig.devices if device.vendor == "cpu"), None)
-    instruction_set = (cpu.instruction_set or isa.instruction_set()) if cpu else None
-    notes = [*directive.notes, *checkpoint.notes, *rig.notes, *notes, *geometry.notes]
-    return Deployment(
-        geometry,
-        directive,
-        rig,
-        saved,
-        model_dtype,
-        frozenset(absent),
-        instruction_set,
-        instruction_set == "avx512" and engine.name == "sglang" and has_amx(),
-        checkpoint,
-        revision,
-        tuple(notes),
-        dtype_given=not is_auto(dtype),
-    )
-
-
-def _libraries(without: Any) -> set[str]:
-    entries = without if isinstance(without, Iterable) and not isinstance(without, str) else [without or ""]
-    names = [name for entry in entries for name in re.split(r"[,\s]+", str(entry)) if name]
-    if unknown := next((name for name in names if normalized(name) not in LIBRARIES), None):
-        raise ValueError(f"Unknown library {quoted(unknown)} for --without. Available: {sorted({*LIBRARIES.values()})}")
-    return {LIBRARIES[normalized(name)] for name in names}
-
-
 def _weights(engine: Engine, model: Any, deployment: Deployment) -> Weights | None:
     if is_loaded(model):
         return Weights(sum(weight.numel() * weight.element_size() for weight in model.parameters()), estimated=False)
@@ -240,6 +167,11 @@ def _freeze(
     if room and comparison:
         asked = bool(deployment.context or deployment.batch)
         warnings += fit_warnings(comparison, room, spec.name, asked)
+        if comparison.widest_mix not in (None, spec.name):
+            reasons.append(
+                f"{comparison.widest_mix} is the widest mix that fits. It gives each head the bits that it needs, and "
+                "has to measure the model first, so it runs only if you name it."
+            )
         if asked and room.weights is None:
             warnings.append("The size of the weights is unknown and counts as none, so less may fit.")
     warnings = list(dict.fromkeys(warnings))

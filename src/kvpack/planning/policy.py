@@ -1,8 +1,9 @@
 """The decision itself: facts in, a format and a launch out. Nothing here reads a file, a device or the environment."""
 
+from collections.abc import Iterable
 from dataclasses import dataclass, field
 
-from kvpack.methods import CacheSpec, LayerFormat, available_methods
+from kvpack.methods import CacheSpec, KVCacheQuantMethodBase, LayerFormat, available_methods
 from kvpack.planning.devices import Device, describe_devices
 from kvpack.planning.engines.base import Deployment, Engine, Launch, Unsupported
 
@@ -56,10 +57,12 @@ def decide(engine: Engine, deployment: Deployment, request: CacheSpec | None) ->
     return Decision(plain, launch, reason, ignored=True, rejected={directive.name: str(obstacle)})
 
 
-def runnable_formats(engine: Engine, deployment: Deployment) -> list[tuple[CacheSpec, Launch]]:
-    """Each registered method that would run if it were requested for all layers."""
+def runnable_formats(
+    engine: Engine, deployment: Deployment, methods: Iterable[KVCacheQuantMethodBase] | None = None
+) -> list[tuple[CacheSpec, Launch]]:
+    """Each of these methods, or of the registered ones, that would run if it were requested for all layers."""
     found = []
-    for method in available_methods():
+    for method in available_methods() if methods is None else methods:
         spec = CacheSpec(LayerFormat(method, method))
         try:
             found.append((spec, _launch(engine, deployment, spec)))

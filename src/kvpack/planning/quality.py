@@ -1,6 +1,7 @@
 """How faithful each built-in format is, as measured. docs/quality.md has the measurements and their command."""
 
 from kvpack.methods import CacheSpec, KVCacheQuantMethodBase
+from kvpack.methods.builtin import PACK_METHODS
 
 MEASURED_ON = "SmolLM2-135M"
 #: The mean KL divergence from the exact model's next token, in nats.
@@ -31,6 +32,8 @@ def mean_kl(spec: CacheSpec, model_dtype: str) -> float | None:
 def _kl_of(method: KVCacheQuantMethodBase, model_dtype: str) -> float | None:
     if method.name in (model_dtype, "float32"):
         return 0.0
+    if method.needs_measuring:  # it can at least give every head the same width
+        return MEAN_KL.get(f"pack{max(bits for bits in PACK_METHODS if bits <= method.bits)}")
     return _OTHER_FLOAT if method.name in ("float16", "bfloat16") else MEAN_KL.get(method.name)
 
 

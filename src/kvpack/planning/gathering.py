@@ -1,0 +1,89 @@
+"""Reads all the facts that a decision needs, once: the checkpoint, the devices and what is installed."""
+
+from __future__ import annotations
+
+import re
+from collections.abc import Iterable, Sequence
+from typing import TYPE_CHECKING, Any, TypeAlias
+
+from kvpack.backends import isa
+from kvpack.methods import is_auto
+from kvpack.methods.spellings import normalized
+from kvpack.planning.checkpoint import ModelSource, is_loaded, read_checkpoint
+from kvpack.planning.detection import has_amx
+from kvpack.planning.devices import Device
+from kvpack.planning.directive import read_directive
+from kvpack.planning.dtypes import checkpoint_dtype, running_dtype
+from kvpack.planning.engines.base import Deployment, Engine
+from kvpack.planning.geometry import read_geometry
+from kvpack.planning.rig import assemble_rig
+from kvpack.text import quoted
+
+if TYPE_CHECKING:
+    import torch
+
+Devices: TypeAlias = "str | Device | torch.device | Iterable[str | Device | torch.device]"
+
+#: What `without` may name, by normalized spelling.
+LIBRARIES = {
+    **dict.fromkeys(("flashinfer", "flash_infer", "flashinfer_python"), "flashinfer"),
+    **dict.fromkeys(("flash_attn", "flash_attention", "flashattention"), "flash-attn"),
+    **dict.fromkeys(("tokenspeed_mla", "tokenspeed"), "tokenspeed-mla"),
+    "triton": "triton",
+    "aiter": "aiter",
+}
+
+
+def gather(
+    engine: Engine,
+    model: ModelSource,
+    devices: Devices | None,
+    sizes: Sequence[int | None] = (None, None, None),
+    without: str | Iterable[str] | None = None,
+    dtype: str | torch.dtype | None = None,
+    revision: str | None = None,
+) -> Deployment:
+    """`sizes` are the tensor, pipeline and data parallel sizes."""
+    absent = _libraries(without)
+    checkpoint = read_checkpoint(model, revision)
+    geometry = read_geometry(checkpoint.config)
+    rig = assemble_rig(model, devices, sizes, geometry.layers, splits_heads=engine.serves)
+    saved = checkpoint_dtype(checkpoint)
+    if is_auto(dtype) and is_loaded(model) and not engine.serves:
+        dtype = getattr(model, "dtype", None)
+    model_dtype, notes = running_dtype(dtype, saved, rig, keeps_float32=not engine.serves)
+    if is_auto(dtype) and model_dtype == "float16" and engine.refuses_float16(checkpoint):
+        model_dtype = "float32" if any(device.before_ampere for device in rig.devices) else "bfloat16"
+        notes = [
+            f"The model runs in {model_dtype}, because it can overflow in float16 and {engine.title} forbids that."
+        ]
+    directive = read_directive(checkpoint, geometry.layers, model_dtype)
+    for library in engine.missing_libraries() - absent:
+        absent.add(library)
+        notes.append(f"{engine.title} is installed here without {library}.")
+
+    cpu = next((device for device in rig.devices if device.vendor == "cpu"), None)
+    instruction_set = (cpu.instruction_set or isa.instruction_set()) if cpu else None
+    notes = [*directive.notes, *checkpoint.notes, *rig.notes, *notes, *geometry.notes]
+    return Deployment(
+        geometry,
+        directive,
+        rig,
+        saved,
+        model_dtype,
+        frozenset(absent),
+        instruction_set,
+        instruction_set == "avx512" and engine.name == "sglang" and has_amx(),
+        checkpoint,
+        revision,
+        tuple(notes),
+        dtype_given=not is_auto(dtype),
+    )
+
+
+def _libraries(without: Any) -> set[str]:
+    entries = without if isinstance(without, Iterable) and not isinstance(without, str) else [without or ""]
+    names = [name for entry in entries for name in re.split(r"[,\s]+", str(entry)) if name]
+    if unknown := next((name for name in names if normalized(name) not in LIBRARIES), None):
+        raise ValueError(f"Unknown library {quoted(unknown)} for --without. Available: {sorted({*LIBRARIES.values()})}")
+    return {LIBRARIES[normalized(name)] for name in names}
