@@ -38,8 +38,8 @@ CANNOT_BE_BUILT = (
     *("cohere_compass_text", "dbrx", "dots1", "gemma3n", "hunyuan_v1_dense", "hunyuan_v1_moe", "ministral"),
     *("nemotron", "qwen4_exp", "qwen4_exp_text"),
 )
-# Their default config has no attention layer or no number of experts, they need another model, or they keep no Cache.
-NO_FORWARD = ("bamba", "granitemoehybrid", "deepseek_v2", "gemma4_unified_assistant", "openai-gpt")
+# Their default config lacks attention layers, a number of experts, a target model or a language, or they keep no Cache.
+NO_FORWARD = ("bamba", "granitemoehybrid", "deepseek_v2", "gemma4_unified_assistant", "xmod", "openai-gpt")
 NEEDS_NUMBERS = re.compile("meta tensor|Meta tensor|meta_registrations|data-dependent")
 
 

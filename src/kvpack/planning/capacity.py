@@ -15,10 +15,10 @@ _LONGEST = 2**48
 _SERVED_EXACT_ROWS = round(1.15 * (EXACT_ROWS + SINK_TOKENS))
 
 
-def bytes_per_token(layers: Sequence[LayerGeometry], spec: CacheSpec) -> int | float:
+def bytes_per_token(deployment: Deployment, spec: CacheSpec) -> int | float:
     """Of the whole model, each KV head once. It is not whole where a page's mean does not divide by its 64 tokens."""
-    kinds = Counter((layer, spec.for_layer(index)) for index, layer in enumerate(layers) if layer.cached)
-    page = sum(n * stored.block_bytes(one.kv_heads, one.key_dim, one.value_dim) for (one, stored), n in kinds.items())
+    kinds = deployment.count_stored(spec).items()
+    page = sum(n * stored.block_bytes(one.kv_heads, one.key_dim, one.value_dim) for (one, stored), n in kinds)
     return page / PAGE_TOKENS if page % PAGE_TOKENS else page // PAGE_TOKENS
 
 
@@ -68,7 +68,10 @@ class Footprint:
         model, dtype, self.rig = deployment.model, deployment.model_dtype, deployment.rig
         self.stages = [_Stage(engine.serves) for _ in range(self.rig.pipeline)]
         stage_of = [self.stages[index * self.rig.pipeline // len(model.layers)] for index in range(len(model.layers))]
-        kinds = Counter((stage_of[index], layer, spec.for_layer(index)) for index, layer in deployment.cached_layers)
+        if self.rig.pipeline == 1:
+            kinds = {(self.stages[0], *kind): count for kind, count in deployment.count_stored(spec).items()}
+        else:
+            kinds = Counter((stage_of[i], layer, spec.for_layer(i)) for i, layer in deployment.cached_layers)
         for (stage, layer, stored), count in kinds.items():
             heads = max(layer.kv_heads // self.rig.tensor, 1)  # with fewer heads than ranks, each rank holds a copy
             ranks = {stored.for_heads(slice(first, first + heads)) for first in _first_heads(layer, stored, heads)}

@@ -61,7 +61,7 @@ def compare_formats(
 ) -> Comparison:
     context = deployment.context or min(deployment.model.max_context or DEFAULT_CONTEXT, DEFAULT_CONTEXT)
     batch, free = deployment.batch or 1, room.free()
-    values = context * batch * bytes_per_token(deployment.model.layers, CacheSpec.parse("float16")) // 2
+    values = context * batch * bytes_per_token(deployment, CacheSpec.parse("float16")) // 2
     mixes = _widest_mix(engine, deployment, free, context, batch) if deployment.context or deployment.batch else []
     launches = dict([*([chosen] if chosen else []), *mixes, *runnable_formats(engine, deployment)])
     rows, ranks = [], {}
@@ -74,7 +74,7 @@ def compare_formats(
         row = FormatRow(
             spec.name,
             launch.backend,
-            bytes_per_token(deployment.model.layers, spec),
+            bytes_per_token(deployment, spec),
             total,
             round(8 * total / values, 2) if values else None,
             fits=(sequences is None or sequences >= batch) if free else None,

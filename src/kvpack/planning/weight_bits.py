@@ -9,7 +9,7 @@ from typing import Any
 
 from kvpack.planning.checkpoint import Checkpoint
 from kvpack.planning.directive import quantization_section
-from kvpack.planning.section import Section, as_number
+from kvpack.planning.section import MAX_SIZE, Section, as_number
 from kvpack.text import quoted
 
 _IGNORED = (
@@ -123,4 +123,6 @@ def _scheme_bits(scheme: Section) -> float | None:
     floats = "fp4" in words or scheme.word("type") == "float"
     usual = 32 if "mxfp4" in words else 16 if floats else 64
     group = as_number(scheme.get("group_size"), default=usual)
-    return bits + ((8 if floats else 16 + bits) / group if group >= 1 else 0)
+    if group in (0, -1):  # one scale for a whole row
+        return bits
+    return bits + (8 if floats else 16 + bits) / (group if 1 <= group <= MAX_SIZE else usual)

@@ -1,6 +1,7 @@
 """What the planner asks of an engine: can it run this cache here, on which backend, and with which flags."""
 
 from abc import ABC, abstractmethod
+from collections import Counter
 from collections.abc import Callable, Container, Iterable
 from dataclasses import dataclass, field
 from functools import cached_property
@@ -44,9 +45,19 @@ class Deployment:
     def cached_layers(self) -> list[tuple[int, LayerGeometry]]:
         return [(index, layer) for index, layer in enumerate(self.model.layers) if layer.cached]
 
+    @cached_property
+    def _layer_counts(self) -> Counter[LayerGeometry]:
+        return Counter(layer for _, layer in self.cached_layers)
+
+    def count_stored(self, spec: CacheSpec) -> dict[tuple[LayerGeometry, LayerFormat], int]:
+        """How many layers there are of each pair of sizes and format."""
+        if not spec.exceptions:  # most specs, and a comparison asks about dozens
+            return {(layer, spec.default): count for layer, count in self._layer_counts.items()}
+        return Counter((layer, spec.for_layer(index)) for index, layer in self.cached_layers)
+
     def stored(self, spec: CacheSpec) -> list[tuple[LayerGeometry, LayerFormat]]:
         """Each different pair of a layer and its format."""
-        return list(dict.fromkeys((layer, spec.for_layer(index)) for index, layer in self.cached_layers))
+        return list(self.count_stored(spec))
 
     def kvpack_backend(self, layer: LayerGeometry, stored: LayerFormat) -> Choice:
         """Which of kvpack's own backends runs this layer on all the devices."""

@@ -59,7 +59,9 @@ class Kvpack(Engine):
                 launch.notes.append(f"Layers {indices} stay on the stock transformers cache: {'; '.join(reasons)}.")
             else:
                 raise Unsupported("; ".join(reasons))
-        used = Counter(launch.layer_backends[layer, spec.for_layer(i)] for i, layer in deployment.cached_layers)
+        used: Counter[str | None] = Counter()
+        for kind, count in deployment.count_stored(spec).items():
+            used[launch.layer_backends[kind]] += count
         launch.backend = next((name for name, _ in used.most_common() if name), STOCK)
         launch.rejected = {name: reason for name, reason in launch.rejected.items() if name not in used}
         _describe_speed(deployment, spec, launch)
