@@ -108,7 +108,14 @@ BACKENDS = {
         device_type="cpu",
         latent_module="kvpack.backends.latent.cpu",
     ),
-    "triton": Backend("triton", "kvpack.backends.triton", _triton_limits, needs=("triton",), device_type="cuda"),
+    "triton": Backend(
+        "triton",
+        "kvpack.backends.triton",
+        _triton_limits,
+        needs=("triton",),
+        device_type="cuda",
+        latent_module="kvpack.backends.latent.triton",
+    ),
     "torch": Backend("torch", "kvpack.backends.reference", lambda request: []),
 }
 

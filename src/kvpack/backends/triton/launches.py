@@ -102,7 +102,7 @@ class Attention:
         return self.like.q.shape[:3].numel() * splits * (self.kv.values.width + TRAILER.value)
 
     def attend_pages(self, splits: int) -> Launch:
-        paged, q = self.paged, _rows(self.like.q)
+        paged, q = self.paged, rows_like(self.like.q)
         pools = [self.keys, self.values]
         if paged.transposed:
             pools = [pool._replace(format=transposed(pool.format)) for pool in pools]
@@ -111,8 +111,8 @@ class Attention:
             entries.attend_pages,
             (self.tiles, self.kv_heads, splits),
             lambda given: (q(given.q), given.workspace),
-            (*pools, _statistics(self.kv), *self._shared(splits), self.sequences, self.tiles_each, *sizes),
-            {"num_warps": paged.warps, "num_stages": paged.stages, **_register_limit(self.card)},
+            (*pools, statistics_of(self.kv), *self._shared(splits), self.sequences, self.tiles_each, *sizes),
+            {"num_warps": paged.warps, "num_stages": paged.stages, **register_limit(self.card)},
         )
 
     def finish_attention(self, splits: int) -> Launch:
@@ -125,7 +125,7 @@ class Attention:
             (self.tiles, self.kv_heads, 1),
             lambda given: (*leading(given), given.workspace if given.lse is None else given.lse),
             (self.keys, self.values, *self._shared(splits), self.sequences, self.tiles_each, *flags, *sizes),
-            {"num_warps": self.finishing.warps, "num_stages": 1, **_register_limit(self.card)},
+            {"num_warps": self.finishing.warps, "num_stages": 1, **register_limit(self.card)},
         )
 
     def rest_of_step(self, splits: int) -> list[Launch]:
@@ -142,7 +142,7 @@ class Attention:
             entries.finish_step,
             (self.sequences, self.kv_heads, 1),
             lambda given: (*leading(given), given.shaping),
-            (self.keys, self.values, _statistics(self.kv), *self._shared(splits), *flags, *sizes, *writes),
+            (self.keys, self.values, statistics_of(self.kv), *self._shared(splits), *flags, *sizes, *writes),
             _write_options(self.card),
         )
 
@@ -153,7 +153,7 @@ class Attention:
 
     def _finishing_tensors(self) -> Callable[[Tensors], tuple[Any, ...]]:
         like = self.like
-        q, k, v, out = (_rows(like.q if each is None else each) for each in (like.q, like.k, like.v, like.out))
+        q, k, v, out = (rows_like(like.q if each is None else each) for each in (like.q, like.k, like.v, like.out))
 
         def leading(given: Tensors) -> tuple[Any, ...]:
             keys, values = (given.q, given.q) if given.k is None else (given.k, given.v)
@@ -166,15 +166,15 @@ class Attention:
 def store_launches(card: Card, kv: PagedKV, like: Tensors) -> list[Launch]:
     _, kv_heads, tokens, key_width = like.k.shape
     spans, table, when_full = kv.sequences, kv.block_table, int(kv.encodes_when_full)
-    (keys, values), statistics = pools_of(card, kv, like.k.dtype), _statistics(kv)
+    (keys, values), statistics = pools_of(card, kv, like.k.dtype), statistics_of(kv)
     key_tile, value_tile = (_write_tile(card, pool.format) for pool in (keys, values))
-    k, v, launches = _rows(like.k), _rows(like.v), []
+    k, v, launches = rows_like(like.k), rows_like(like.v), []
 
     def launch(kernel: Any, parts: int, leading: Callable[[Tensors], tuple[Any, ...]], *fixed: Any) -> None:
         launches.append(Launch(kernel, (len(spans), kv_heads, parts), leading, fixed, _write_options(card)))
 
     if statistics.moment is not None and like.q is not None:
-        q, square = _rows(like.q), _square(keys)
+        q, square = rows_like(like.q), _square(keys)
         fixed = (keys, statistics.moment, spans, tokens, like.q.shape[1] // kv_heads, square)
         launch(entries.observe_queries, _divide_up(key_width, square) ** 2, lambda given: (q(given.q),), *fixed)
     if statistics.balance is not None and kv.frozen is None:
@@ -195,8 +195,8 @@ def unpack_launch(card: Card, kv: PagedKV, dtype: torch.dtype, index: int, first
         entries.unpack_rows,
         (_divide_up(last, tile) - first // tile, kv.keys.kv_heads, 1),
         lambda given: (given.k, given.v),
-        (keys, values, _statistics(kv), kv.sequences, table, table.stride(0), index, first, last, tile),
-        {"num_warps": 4, "num_stages": 1, **_register_limit(card)},
+        (keys, values, statistics_of(kv), kv.sequences, table, table.stride(0), index, first, last, tile),
+        {"num_warps": 4, "num_stages": 1, **register_limit(card)},
     )
 
 
@@ -212,7 +212,7 @@ def pools_of(card: Card, kv: PagedKV, dtype: torch.dtype) -> tuple[Pool, Pool]:
     return convert(kv.keys, "keys"), convert(kv.values, "values")
 
 
-def _statistics(kv: PagedKV) -> Statistics:
+def statistics_of(kv: PagedKV) -> Statistics:
     if kv.frozen is not None:
         return Statistics(kv.frozen.balance, None, tl.constexpr(True))
     return Statistics(kv.balance, kv.moment, tl.constexpr(False))
@@ -228,19 +228,19 @@ def _page_tiling(card: Card, keys: Pool, values: Pool, rows: int, padded: int) -
     return code_tiling(card.architecture, rows, padded, crowded)
 
 
-def _rows(like: Tensor) -> Callable[[Tensor], Rows]:
+def rows_like(like: Tensor) -> Callable[[Tensor], Rows]:
     # torch gives an axis of size one any stride, and an odd one would cost the kernel its wide loads.
     strides = [like.stride(axis) if like.shape[axis] > 1 else 0 for axis in range(3)]
     return lambda tensor: Rows(tensor, *strides)
 
 
-def _register_limit(card: Card) -> dict[str, int]:
+def register_limit(card: Card) -> dict[str, int]:
     return {"maxnreg": limit} if (limit := card.architecture.register_limit) else {}
 
 
 def _write_options(card: Card) -> dict[str, Any]:
     # A fused multiply-add rounds once where the codecs round twice.
-    return {"num_warps": 8, "num_stages": 1, "enable_fp_fusion": False, **_register_limit(card)}
+    return {"num_warps": 8, "num_stages": 1, "enable_fp_fusion": False, **register_limit(card)}
 
 
 def _is_wide(*formats: Format) -> bool:
