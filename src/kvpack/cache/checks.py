@@ -78,14 +78,14 @@ def check_mask(mask: Tensor, q: Tensor, config: LayerConfig) -> None:
         raise ValueError(f"mask must be bool {[batch, tokens, tokens]}, not {mask.dtype} {list(mask.shape)}.")
 
 
-def check_selected(selected: Tensor, q: Tensor, config: LayerConfig) -> None:
+def check_selected(selected: Tensor, q: Tensor, mask: Tensor | None = None) -> None:
     batch, _, tokens, _ = q.shape
-    if not config.latent:
-        raise ValueError("Only a cache that was made with latent=True takes selected=.")
+    if mask is not None:
+        raise ValueError("Give either mask= or selected=, not both.")
     fits = selected.ndim == 3 and selected.shape[:2] == (batch, tokens) and selected.device == q.device
-    if not fits or selected.dtype != torch.int32:
+    if not fits or selected.dtype != torch.int32 or (selected.shape[2] > 1 and selected.stride(2) != 1):
         given = f"{selected.dtype} {list(selected.shape)} on {selected.device}"
-        raise ValueError(f"selected must be int32 [{batch}, {tokens}, count] on {q.device}, not {given}.")
+        raise ValueError(f"selected must be a dense int32 [{batch}, {tokens}, count] on {q.device}, not {given}.")
 
 
 def check_options(options: AttentionOptions, q: Tensor) -> None:

@@ -58,7 +58,7 @@ class LayerView:
         if options is not PLAIN_ATTENTION:
             checks.check_options(options, q)
         if selected is not None:
-            checks.check_selected(selected, q, self.config)
+            checks.check_selected(selected, q)
         if q.requires_grad and torch.is_grad_enabled():
             return RefuseGradients.apply(self.attend(q.detach(), options, selected=selected), q)
         batch, _, tokens, _ = q.shape
@@ -141,7 +141,7 @@ class LayerCache(LayerView):
         """Attend to the stored past and to this exact chunk, then store the chunk.
 
         `padding` counts each row's leading tokens that belong to no sequence: they are not stored, and get zeros.
-        `mask`, bool [batch, tokens, tokens], replaces causality within the chunk. `selected`, for a latent cache, is
+        `mask`, bool [batch, tokens, tokens], replaces causality within the chunk. `selected`, for sparse attention, is
         int32 [batch, tokens, count]: the only positions that each query sees.
         """
         if is_dynamo_compiling():
@@ -159,7 +159,7 @@ class LayerCache(LayerView):
         if mask is not None:
             checks.check_mask(mask, q, self.config)
         if selected is not None:
-            checks.check_selected(selected, q, self.config)
+            checks.check_selected(selected, q, mask)
         batch, heads, tokens, _ = q.shape
         self._begin(batch, tokens, padding)
         if not tokens:

@@ -8,7 +8,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from kvpack.backends.call import AttentionOptions, PagedKV, Pool, Span
+from kvpack.backends.call import AttentionOptions, LatentKernels, PagedKV, Pool, Span
 from kvpack.backends.prompt import PROMPT_TOKENS, attend_prompt, is_plain_prompt
 from kvpack.backends.selection import Backend, Request, select_backend
 from kvpack.cache.config import LayerConfig
@@ -34,6 +34,7 @@ class Step:
     #: Some tokens belong to no sequence, so a new output must start as zeros.
     padded: bool = False
     kernels: dict[LayerStore, Any] = field(default_factory=dict)
+    sparse_kernels: dict[LayerStore, LatentKernels] = field(default_factory=dict)
 
 
 class LayerStore:
@@ -76,12 +77,13 @@ class LayerStore:
     ) -> Tensor:
         """Attend to the past and to this exact chunk, then store the chunk.
 
-        `mask` is bool [batch, tokens, tokens], in place of causality within the chunk. `selected` is for a latent.
+        `mask` is bool [batch, tokens, tokens], in place of causality within the chunk. `selected` is as in
+        `LatentKernels`, and excludes it.
         """
         kernels, spans = step.kernels.get(self) or self.bind(step), step.host_spans
         batch, heads, tokens, _ = q.shape
         latent = self.config.latent
-        long = tokens >= PROMPT_TOKENS and not latent
+        long = tokens >= PROMPT_TOKENS and not latent and selected is None
         if spans is not None and (mask is not None or (long and is_plain_prompt(q, v, spans, options))):
             result = attend_prompt(kernels, spans, q, k, v, options, mask)
             self.writing = True
@@ -96,7 +98,7 @@ class LayerStore:
         if selected is None:
             kernels.step(q, k, v, out, options)
         else:
-            kernels.step(q, k, v, out, options, selected)
+            self._bind_sparse(step).step(q, k, v, out, options, selected)
         return out
 
     def append(self, step: Step, k: Tensor, v: Tensor, q: Tensor | None) -> None:
@@ -107,7 +109,10 @@ class LayerStore:
     def attend(self, step: Step, q: Tensor, options: AttentionOptions, selected: Tensor | None = None) -> Tensor:
         """The queries are the last stored tokens."""
         out = (q.new_zeros if step.padded else q.new_empty)((*q.shape[:3], self.config.output_dim))
-        self.bind(step).attend(q, out, None, options, False, *(() if selected is None else (selected,)))
+        if selected is None:
+            self.bind(step).attend(q, out, None, options, False)
+        else:
+            self._bind_sparse(step).attend(q, out, None, options, False, selected)
         return out
 
     def bind(self, step: Step) -> Any:
@@ -115,6 +120,11 @@ class LayerStore:
         if self not in step.kernels:
             step.kernels[self] = self.backend.bind(self.paged(step))
         return step.kernels[self]
+
+    def _bind_sparse(self, step: Step) -> LatentKernels:
+        if self not in step.sparse_kernels:
+            step.sparse_kernels[self] = self.backend.bind_sparse(self.paged(step))
+        return step.sparse_kernels[self]
 
     def paged(self, step: Step) -> PagedKV:
         config, slots = self.config, self.slots
