@@ -23,13 +23,20 @@ OTHER_KEYS = (
     *("swa_head_dim", "H_cycles", "L_cycles", "loop_layer_index_start", "loop_layer_index_end", "loop_num_passes"),
     *("n_input_layers", "n_output_layers", "n_recurrent_loops", "recurrent_kv_cache_mode"),
 )
-SIZE_KEYS = ("vocab_size", "tie_word_embeddings", "hidden_act", "activation_function", "index_head_dim")
+SIZE_KEYS = (
+    "vocab_size",
+    "tie_word_embeddings",
+    "hidden_act",
+    "activation_function",
+    "index_head_dim",
+    "max_position_embeddings",
+)
 KEYS = {*(name for names in text_config.SYNONYMS for name in names), *OTHER_KEYS, *SIZE_KEYS}
 # These are filled in when the config is made, and do not depend on its other values.
 MADE_LATER = ("cross_attention_layers", "attention_types")
 
 
-def defaults_of(config: Any) -> dict[str, Any]:
+def defaults_of(config: Any, wrapped: bool) -> dict[str, Any]:
     declared = {field.name: field.default for field in dataclasses.fields(config) if field.name in KEYS}
     declared |= {name: getattr(config, name) for name in MADE_LATER if hasattr(config, name)}
     if config.model_type == "dots3_note_text":
@@ -38,6 +45,8 @@ def defaults_of(config: Any) -> dict[str, Any]:
         declared.pop("num_experts_per_tok", None)
     usual = {"tie_word_embeddings": False, "hidden_act": "silu"}
     declared = {name: value for name, value in declared.items() if usual.get(name) != value}
+    if not wrapped:  # a config at the top states its own
+        declared.pop("max_position_embeddings", None)
     return {name.lower(): value for name, value in declared.items() if value not in (None, dataclasses.MISSING)}
 
 
@@ -55,9 +64,9 @@ def main() -> None:
         text = getattr(config, "text_config", None)
         if isinstance(text, transformers.PreTrainedConfig):
             table[model_type] = {"text_model_type": text.model_type}
-            table[text.model_type] = defaults_of(text)
+            table[text.model_type] = defaults_of(text, wrapped=True)
         else:
-            table[model_type] = defaults_of(config)
+            table.setdefault(model_type, defaults_of(config, wrapped=False))
     lines = [f"{json.dumps(name)}: {json.dumps(table[name], sort_keys=True)}" for name in sorted(table) if table[name]]
     Path(text_config.__file__).with_name("model_defaults.json").write_text("{\n" + ",\n".join(lines) + "\n}\n")
 

@@ -125,3 +125,8 @@ def test_a_pattern_that_cannot_be_matched_leaves_the_weights_unknown(pattern):
 def test_the_longest_context(kind, longest):
     config = llama(max_position_embeddings=1000, rope_scaling={"rope_type": kind, "factor": 4})
     assert geometry_of(config).max_context == longest
+
+
+def test_a_wrapped_config_may_leave_its_longest_context_to_its_class():
+    config = {"model_type": "gemma3", "text_config": {"hidden_size": 2560}}
+    assert geometry_of(config).max_context == transformers.Gemma3TextConfig().max_position_embeddings

@@ -17,7 +17,7 @@ if TYPE_CHECKING:
     from transformers import PreTrainedConfig
 
 #: A folder, a config file, a hub name, the contents of a config.json, a transformers config or a loaded model.
-ModelSource: TypeAlias = "str | os.PathLike[str] | Mapping[str, Any] | PreTrainedConfig | Module"
+ModelLike: TypeAlias = "str | os.PathLike[str] | Mapping[str, Any] | PreTrainedConfig | Module"
 
 CONFIG = "config.json"
 PARAMS = "params.json"  # Mistral's own layout
@@ -48,7 +48,7 @@ def is_loaded(model: Any) -> bool:
     return hasattr(model, "config") and callable(getattr(model, "parameters", None))
 
 
-def read_checkpoint(model: ModelSource, revision: str | None = None) -> Checkpoint:
+def read_checkpoint(model: ModelLike, revision: str | None = None) -> Checkpoint:
     if isinstance(model, str | bytes | os.PathLike):
         return _from_name(os.fsdecode(model), isinstance(model, str), revision)
     if isinstance(model, Mapping):

@@ -9,7 +9,7 @@ from typing import TYPE_CHECKING, Any, TypeAlias
 from kvpack.backends import isa
 from kvpack.methods import is_auto
 from kvpack.methods.spellings import normalized
-from kvpack.planning.checkpoint import ModelSource, is_loaded, read_checkpoint
+from kvpack.planning.checkpoint import ModelLike, is_loaded, read_checkpoint
 from kvpack.planning.detection import has_amx
 from kvpack.planning.devices import Device
 from kvpack.planning.directive import read_directive
@@ -36,7 +36,7 @@ LIBRARIES = {
 
 def gather(
     engine: Engine,
-    model: ModelSource,
+    model: ModelLike,
     devices: Devices | None,
     sizes: Sequence[int | None] = (None, None, None),
     without: str | Iterable[str] | None = None,

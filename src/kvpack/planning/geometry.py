@@ -5,7 +5,7 @@ from dataclasses import dataclass
 from typing import Any
 
 from kvpack.methods.plan_file import CacheShape
-from kvpack.planning.checkpoint import ModelSource, read_checkpoint
+from kvpack.planning.checkpoint import ModelLike, read_checkpoint
 from kvpack.planning.layer_kinds import check_layer_limit, layer_kinds, recurrent_layers, unknown_shape
 from kvpack.planning.layers import LayerGeometry, LayerKind
 from kvpack.planning.recurrent import Recurrence, read_recurrence
@@ -58,7 +58,7 @@ class ModelGeometry:
         return tuple(layer.shape for layer in self.layers)
 
 
-def geometry_of(model: ModelSource, revision: str | None = None) -> ModelGeometry:
+def geometry_of(model: ModelLike, revision: str | None = None) -> ModelGeometry:
     """What each layer of a model stores, whatever the devices and the format."""
     return read_geometry(read_checkpoint(model, revision).config)
 
@@ -72,11 +72,7 @@ def read_geometry(config: Section) -> ModelGeometry:
     if outer_type.startswith("gemma4") and outer_type.endswith("assistant"):  # it reads its target model's cache
         text = text.merged({"num_kv_shared_layers": text.count("num_kv_shared_layers", minimum=0) or text.get(*LAYERS)})
     distinct = [_layer(_with_own_values(text, index), index, kind) for index, kind in enumerate(layer_kinds(text))]
-    if text.find("n_recurrent_loops") and any(layer.kind == "none" for layer in distinct):
-        layers, distinct = _unrolled(text, distinct), distinct[::2]  # saved with each MLP as a layer of its own
-    else:
-        layers = _unrolled(text, distinct)
-    stack = text.count("num_layers_per_stack") if model_type == "hrm_text" else None  # two stacks take turns
+    layers = _unrolled(text, distinct)
     stateful = recurrent_layers(text, [layer.kind for layer in layers])
     recurrence = read_recurrence(text) if stateful else None
     sparse = text.find("index_topk", "indexer_budget") is not None
@@ -101,7 +97,7 @@ def read_geometry(config: Section) -> ModelGeometry:
         image_prefix=outer_type in ("gemma3", "paligemma") or text.word("use_bidirectional_attention") == "vision",
         notes=tuple(notes),
         warnings=tuple(warnings),
-        distinct_layers=2 * stack if stack else len(distinct),
+        distinct_layers=_distinct_layers(text, distinct),
         max_context=_max_context(text),
         soft_cap=as_number(text.get("attn_logit_softcapping"), default=50 * (model_type == "gemma2")) > 0,
         recurrent_layers=stateful,
@@ -121,6 +117,12 @@ def _with_own_values(text: Section, index: int) -> Section:
     by_layer = text.child("per_layer_config")
     spellings = (str(index).zfill(digits) for digits in range(1, 5))
     return text.merged(by_layer.child(by_layer.find(*spellings) or "").values) if by_layer.values else text
+
+
+def _distinct_layers(text: Section, listed: list[LayerGeometry]) -> int:
+    if text.word("model_type") == "hrm_text":  # two stacks take turns
+        return 2 * (text.count("num_layers_per_stack") or text.count(*LAYERS) or 0)
+    return sum(layer.kind != "none" for layer in listed) if text.find("n_recurrent_loops") else len(listed)
 
 
 def _max_context(text: Section) -> int | None:

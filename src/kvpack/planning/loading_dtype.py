@@ -6,7 +6,7 @@ from collections.abc import Callable
 import psutil
 
 from kvpack.notices import logger
-from kvpack.planning.checkpoint import ModelSource
+from kvpack.planning.checkpoint import ModelLike
 from kvpack.planning.devices import Device
 from kvpack.planning.engines import ENGINES
 from kvpack.planning.gathering import gather
@@ -18,7 +18,7 @@ MEMORY_SHARE = 0.6
 NEARLY_ALL = 0.95
 
 
-def loading_dtype(model: ModelSource, device: Device, narrow_share: Callable[[], float] = lambda: 0) -> str:
+def loading_dtype(model: ModelLike, device: Device, narrow_share: Callable[[], float] = lambda: 0) -> str:
     """The plan's dtype for that device. A CPU computes in float32, unless that takes more memory than there is.
 
     `narrow_share` tells how much of the weights stays in 16 bits even then. It is only asked if memory is short.

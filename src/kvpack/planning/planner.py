@@ -12,7 +12,7 @@ from kvpack.methods.registry import KV_CACHE_QUANT_REGISTRY
 from kvpack.methods.spellings import normalized
 from kvpack.notices import logger
 from kvpack.planning.capacity import bytes_per_token
-from kvpack.planning.checkpoint import ModelSource, is_loaded
+from kvpack.planning.checkpoint import ModelLike, is_loaded
 from kvpack.planning.command import command_for, why_not_start
 from kvpack.planning.comparison import DEFAULT_CONTEXT, Comparison, compare_formats, fit_warnings, why_nothing_fits
 from kvpack.planning.engines import ENGINES
@@ -37,7 +37,7 @@ MAX_MEMORY = 2**50
 
 
 def plan(
-    model: ModelSource,
+    model: ModelLike,
     devices: Devices | None = None,
     kv_cache_dtype: CacheDtype | None = "auto",
     engine: str = "kvpack",
@@ -108,7 +108,7 @@ def is_fit(kv_cache_dtype: object) -> bool:
 
 def is_kv_cache_dtype_supported(
     name: CacheDtype | None,
-    model: ModelSource | None = None,
+    model: ModelLike | None = None,
     devices: Devices | None = None,
     engine: str = "kvpack",
     **options: Any,

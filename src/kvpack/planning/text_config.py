@@ -68,7 +68,7 @@ def text_config(config: Section) -> Section:
     for name, value in class_defaults().get(model_type, {}).items():
         synonyms = next((names for names in SYNONYMS if name in names), (name,))
         # transformers leaves defaults out of a wrapped config only. At the top, a missing main size is damage.
-        if text is config and synonyms in (LAYERS, QUERY_HEADS, HIDDEN_SIZE):
+        if text is config and synonyms in (LAYERS, QUERY_HEADS, HIDDEN_SIZE, ("max_position_embeddings",)):
             continue
         if not text.find(*synonyms) and not (name in _NULL_IS_A_VALUE and name in text.values):
             filled[name] = value
