@@ -25,7 +25,7 @@ test-all: lint emulators
 	$(PYTEST)
 
 test-vllm: vllm
-	VLLM_LOGGING_LEVEL=ERROR $(VLLM_PYTEST) -s
+	OMP_NUM_THREADS=1 $(VLLM_PYTEST) -s
 
 test-vllm-short: vllm
 	OMP_NUM_THREADS=1 $(VLLM_PYTEST) -m "not slow"

@@ -5,6 +5,8 @@ set -euo pipefail
 
 VLLM=0.35.0
 TORCH=2.13.0
+TORCHVISION=0.28.0
+TRITON=3.7.1
 root=$(cd "$(dirname "$0")/.." && pwd)
 venv=$root/.venv-vllm
 python=$venv/bin/python
@@ -24,7 +26,11 @@ if [[ $(cat "$venv/finished" 2>/dev/null) != "$recipe" ]]; then
   done
   # pip, unlike uv, follows the configuration that leads to a CPU build. Everything after it must keep that torch.
   "$python" -m pip install --quiet --no-compile "torch==$TORCH" uv
-  # vLLM pins a newer torch, and the others serve only GPUs or media.
+  # Triton's interpreter runs the kernels of vLLM's model runner. Models with images import torchvision, but none of
+  # its compiled operators, which are built for CUDA. Without their registrations, it imports beside any torch.
+  "$python" -m pip install --quiet --no-compile --no-deps "triton==$TRITON" "torchvision==$TORCHVISION"
+  : >"$venv/$packages/torchvision/_meta_registrations.py"
+  # vLLM pins a newer torch, and the others are in place or serve only media.
   printf '%s\n' torch torchvision torchaudio torchcodec triton >"$venv/excludes.txt"
   install "setuptools>=77,<81" setuptools-scm setuptools-rust wheel jinja2 packaging regex
   # With no Rust compiler, the build leaves out vLLM's optional second front end.

@@ -15,7 +15,9 @@ def test_vllm_fp8_without_flashinfer():
     assert kvpack.plan(LLAMA, "A100", "fp8", "vllm").backend == "FLASHINFER"
     plan = kvpack.plan(LLAMA, "L40S", "fp8", "vllm", without="FlashInfer")
     assert plan.backend == "TRITON_ATTN" and {"FLASH_ATTN", "FLASHINFER"} <= set(plan.rejected)
-    with pytest.raises(ValueError, match=r"sm_89.*would work: bfloat16, int8, pack8, pack4, pack3, pack2\.$"):
+    with pytest.raises(
+        ValueError, match=r"sm_89.*would work: bfloat16, int8, pack8, pack6, pack5, pack4, pack3, pack2\.$"
+    ):
         kvpack.plan(LLAMA, "A100", "fp8", "vllm", without=["flashinfer"])
     assert kvpack.plan(FP8, "A100", engine="vllm", without="flashinfer").kv_cache_dtype == "bfloat16"
 
@@ -59,14 +61,11 @@ def test_vllm_flags():
     ("config", "devices", "name", "engine", "cause"),
     [
         (LLAMA, "H100", "mxfp4", "vllm", "no format with the numerics"),
-        (LLAMA, "H100", "pack4/pack2", "vllm", "one format"),
-        (LLAMA, "H100", "pack4,0:bf16", "vllm", "some layers in another format"),
-        (MLA, "H100", "pack4", "vllm", "latent attention"),
+        ({**MLA, "model_type": "minicpm3"}, "H100", "pack4", "vllm", "latent attention"),
         ({**LLAMA, "head_dim": 72}, "H100", "pack4", "vllm", "72"),
         ({**LLAMA, "layer_types": ["linear_attention", "full_attention"] * 2}, "H100", "pack4", "vllm", "recurrent"),
         (compressed(strategy="attn_head"), "H100", "pack4", "vllm", "scales for each head"),
-        (LLAMA, "H100", "bf16/fp8", "vllm", "one format"),
-        (LLAMA, "H100", "fp8,0:int8", "vllm", "one quantized format"),
+        (LLAMA, "H100", "bf16/fp8", "sglang", "one format"),
         (LLAMA, "H100", "float16", "vllm", "--dtype float16.*would work: bfloat16"),
         (LLAMA, "T4", "bfloat16", "vllm", "sm_80.*would work: float16"),
         (LLAMA, "P40", "auto", "vllm", "sm_70"),

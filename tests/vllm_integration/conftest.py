@@ -12,7 +12,10 @@ if not any(metadata.distributions(name="vllm")):
 else:
     sys.path.insert(0, STAND_IN)
     os.environ.update(
-        PYTHONPATH=STAND_IN,
+        PYTHONPATH=os.pathsep.join(filter(None, [STAND_IN, os.environ.get("PYTHONPATH")])),
+        # With no card visible, vLLM keeps Triton switched on although it has no driver.
+        TRITON_INTERPRET="1",
+        CUDA_VISIBLE_DEVICES="",
         # Nothing reports usage, and nothing looks for or listens on another address than the loopback.
         VLLM_NO_USAGE_STATS="1",
         DO_NOT_TRACK="1",

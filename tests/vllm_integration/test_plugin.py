@@ -7,8 +7,7 @@ from unittest.mock import MagicMock
 
 import pytest
 
-from kvpack.integrations.vllm import limits, plugin
-from kvpack.integrations.vllm.statistics import heads_of_rank
+from kvpack.integrations.vllm import plugin
 from kvpack.planning.engines.vllm import Vllm
 
 
@@ -45,18 +44,3 @@ def test_another_version_is_left_alone_with_a_warning(register, version):
 def test_a_failure_to_load_is_a_warning(register):
     levels, text = register(Vllm.version, MagicMock(side_effect=AttributeError("no such hook")))
     assert levels == [logging.WARNING] and "no such hook" in text
-
-
-@pytest.mark.parametrize(
-    ("method", "tokens", "refused"), [("ngram", 16, None), ("ngram", 17, "17 speculative"), ("eagle3", 3, "by eagle3")]
-)
-def test_only_short_drafts_from_the_text_are_verified(method, tokens, refused):
-    reason = limits.refused_drafts(SimpleNamespace(method=method, num_speculative_tokens=tokens))
-    assert (refused in reason) if refused else reason is None
-
-
-@pytest.mark.parametrize(
-    ("ranks", "heads"), [(1, [[0, 1, 2, 3]]), (2, [[0, 1], [2, 3]]), (8, [[0], [0], [1], [1], [2], [2], [3], [3]])]
-)
-def test_ranks_split_or_copy_the_heads(ranks, heads):
-    assert [[0, 1, 2, 3][heads_of_rank(4, rank, ranks)] for rank in range(ranks)] == heads

@@ -25,7 +25,7 @@ from kvpack.file_kinds import CALIBRATION, CALIBRATION_KEY
 from kvpack.files import atomic_path
 from kvpack.json_files import read_json_object
 from kvpack.planning.result import Plan
-from kvpack.text import quoted
+from kvpack.text import one_line, quoted
 
 FORMAT_VERSION = 1
 MAX_FILE_BYTES = 512 * 2**20
@@ -63,18 +63,32 @@ def write_calibration(
             temporary.write_text(text + "\n", encoding="utf-8")
 
 
+def _read_fields(path: str | os.PathLike[str], source: str) -> dict[str, Any]:
+    if not (is_safetensors(path) and os.path.isfile(path)):
+        return lowered(read_json_object(path, MAX_FILE_BYTES))
+    with open_safetensors(Path(path)) as file:
+        text = (file.metadata() or {}).get(CALIBRATION_KEY, "{}")
+    try:
+        return lowered(json.loads(text))
+    except (ValueError, RecursionError):
+        raise ValueError(f"The header of {source} is damaged. Run `kvpack calibrate` again.") from None
+
+
+def read_head_statistics(path: str | os.PathLike[str]) -> dict[int, tuple[Tensor, Tensor]]:
+    """Each layer's balance and query moment, for a worker whose engine has checked the file against its plan."""
+    document = _read_fields(path, source := f"the calibration file '{one_line(path)}'")
+    layers = {
+        index: _read_layer(lowered(entry), int(shape[0]), int(shape[1]), f"of layer {index} in {source}")
+        for index, (shape, entry) in enumerate(zip(document["cache_shapes"], document["layers"], strict=True))
+        if shape
+    }
+    pairs = {index: (layer.balance, layer.query_moment) for index, layer in layers.items()}
+    return {index: (one, other) for index, (one, other) in pairs.items() if one is not None and other is not None}
+
+
 def read_document(path: str | os.PathLike[str], source: str, plan: Plan) -> dict[str, Any]:
     """What the file says, with its version and its model checked where it states them."""
-    if is_safetensors(path) and os.path.isfile(path):
-        with open_safetensors(Path(path)) as file:
-            text = (file.metadata() or {}).get(CALIBRATION_KEY, "{}")
-        try:
-            document = lowered(json.loads(text))
-        except (ValueError, RecursionError):
-            raise ValueError(f"The header of {source} is damaged. Run `kvpack calibrate` again.") from None
-    else:
-        document = lowered(read_json_object(path, MAX_FILE_BYTES))
-
+    document = _read_fields(path, source)
     version = document.get("format_version", document.get("version", FORMAT_VERSION))
     if _as_numbers(version) != FORMAT_VERSION:
         raise ValueError(

@@ -13,10 +13,10 @@ from kvpack.integrations.vllm.plugin import TESTED_RANGE, why_not_vllm
 from kvpack.notices import logger
 from kvpack.planning import Plan, plan
 from kvpack.planning.engines import ENGINES
-from kvpack.planning.engines.vllm_pack import CALIBRATION_KEY, PACK_FORMATS
+from kvpack.planning.engines.vllm_pack import BACKEND, CALIBRATION_KEY
 from kvpack.text import one_line
 
-EXAMPLE = "kvpack serve Qwen/Qwen3-8B --kv-cache-dtype pack4 --max-num-seqs 64 --host 127.0.0.1"
+EXAMPLE = "kvpack serve Qwen/Qwen3-8B --kv-cache-dtype pack4 --host 127.0.0.1"
 
 _SIZES = {"tensor_parallel_size": "-tp", "pipeline_parallel_size": "-pp", "data_parallel_size": "-dp"}
 _PLANNED = ("kv_cache_dtype", "dtype", "revision", *_SIZES)
@@ -88,8 +88,8 @@ def _flags(decided: Plan, args: argparse.Namespace, chooses_backend: bool) -> li
         flags += [_flag(name), "1"] if getattr(args, name) == 1 else []
     flags += ["--revision", args.revision] if args.revision else []
     if args.calibration is not None:
-        if decided.kv_cache_dtype not in PACK_FORMATS:
-            raise ValueError(f"In vLLM, --calibration serves {', '.join(PACK_FORMATS)}, not {decided.kv_cache_dtype}.")
+        if decided.backend != BACKEND:
+            raise ValueError(f"In vLLM, --calibration serves kvpack's own formats, not {decided.kv_cache_dtype}.")
         if "--additional-config" in (word.partition("=")[0] for word in args.rest):
             raise ValueError(f"--calibration would replace your --additional-config. Add '{CALIBRATION_KEY}' to that.")
         if not os.path.isfile(args.calibration):
@@ -100,7 +100,7 @@ def _flags(decided: Plan, args: argparse.Namespace, chooses_backend: bool) -> li
 
 def _find_vllm(decided: Plan) -> str:
     if beside_us := shutil.which("vllm", path=sysconfig.get_path("scripts")):
-        if decided.kv_cache_dtype in PACK_FORMATS and (problem := why_not_vllm()):
+        if decided.backend == BACKEND and (problem := why_not_vllm()):
             raise ValueError(f"Cannot serve {decided.kv_cache_dtype}: {problem}.")
         return beside_us
     if elsewhere := shutil.which("vllm"):

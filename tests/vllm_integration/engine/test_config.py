@@ -7,10 +7,10 @@ import sys
 
 import pytest
 import torch
-from engines import OPTIONS, engine, tiny_model
+from engines import OPTIONS
 from support.configs import compressed, llama, sidecar, write_checkpoint
 from vllm import EngineArgs
-from vllm.config import set_current_vllm_config
+from vllm.config import KVTransferConfig, set_current_vllm_config
 from vllm.model_executor.layers.attention import Attention
 from vllm.model_executor.layers.quantization.modelopt import ModelOptFp8Config
 from vllm.utils.torch_utils import set_default_torch_dtype
@@ -24,6 +24,7 @@ CHECKPOINTS = {
     "plain": (PLAIN, None),
     "modelopt": (PLAIN, sidecar()),
     "modelopt nvfp4": (PLAIN, {**sidecar(), "quantization": NVFP4_WEIGHTS}),
+    "modelopt mixed": (PLAIN, sidecar("FP8_K_NVFP4_V")),
     "compressed-tensors": (compressed(PLAIN), None),
     "weights only": (PLAIN, sidecar(None)),
     "lost directive": (PLAIN, {"quantization": {"quant_algo": "FP8", "kv_cache_quant_algo": "FP8"}}),
@@ -48,9 +49,12 @@ def configure(tmp_path, monkeypatch):
 
 
 @pytest.fixture
-def lines(monkeypatch):
+def lines(monkeypatch, request):
     records = []
     monkeypatch.setattr(policy.logger, "filters", [records.append])  # vLLM resets the handlers as it starts
+    level = policy.logger.level
+    policy.logger.setLevel(logging.INFO)  # whatever VLLM_LOGGING_LEVEL says
+    request.addfinalizer(lambda: policy.logger.setLevel(level))
     return lambda: [(record.levelno, record.getMessage()) for record in records]
 
 
@@ -106,7 +110,7 @@ def test_an_explicit_request_and_the_switch_leave_the_decision_alone(configure, 
 def test_what_vllm_leaves_alone_stays_as_it_is(configure, lines, checkpoint, cards):
     config = configure(checkpoint, cards)
     assert (layer_dtype(config), lines()) == ("auto", [])
-    assert config.parallel_config.worker_cls == "stand_in_worker.StandInWorker"
+    assert config.parallel_config.worker_cls == "stand_in_kernels.CPUWorker"
 
 
 def test_machines_that_start_apart_agree(configure, lines):
@@ -138,8 +142,12 @@ def test_a_failure_of_the_planner_leaves_vllm_its_own_answer(configure, lines, m
         ({"block_size": 32}, "--block-size 32"),
         ({"kv_cache_dtype_skip_layers": ["0"]}, "--kv-cache-dtype-skip-layers"),
         ({"attention_backend": "TRITON_ATTN"}, "--attention-backend"),
-        ({"disable_hybrid_kv_cache_manager": True}, "hybrid KV cache manager"),
-        ({"kv_offloading_size": 1}, "offloading"),
+        ({"prefix_match_unit": 16}, "--prefix-match-unit"),
+        ({"kv_offloading_size": 1, "block_size": 64}, "offloading at --block-size 64"),
+        ({"kv_transfer_config": KVTransferConfig("ExampleConnector", kv_role="kv_both")}, "ExampleConnector"),
+        ({"speculative_config": {"method": "ngram_gpu", "num_speculative_tokens": 17}}, "17 speculative"),
+        ({"kv_cache_dtype": "pack7"}, "pack7"),
+        ({"kv_cache_dtype": "fp8,0:float16"}, "Pass: --kv-cache-dtype fp8_e4m3 --kv-cache-dtype-skip-layers 0"),
         ({"runner": "pooling", "convert": "embed"}, "pooling"),
         ({"hf_overrides": {"head_dim": 72}}, "72"),
         ({"additional_config": {"kvpack_calibration": "absent.json"}}, "absent.json"),
@@ -147,18 +155,17 @@ def test_a_failure_of_the_planner_leaves_vllm_its_own_answer(configure, lines, m
 )
 def test_what_cannot_work_is_refused_by_name(configure, options, name):
     with pytest.raises(ValueError, match=name):
-        configure("plain", kv_cache_dtype="pack4", **options)
+        configure("plain", "9.0", **{"kv_cache_dtype": "pack4", **options})
 
 
-def test_a_side_pool_that_fills_the_budget_is_refused(tmp_path):
-    tiny_model(tmp_path)
-    with pytest.raises(ValueError, match="Lower --max-num-seqs"), engine(tmp_path, "pack4", max_num_seqs=256):
-        pass
+def test_a_directive_never_switches_the_plugin_on(configure):
+    config = configure("modelopt mixed", "10.0")
+    assert (config.cache_config.cache_dtype, config.additional_config) == ("auto", {})
 
 
 @pytest.mark.slow
 @pytest.mark.parametrize(
-    "fault", ["plugin.TESTED_SERIES = (0, 1)", "sys.modules['kvpack.integrations.vllm.limits'] = None"]
+    "fault", ["plugin.TESTED_SERIES = (0, 1)", "sys.modules['kvpack.integrations.vllm.config'] = None"]
 )
 def test_vllm_starts_without_a_plugin_that_cannot_load(tmp_path, fault):
     script = f"""

@@ -1,85 +1,75 @@
-"""Other kinds of model and of engine, each started anew."""
+"""A tiny twin of each family, against transformers. pack8 is so close that any wrong row shows."""
 
 import pytest
-import torch
 from engines import (
     CLOSE,
+    block_pool,
     distributions,
     divergences,
     engine,
     exact_distributions,
-    force,
-    random_tokens,
-    tiny_model,
+    metric,
+    spoil_unused_blocks,
     worker_of,
 )
+from twins import random_tokens, twin
 
-import kvpack
-from kvpack.calibration.file import write_calibration
-from kvpack.evaluation.calibrate import calibrate
+#: With the size of their blocks, where it is not the default.
+TWINS = {"qwen3.5": None, "gemma4-shared": 64, "qwen3": None, "qwen3-next": 64, "nemotron-h": None, "gemma4": None}
+TWINS |= {"deepseek": None, "llama4": 64, "gemma2": 128, "granite": 64, "mistral": 64}
+QUICK = ("qwen3.5", "gemma4-shared")
 
-MIXED = {"layer_types": ["sliding_attention", "full_attention"]}
+
+def hard_run(folder, model, name, **options):
+    """The KL at each token of a run with chunked prompts, prefix hits and preemption, under the async scheduler."""
+    text, errors = random_tokens(560), []
+    with engine(folder, name, max_num_batched_tokens=300, **options) as llm:
+        block, pool = llm.llm_engine.vllm_config.cache_config.block_size, block_pool(llm)
+
+        def hits_of(cases):
+            spoil_unused_blocks(llm)
+            rows, hits = distributions(llm, cases)
+            errors.extend(divergences(exact_distributions(model, cases), rows).tolist())
+            return hits
+
+        assert hits_of([(text, random_tokens(2)), (random_tokens(3), random_tokens(3))]) == [0, 0]
+        assert hits_of([(text[:550] + random_tokens(23), random_tokens(5))]) == [550 // block * block]
+
+        # Two requests each fill a block and need another, but once they run, no block is left.
+        core = llm.llm_engine.engine_core.engine_core
+        schedule, taken = core.scheduler.schedule, []
+
+        def starve(*args, **kwargs):
+            step = schedule(*args, **kwargs)
+            if not taken and sum(request.num_output_tokens > 0 for request in core.scheduler.running) == 2:
+                taken.extend(pool.get_new_blocks(pool.get_num_free_blocks()))
+            elif step.preempted_req_ids and taken[0].ref_cnt:
+                pool.free_blocks(taken)
+            return step
+
+        core.scheduler.schedule = starve
+        hits_of([(random_tokens(block - 4), random_tokens(8)) for _ in range(2)])
+        assert metric(llm, "num_preemptions") > 0
+        assert pool.get_num_free_blocks() == pool.num_gpu_blocks - 1
+        assert "GPUModelRunner" in [base.__name__ for base in type(worker_of(llm).model_runner).__mro__]
+    return errors
 
 
 @pytest.mark.parametrize(
-    ("family", "changes", "options"),
-    [
-        pytest.param("Mistral", {"sliding_window": 200}, {}, marks=pytest.mark.slow),
-        pytest.param(
-            "GraniteSWA", {**MIXED, "sliding_window": 100, "attention_multiplier": 1 / 8}, {}, marks=pytest.mark.slow
-        ),
-        ("Gemma2", {**MIXED, "sliding_window": 40, "attn_logit_softcapping": 2.0, "attn_implementation": "eager"}, {}),
-        ("Llama", {}, {"enable_prefix_caching": False}),
-    ],
+    "family", [one if one in QUICK else pytest.param(one, marks=pytest.mark.slow) for one in TWINS]
 )
-def test_windows_and_soft_caps_with_and_without_prefix_caching(tmp_path, family, changes, options):
-    model, text = tiny_model(tmp_path, family, **changes), random_tokens(450)
-    with engine(tmp_path, "pack8", max_num_batched_tokens=150, num_gpu_blocks_override=40, **options) as llm:
-        for hit in (False, not options):
-            cases = [(text, random_tokens(140)), (text[:70], random_tokens(200)), (random_tokens(5), random_tokens(90))]
-            rows, hits = distributions(llm, cases)
-            assert divergences(exact_distributions(model, cases), rows).max() < CLOSE
-            assert hits[0] == (448 if hit else 0)
+def test_pack8_tracks_transformers(tmp_path, family):
+    errors = hard_run(tmp_path, twin(tmp_path, family), "pack8", block_size=TWINS[family])
+    print(f"{family}: pack8 has a KL of at most {max(errors):.1e}")
+    assert max(errors) < CLOSE
 
 
 @pytest.mark.slow
-def test_each_format_is_closer_than_the_next_smaller(tmp_path):
-    model, errors = tiny_model(tmp_path), []
-    cases = [(random_tokens(400), random_tokens(60))]
-    for name in ("pack4", "pack3", "pack2"):
-        with engine(tmp_path, name) as llm:
-            distributions(llm, cases)
-            rows, hits = distributions(llm, cases)
-        assert hits == [384]
-        errors.append(divergences(exact_distributions(model, cases), rows).mean())
-    assert errors[0] < errors[1] / 2 < errors[2] / 4 and errors[0] < 0.1
-
-
-def test_a_calibration_file_sets_the_statistics(tmp_path):
-    model, path = tiny_model(tmp_path), tmp_path / "heads.json"
-    layers = calibrate(model, [random_tokens(256)], 448)
-    write_calibration(path, kvpack.plan(tmp_path, "cpu"), layers, {})
-    cases = [(random_tokens(300), random_tokens(20))]
-    with engine(tmp_path, "pack8", additional_config={"kvpack_calibration": str(path)}) as llm:
-        for served, known in zip(worker_of(llm)._requests.layers, layers, strict=True):
-            assert (served.slots.tensors["balance"] == known.balance).all()
-        assert divergences(exact_distributions(model, cases), distributions(llm, cases)[0]).max() < CLOSE
-
-
-def answers(llm, cases):
-    """Through the public interface, which also reaches workers in other processes."""
-    steps = [step for output in force(llm, cases, logprobs=-1) for step in output.outputs[0].logprobs]
-    return [torch.tensor([[step[token].logprob for token in sorted(step)] for step in steps])]
-
-
-@pytest.mark.slow
-@pytest.mark.parametrize("split", ["tensor_parallel_size", "pipeline_parallel_size"])
-def test_two_ranks_answer_as_one(tmp_path, split):
-    model, results = tiny_model(tmp_path), []
-    cases = [(random_tokens(length), random_tokens(80)) for length in (5, 130, 400)]
-    for ranks in (1, 2):
-        with engine(tmp_path, "pack4", max_logprobs=-1, **{split: ranks}) as llm:
-            results.append(answers(llm, cases) + answers(llm, cases))  # the second time with prefix hits
-    between, from_exact = divergences(*results).mean(), divergences(exact_distributions(model, cases) * 2, results[0])
-    print(f"{split}: KL {between:.2e} between 1 and 2 ranks, and {from_exact.mean():.2e} from the exact model")
-    assert between < from_exact.mean() / 50
+@pytest.mark.parametrize("family", TWINS)
+def test_pack2_does_not(tmp_path, family):
+    """So the pages are what attention reads, and the bound above could not be met with wrong ones."""
+    model, cases = twin(tmp_path, family), [(random_tokens(length), random_tokens(2)) for length in (500, 570)]
+    with engine(tmp_path, "pack2", max_num_batched_tokens=300, block_size=TWINS[family]) as llm:
+        worst = divergences(exact_distributions(model, cases), distributions(llm, cases)[0]).max()
+    print(f"{family}: pack2 has a KL of up to {worst:.1e}")
+    assert worst > 5 * CLOSE

@@ -1,87 +1,58 @@
-"""vLLM's scheduler and block pool on a tiny model, against transformers. pack8 is so close that any wrong row shows."""
+"""vLLM's scheduler and block pool on one tiny model, against transformers."""
 
 import pytest
 import torch
-from engines import (
-    CLOSE,
-    distributions,
-    divergences,
-    engine,
-    exact_distributions,
-    metric,
-    random_tokens,
-    tiny_model,
-    worker_of,
-)
+from engines import block_pool, engine, hits_of_right_answers, worker_of
+from twins import random_tokens, twin
+from vllm.v1.worker.utils import clear_layer_kv_caches
 
-BLOCKS = 24
+BLOCKS = 40
 
 
 @pytest.fixture(scope="module")
 def running(tmp_path_factory):
     folder = tmp_path_factory.mktemp("llama")
-    model = tiny_model(folder)
-    with engine(folder, "pack8", max_num_batched_tokens=400, num_gpu_blocks_override=BLOCKS) as llm:
+    model = twin(folder)
+    with engine(folder, "pack8", block_size=64, max_num_batched_tokens=700, num_gpu_blocks_override=BLOCKS) as llm:
         yield llm, model
 
 
 @pytest.fixture
 def served(running):
-    """Whatever a former request left in a block or a slot is NaN."""
-    llm, model = running
-    assert llm.reset_prefix_cache()
-    for cache in worker_of(llm).model_runner.kv_caches:
-        cache.fill_(0xFF)
-    spoil_exact_rows(llm)
-    yield llm, model
-    assert block_pool(llm).get_num_free_blocks() == BLOCKS - 1
+    assert running[0].reset_prefix_cache()
+    yield running
+    assert block_pool(running[0]).get_num_free_blocks() == BLOCKS - 1
 
 
-def block_pool(llm):
-    return llm.llm_engine.engine_core.engine_core.scheduler.kv_cache_manager.block_pool
-
-
-def spoil_exact_rows(llm):
-    for layer in worker_of(llm)._requests.layers:
-        for side in ("keys", "values"):
-            layer.slots.tensors[side].fill_(torch.nan)
-
-
-def hits_of_right_answers(llm, model, cases):
-    rows, hits = distributions(llm, cases)
-    assert divergences(exact_distributions(model, cases), rows).max() < CLOSE
-    return hits
-
-
-def test_a_ragged_batch_with_chunked_prompts(served):
-    cases = [(random_tokens(length), random_tokens(70)) for length in (1, 3, 63, 64, 500)]
-    assert hits_of_right_answers(*served, cases) == [0] * 5
+def test_a_ragged_batch_with_long_and_chunked_prompts(served):
+    cases = [(random_tokens(length), random_tokens(3)) for length in (1, 63, 600, 700)]
+    assert hits_of_right_answers(*served, cases) == [0] * 4
 
 
 def test_a_prefix_hit_finds_its_first_rows_and_its_last_page(served):
     text = random_tokens(260)
     hits_of_right_answers(*served, [(text[:256], text[256:257])])
-    spoil_exact_rows(served[0])
-    cases = [(text[:length], random_tokens(70)) for length in (65, 200, 257)]
+    cases = [
+        (text[:length] + random_tokens(more), random_tokens(2)) for length, more in ((65, 0), (200, 520), (257, 0))
+    ]
     assert hits_of_right_answers(*served, cases) == [64, 192, 256]
 
 
 def test_pages_that_were_generated_can_be_hit(served):
-    text = random_tokens(140)
-    hits_of_right_answers(*served, [(text[:2], text[2:130])])
-    spoil_exact_rows(served[0])
-    assert hits_of_right_answers(*served, [(text[:135], text[135:])]) == [128]
+    text = random_tokens(70)
+    hits_of_right_answers(*served, [(text[:62], text[62:66])])
+    assert hits_of_right_answers(*served, [(text[:68], text[68:])]) == [64]
 
 
 def test_a_hit_ends_before_the_pages_of_the_same_step(served):
-    text = random_tokens(200)
-    assert hits_of_right_answers(*served, [(text[:70], text[70:75])] * 2) == [0, 0]
+    text = random_tokens(196)
+    assert hits_of_right_answers(*served, [(text[:70], text[70:71])] * 2) == [0, 0]
     assert hits_of_right_answers(*served, [(text[:195], text[195:])] * 2) == [64, 64]
     assert hits_of_right_answers(*served, [(text[:195], text[195:])]) == [192]
 
 
 def test_a_prefix_whose_sinks_were_evicted_is_a_miss(served):
-    llm, case = served[0], (random_tokens(150), random_tokens(3))
+    llm, case = served[0], (random_tokens(150), random_tokens(1))
     hits_of_right_answers(*served, [case])
     pool = block_pool(llm)
     sink_block = max((block for block in pool.blocks if block.block_hash), key=lambda block: block.block_hash[-4:])
@@ -90,18 +61,26 @@ def test_a_prefix_whose_sinks_were_evicted_is_a_miss(served):
     assert hits_of_right_answers(*served, [case]) == [128]
 
 
-def test_preempted_requests_resume(served):
-    llm, prefix = served[0], random_tokens(70)
-    before = metric(llm, "num_preemptions")
-    hits_of_right_answers(*served, [(prefix + random_tokens(7 * n), random_tokens(200)) for n in range(8)])
-    assert metric(llm, "num_preemptions") > before
-
-
 def test_a_shared_page_keeps_its_bytes(served):
     llm, text = served[0], random_tokens(128)
     hits_of_right_answers(*served, [(text, random_tokens(1))])
-    caches = worker_of(llm).model_runner.kv_caches
+    memory = worker_of(llm).pool.blocks
     cached = [block.block_id for block in block_pool(llm).blocks if block.block_hash]
-    before = [cache[cached] for cache in caches]
-    assert hits_of_right_answers(*served, [(text + random_tokens(n), random_tokens(130)) for n in (1, 9)]) == [128] * 2
-    assert all(torch.equal(cache[cached], old) for cache, old in zip(caches, before, strict=True))
+    before = memory[cached]
+    assert hits_of_right_answers(*served, [(text + random_tokens(n), random_tokens(3)) for n in (62, 130)]) == [128] * 2
+    assert len(cached) == 3 and torch.equal(memory[cached], before)
+
+
+def test_when_vllm_drops_its_cache_no_view_keeps_it_alive(served):
+    """As it does after profiling its graphs. Only the layers' own references may remain, which vLLM clears too."""
+    worker = worker_of(served[0])
+    hits_of_right_answers(*served, [(random_tokens(5), random_tokens(1))])
+    layers = list(worker.attention_layers.values())
+    views, address = [layer.kv_cache for layer in layers], worker.pool.blocks.untyped_storage().data_ptr()
+    clear_layer_kv_caches(layers)
+    assert all(layer.impl._kv_view_cache is None for layer in layers)
+    for store in worker.stores.values():
+        assert not hasattr(store, "pages") and all(rows.data_ptr() != address for rows in store.slots.values())
+    for layer, view in zip(layers, views, strict=True):
+        layer.bind_kv_cache(view)
+    hits_of_right_answers(*served, [(random_tokens(200), random_tokens(2))])

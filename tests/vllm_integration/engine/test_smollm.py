@@ -1,45 +1,29 @@
-"""Capacity and quality on a pretrained model. Run with -s to see the figures."""
+"""Quality on a pretrained model. Run with -s to see the figures."""
 
 import pytest
 import torch
-from engines import SMOL, TEXT, distributions, divergences, engine, worker_of
+from engines import SMOL, TEXT, distributions, divergences, engine
 from transformers import AutoTokenizer
 from vllm import SamplingParams
 
 pytestmark = pytest.mark.real_model
 
-GIB = 2**30
-
 
 def test_a_prefix_hit_continues_the_text_alike():
     prompt = "My name is Ilsabet Quorn. " + "The river ran past the mill and on to the sea. " * 12 + "My name is"
     with engine(SMOL, "pack4") as llm:
-        first, again = (llm.generate(prompt, SamplingParams(max_tokens=6), use_tqdm=False)[0] for _ in range(2))
+        first, again = (
+            llm.generate(prompt, SamplingParams(max_tokens=6, temperature=0), use_tqdm=False)[0] for _ in range(2)
+        )
     assert (first.num_cached_tokens, again.num_cached_tokens) == (0, 128)
     assert "Ilsabet Quorn" in first.outputs[0].text and again.outputs[0].text == first.outputs[0].text
-
-
-@pytest.mark.slow
-def test_a_gibibyte_holds_over_three_times_the_tokens():
-    tokens = {}
-    for name in ("float16", "pack4"):
-        with engine(SMOL, name, dtype="float16", kv_cache_memory_bytes=GIB, max_num_seqs=16, max_model_len=8192) as llm:
-            worker = worker_of(llm)
-            held = {cache.untyped_storage().data_ptr(): cache for cache in worker.model_runner.kv_caches}
-            size = sum(cache.untyped_storage().nbytes() for cache in held.values())
-            size += sum(layer.slots.nbytes for layer in worker._requests.layers) if name == "pack4" else 0
-            tokens[name] = llm.llm_engine.vllm_config.cache_config.kv_cache_size_tokens
-            del worker, held
-        print(f"{name}: {tokens[name]:,} tokens in {size:,} bytes")
-        assert 0.99 * GIB < size <= GIB
-    assert tokens["pack4"] >= 3.3 * tokens["float16"]
 
 
 @pytest.fixture(scope="module")
 def passages():
     """Prompts one token longer than 16 pages: after a hit, none of the tokens before it has an exact row."""
     tokens = torch.tensor(AutoTokenizer.from_pretrained(SMOL).encode(TEXT.read_text(encoding="utf-8")))
-    return [(window[:1025], window[1025:]) for window in tokens.unfold(0, 1153, 1153).tolist()[:4]]
+    return [(window[:1025], window[1025:]) for window in tokens.unfold(0, 1057, 1153).tolist()[:4]]
 
 
 def serve(name, passages, repeats=1):

@@ -1,6 +1,7 @@
-"""A vLLM platform that needs no compiled kernel. It is found through the dist-info folder beside it.
+"""vLLM's CPU platform without its compiled kernels. It is found through the dist-info folder beside it.
 
-STAND_IN_CAPABILITIES, such as "8.0,7.5", makes it report those NVIDIA cards while it computes on the CPU.
+The model runner is vLLM's `GPUModelRunner`, whose Triton kernels run in Triton's interpreter. STAND_IN_CAPABILITIES,
+such as "8.0,7.5", makes the platform report those NVIDIA cards while it computes on the CPU.
 """
 
 import os
@@ -21,7 +22,7 @@ def capabilities():
 class StandInPlatform(CpuPlatform):
     @classmethod
     def get_cpu_architecture(cls):
-        return CpuArchEnum.OTHER  # selects the model runner that needs no Triton
+        return CpuArchEnum.OTHER  # for which vLLM expects no kernels for linear layers, experts or shared memory
 
     @classmethod
     def import_kernels(cls):
@@ -41,7 +42,13 @@ class StandInPlatform(CpuPlatform):
 
     @classmethod
     def check_and_update_config(cls, vllm_config):
+        """What a GPU allows is left as it was asked for."""
+        scheduler, cache = vllm_config.scheduler_config, vllm_config.cache_config
         if vllm_config.parallel_config.worker_cls == "auto":
-            vllm_config.parallel_config.worker_cls = "stand_in_worker.StandInWorker"
+            vllm_config.parallel_config.worker_cls = "stand_in_kernels.CPUWorker"
         vllm_config.compilation_config.custom_ops = ["none"]
+        names = ("async_scheduling", "enable_chunked_prefill", "max_num_batched_tokens")
+        asked, prefix_caching = {name: getattr(scheduler, name) for name in names}, cache.enable_prefix_caching
         super().check_and_update_config(vllm_config)
+        vars(scheduler).update(asked)
+        cache.enable_prefix_caching = prefix_caching

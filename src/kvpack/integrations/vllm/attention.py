@@ -1,61 +1,52 @@
 """The attention backend that vLLM's layers call. One kernel call attends to the past and the chunk, and stores it."""
 
-from dataclasses import dataclass, replace
-from functools import cache
+from collections.abc import Callable
+from dataclasses import replace
 from typing import Any, ClassVar
 
-import numpy as np
 import torch
 from torch import Tensor
-from vllm.utils import torch_utils
-from vllm.v1.attention.backend import AttentionBackend, AttentionCGSupport, AttentionImpl, AttentionMetadataBuilder
+from vllm.v1.attention.backend import (
+    AttentionBackend,
+    AttentionCGSupport,
+    AttentionImpl,
+    AttentionMetadataBuilder,
+    MultipleOf,
+)
 from vllm.v1.kv_cache_layout import KVCacheLayout
 
-from kvpack.backends.call import AttentionOptions, Span
-from kvpack.integrations.vllm.layer import ServedLayer, token_bytes
-from kvpack.integrations.vllm.limits import refusal
-from kvpack.integrations.vllm.requests import Requests
-from kvpack.integrations.vllm.spans import step_spans
-from kvpack.integrations.vllm.statistics import Observer
-from kvpack.methods import LayerFormat
+from kvpack.backends.call import AttentionOptions
+from kvpack.backends.partial import visibility
+from kvpack.codecs.statistics import HeadStatistics
+from kvpack.integrations.vllm.config import refusal
+from kvpack.integrations.vllm.pool import Batch, Chunk, Pool
 from kvpack.pages import PAGE_TOKENS
 
 
-@dataclass
-class PackMetadata:
-    """Both tensors keep their addresses from step to step, as a CUDA graph needs."""
-
-    block_table: Tensor
-    spans: Tensor
-    num_actual_tokens: int
-    live: bool
-
-
-class PackMetadataBuilder(AttentionMetadataBuilder[PackMetadata]):
+class PackBuilder(AttentionMetadataBuilder[Batch]):
     _cudagraph_support = AttentionCGSupport.UNIFORM_BATCH
 
     def __init__(self, kv_cache_spec: Any, layer_names: list[str], vllm_config: Any, device: torch.device) -> None:
         super().__init__(kv_cache_spec, layer_names, vllm_config, device)
-        self.requests: Requests = vllm_config.compilation_config.static_forward_context[layer_names[0]].impl.requests
-        self.drafts = vllm_config.num_speculative_tokens
-        self.spans = torch.zeros(len(self.requests.first_exact), len(Span._fields), dtype=torch.int32, device=device)
+        self.layer = vllm_config.compilation_config.static_forward_context[layer_names[0]]
 
-    def build(self, common_prefix_len: int, common_attn_metadata: Any, fast_build: bool = False) -> PackMetadata:
-        batch, live = common_attn_metadata, self.requests.live
-        spans = self.spans[: batch.num_reqs].zero_()  # a row that pads a graph, or is a dummy, has no tokens
-        if live:
-            count = len(batch.req_idx)
-            slots = torch_utils.async_tensor_h2d(batch.req_idx.astype(np.int32), device=self.device)
-            offsets, ends = batch.query_start_loc[: count + 1], batch.seq_lens[:count]
-            spans[:count] = step_spans(slots, offsets, ends, self.requests.first_exact[slots], self.drafts)
-        return PackMetadata(batch.block_table_tensor[: batch.num_reqs], spans, batch.num_actual_tokens, live)
+    def build(self, common_prefix_len: int, common_attn_metadata: Any, fast_build: bool = False) -> Batch | None:
+        return self.layer.impl.pool().batch(self.layer_names[0], common_attn_metadata, self.layer.is_draft_layer)
 
 
-class PackAttention(AttentionImpl[PackMetadata]):
-    # The worker sets these once the model is loaded.
-    served: ServedLayer
-    requests: Requests
-    observer: Observer | None = None
+class NoBuilder(PackBuilder):
+    _cudagraph_support = AttentionCGSupport.ALWAYS
+
+    def build(self, common_prefix_len: int, common_attn_metadata: Any, fast_build: bool = False) -> None:
+        return None
+
+
+class PackAttention(AttentionImpl[Batch]):
+    #: Set by the worker, once the model is loaded.
+    pool: Callable[[], Pool]
+    observer: HeadStatistics | None = None
+    #: vLLM empties an attribute of this name when it drops a cache, as it does after it has profiled its graphs.
+    _kv_view_cache: Pool | None = None
 
     def __init__(
         self,
@@ -72,11 +63,10 @@ class PackAttention(AttentionImpl[PackMetadata]):
         sinks: Tensor | None = None,
         **others: Any,
     ) -> None:
-        others |= {"ALiBi": alibi_slopes, "layers that share a cache": kv_sharing_target_layer_name}
-        if features := [feature for feature, value in others.items() if value is not None]:
-            raise refusal(kv_cache_dtype, f"this model's attention, which has {' and '.join(features)}")
+        if features := [feature for feature, value in (others | {"ALiBi": alibi_slopes}).items() if value is not None]:
+            raise refusal(f"this model's attention, which has {' and '.join(features)}")
         self.num_heads, self.num_kv_heads, self.head_size, self.scale = num_heads, num_kv_heads, head_size, scale
-        self.kv_cache_dtype, self.sinks = kv_cache_dtype, sinks
+        self.kv_cache_dtype, self.sinks, self.owner = kv_cache_dtype, sinks, kv_sharing_target_layer_name
         self.options = AttentionOptions(float(scale), sliding_window, softcap=logits_soft_cap or None)
 
     def forward(
@@ -86,27 +76,82 @@ class PackAttention(AttentionImpl[PackMetadata]):
         key: Tensor,
         value: Tensor,
         kv_cache: Tensor,
-        attn_metadata: PackMetadata | None,
+        attn_metadata: Batch | None,
         output: Tensor,
         output_scale: Tensor | None = None,
         output_block_scale: Tensor | None = None,
     ) -> Tensor:
-        if attn_metadata is None or not attn_metadata.live:
-            output.zero_()
-        if attn_metadata is None:  # vLLM is measuring its memory, and has no cache yet
-            return output
-        q, k, v, out = (tensor[: attn_metadata.num_actual_tokens] for tensor in (query, key, value, output))
-        if self.observer is not None:
-            self.observer.add(q, k)
+        if (batch := attn_metadata) is None:
+            # vLLM is measuring its memory, and has no cache yet. It must count a real step's partial results.
+            return output.copy_(output.new_zeros(2, *output.shape, dtype=torch.float32)[0])
+        store, ring = self.pool().layers[self.owner or layer.layer_name]
         options = self.options if self.sinks is None else self.options._replace(sinks=self.sinks.detach().float())
-        self.served.step(kv_cache, attn_metadata.block_table, attn_metadata.spans, (q, k, v, out), options)
+        if self.owner:
+            q, out = _heads_first(slice(batch.num_actual_tokens), query, output)
+            out.copy_(store.attend(batch.written[ring], q, options))
+            return output
+        if self.observer is not None:
+            q, k = _heads_first(slice(batch.num_actual_tokens), query, key)
+            self.observer.add(torch.zeros_like(k[0]) if store.config.latent else q[0], k[0])
+        if batch.together:
+            q, k, v, out = _heads_first(slice(batch.together), query, key, value, output, rows=batch.rows)
+            store.run(batch.steps[ring], q, k, v, options, out=out)
+        for chunk in batch.chunks:
+            q, k, v, out = _heads_first(chunk.tokens, query, key, value, output)
+            images = (batch.mm_prefix_range or {}).get(chunk.row, [])
+            store.run(chunk.steps[ring], q, k, v, options, _image_mask(chunk, images, options, q.device), out)
         return output
 
 
+class LatentAttention(PackAttention):
+    """MLA in its absorbed form, for prompts too: the latent is the key and the value of every head."""
+
+    def __init__(self, num_heads: int, head_size: int, scale: float, kv_cache_dtype: str, **others: Any) -> None:
+        plain = (others[name] for name in ("attn_type", "kv_sharing_target_layer_name"))
+        super().__init__(num_heads, head_size, scale, 1, None, others["sliding_window"], kv_cache_dtype, None, *plain)
+
+    def do_kv_cache_update(self, *args: Any) -> None:
+        """`forward` stores the chunk, after it has read the exact rows that the chunk replaces."""
+
+    def attend(
+        self, layer: Any, q: Tensor, latent: Tensor, rotary: Tensor, cache: Tensor, batch: Batch | None, **rest: Any
+    ) -> Tensor:
+        """In place of the layer's `forward_impl`, which would not show the chunk's latent to a decoding step."""
+        absorbed = torch.cat(layer._prepare_mqa_query(q, qrep_decode=False), -1)
+        latents = absorbed.new_zeros(*q.shape[:2], layer.kv_lora_rank)
+        self.forward(layer, absorbed, latent[:, None], rotary, cache, batch, latents)
+        layer._v_up_proj(latents, rest["output"])
+        return rest["output"]
+
+
+def _heads_first(tokens: slice, *tensors: Tensor, rows: int = 1) -> list[Tensor]:
+    """[tokens, heads, width] -> [rows, heads, tokens of a row, width]"""
+    return [tensor[tokens].unflatten(0, (rows, -1)).transpose(1, 2) for tensor in tensors]
+
+
+def _image_mask(
+    chunk: Chunk, images: list[tuple[int, int]], options: AttentionOptions, device: torch.device
+) -> Tensor | None:
+    """An image's tokens also see those that follow them in it. vLLM never ends a chunk inside an image."""
+    end = chunk.length + chunk.tokens.stop - chunk.tokens.start
+    if not (images := [(first, last) for first, last in images if first < end and last > chunk.length]):
+        return None
+    positions = torch.arange(chunk.length, end, device=device)
+    mask = visibility(positions, positions, options)
+    for first, last in images:
+        part = slice(max(first - chunk.length, 0), last + 1 - chunk.length)
+        mask[part, part] |= positions[part] > positions[part, None]
+    return mask[None]
+
+
+def _yes(cls: type) -> bool:
+    return True
+
+
 class PackBackend(AttentionBackend):
-    format: ClassVar[LayerFormat]
     supported_dtypes: ClassVar[list[torch.dtype]] = [torch.float16, torch.bfloat16, torch.float32]
-    supported_kv_cache_dtypes: ClassVar[list[str]]
+    supported_kv_cache_dtypes: ClassVar[list[str]] = []  # any
+    supports_sink = supports_sliding_window = supports_mm_prefix = classmethod(_yes)
 
     @staticmethod
     def get_name() -> str:
@@ -117,41 +162,42 @@ class PackBackend(AttentionBackend):
         return PackAttention
 
     @staticmethod
-    def get_builder_cls() -> type[AttentionMetadataBuilder]:
-        return PackMetadataBuilder
+    def get_builder_cls() -> type[PackBuilder]:
+        return PackBuilder
 
     @staticmethod
-    def get_supported_kernel_block_sizes(kv_cache_spec: Any = None) -> list[int]:
-        return [PAGE_TOKENS]
+    def get_supported_kernel_block_sizes(kv_cache_spec: Any = None) -> list[MultipleOf]:
+        return [MultipleOf(PAGE_TOKENS)]
 
     @classmethod
     def supported_kv_cache_layouts(cls) -> tuple[KVCacheLayout, ...]:
-        return (KVCacheLayout.LBHNC,)
+        return (KVCacheLayout.BLHNC,)  # each block in one piece
+
+    @classmethod
+    def supports_device_cpu_query_lens_mismatch(cls) -> bool:
+        return False
 
     @classmethod
     def customize_spec(cls, spec: Any) -> Any:
-        return replace(spec, state_content_bytes=token_bytes(cls.format, spec.head_size, spec.head_size_v))
-
-    @classmethod
-    def supports_head_size(cls, head_size: int) -> bool:
-        return not cls.format.why_not(head_size, head_size)
-
-    @classmethod
-    def supports_sink(cls) -> bool:
-        return True
-
-    @classmethod
-    def supports_sliding_window(cls) -> bool:
-        return True
-
-    @classmethod
-    def supports_kv_connector(cls) -> bool:
-        return False
+        """vLLM sizes a hybrid's blocks by a spec of its own. They get the tokens that a 16-bit cache's would have."""
+        return replace(spec, state_content_bytes=spec.state_content_bytes or 2 * (spec.head_size + spec.head_size_v))
 
 
-@cache
-def backend_of(name: str) -> type[PackBackend]:
-    """A class for each format, because vLLM's description of a page does not carry the format's name."""
-    return type(
-        PackBackend.__name__, (PackBackend,), {"format": LayerFormat.parse(name), "supported_kv_cache_dtypes": [name]}
-    )
+class LatentBackend(PackBackend):
+    is_mla = classmethod(_yes)
+
+    @staticmethod
+    def get_impl_cls() -> type[PackAttention]:
+        return LatentAttention
+
+
+class DraftBackend(PackBackend):
+    """A class of its own, so that a draft's layers never share a builder with the target's."""
+
+
+class PartBackend(PackBackend):
+    """Of the rings and the sinks, which compute nothing."""
+
+    @staticmethod
+    def get_builder_cls() -> type[PackBuilder]:
+        return NoBuilder

@@ -1,34 +1,115 @@
-"""The head statistics that all requests share: measured at start-up, or taken from a calibration file."""
+"""Fixes the head statistics that all requests share: from a calibration file, or by reading some text."""
+
+from collections.abc import Callable
+from contextlib import nullcontext
+from typing import Any
 
 import torch
-from torch import Tensor
+from vllm import SamplingParams
+from vllm.distributed import get_tensor_model_parallel_rank
+from vllm.tokenizers import cached_tokenizer_from_config
+from vllm.v1.core.sched.output import NewRequestData, SchedulerOutput
+from vllm.v1.worker.extensible_kv_cache import ensure_kv_cache_blocks
 
-from kvpack.codecs.statistics import channel_balance, finite_or_zero
-from kvpack.pages import RING_TOKENS, SINK_TOKENS
+from kvpack.cache.shared_pages import heads_of_rank, replace_statistics, sample_passages
+from kvpack.calibration.file import read_head_statistics
+from kvpack.codecs.statistics import HeadStatistics
+from kvpack.integrations.vllm.config import calibration_file, served_layers
+from kvpack.integrations.vllm.plugin import logger
+from kvpack.methods import LayerFormat
 
+#: A first chunk reads nothing that is stored, so all its parts can go to one block. Recurrent layers skip block 0.
+SCRATCH_BLOCK = 1
 
-class Observer:
-    """Watches one layer read a few passages."""
-
-    def __init__(self) -> None:
-        self._keys: list[Tensor] = []
-        self._moment = torch.zeros(())
-
-    def add(self, queries: Tensor, keys: Tensor) -> None:
-        """Both are [tokens, heads, width], from a passage's first token on."""
-        first = SINK_TOKENS if len(keys) > 2 * SINK_TOKENS else 0
-        grouped = finite_or_zero(queries[first:]).float().transpose(0, 1).reshape(keys.shape[1], -1, keys.shape[2])
-        self._moment = self._moment + (grouped.mT @ grouped).cpu()
-        self._keys.append(keys[first:].transpose(0, 1).to("cpu", torch.float32, copy=True))
-
-    def statistics(self, shaped: bool = True) -> tuple[Tensor, Tensor]:
-        """The balance is the geometric mean of what a cache would choose from each pair of pages."""
-        pairs = torch.cat(self._keys, 1).unfold(1, RING_TOKENS, RING_TOKENS).mT.unbind(1)
-        balances = torch.stack([channel_balance(pair, self._moment, shaped) for pair in pairs])
-        return balances.log().mean(0).exp(), self._moment
+Execute = Callable[[SchedulerOutput], Any]  # the stock worker's `execute_model`
 
 
-def heads_of_rank(kv_heads: int, rank: int, ranks: int) -> slice:
-    """With more ranks than heads, neighbouring ranks hold copies of one head."""
-    first = rank * kv_heads // ranks
-    return slice(first, first + max(kv_heads // ranks, 1))
+@torch.inference_mode()
+def fix(worker: Any, execute: Execute) -> None:
+    config = worker.vllm_config
+    if path := calibration_file(config):
+        known, ranks = read_head_statistics(path), config.parallel_config.tensor_parallel_size
+        for store in worker.stores.values():
+            if store.frozen is not None:
+                balance, moment = known[store.config.layer]
+                heads = heads_of_rank(len(balance), get_tensor_model_parallel_rank(), ranks)
+                replace_statistics(store, balance[heads], moment[heads])
+    elif _are_measured(config):
+        if config.load_config.load_format == "dummy":
+            logger.warning("kvpack measures the heads on dummy weights, and again when real ones are loaded.")
+        ensure_kv_cache_blocks(worker.model_runner, SCRATCH_BLOCK + 1)
+        _measure(worker, execute, set())
+
+
+def renew(worker: Any, execute: Execute, step: SchedulerOutput, pages_in_use: bool) -> None:
+    """Before the first step that admits a request after the weights have changed."""
+    if not _are_measured(worker.vllm_config):
+        return
+    if pages_in_use or worker.parallel_config.data_parallel_size > 1:  # replicas may have to take their steps together
+        why = "pages that were encoded with them are in use" if pages_in_use else "of data parallelism"
+        logger.warning("kvpack keeps the head statistics of the former weights, because %s.", why)
+        return
+    pool = worker.pool
+    kept = None if pool is None else pool.blocks[SCRATCH_BLOCK].clone()
+    _measure(worker, execute, {*step.finished_req_ids, *(step.preempted_req_ids or ())})
+    if pool is not None:
+        pool.blocks[SCRATCH_BLOCK] = kept
+
+
+def _are_measured(config: Any) -> bool:
+    formats = (LayerFormat.parse(layer.format) for layer in served_layers(config).values())
+    return not calibration_file(config) and any(entry.keys.statistics for entry in formats)
+
+
+def _measure(worker: Any, execute: Execute, finished: set[str]) -> None:
+    """Runs passages through the worker as vLLM's own warm-up does, so every rank takes the same steps."""
+    runner = worker.model_runner
+    watched = {name: worker.attention_layers[name].impl for name, store in worker.stores.items() if store.frozen}
+    for attention in watched.values():
+        attention.observer = HeadStatistics()
+    runner.kv_connector.set_disabled(True)
+    with runner.eplb.suppress() if hasattr(runner, "eplb") else nullcontext():
+        for index, passage in enumerate([*_passages(worker.vllm_config), []]):
+            step = _step(worker, request := f"_kvpack_statistics_{index}", passage)
+            step.finished_req_ids, finished = finished, {request}
+            execute(step)
+            if passage:
+                worker.sample_tokens(None)
+            torch.accelerator.synchronize()  # the runner reuses its staging buffers as if the engine had waited
+    runner.kv_connector.set_disabled(False)
+    for name, attention in watched.items():
+        replace_statistics(worker.stores[name], attention.observer.balance(), attention.observer.query_moment())
+        attention.observer = None
+
+
+def _passages(config: Any) -> list[list[int]]:
+    model, drafts = config.model_config, config.speculative_config
+    room = config.scheduler_config.max_num_batched_tokens - (drafts.max_num_new_slots_for_drafting if drafts else 0)
+    longest = min(model.max_model_len - 1, room)
+    if (tokenizer := cached_tokenizer_from_config(model)) is not None:
+        logger.info("kvpack measures the heads on built-in text.")
+        return sample_passages(tokenizer.encode, longest)
+    logger.warning("kvpack has no tokenizer, so it measures the heads on random tokens. A calibration is better.")
+    generator, vocabulary = torch.Generator().manual_seed(0), model.get_vocab_size()
+    return sample_passages(lambda text: torch.randint(vocabulary, (len(text),), generator=generator).tolist(), longest)
+
+
+def _step(worker: Any, request: str, tokens: list[int]) -> SchedulerOutput:
+    step = SchedulerOutput.make_empty()
+    if tokens:
+        groups = worker.model_runner.kv_cache_config.kv_cache_groups
+        step.scheduled_new_reqs = [
+            NewRequestData(
+                req_id=request,
+                prompt_token_ids=tokens,
+                mm_features=[],
+                sampling_params=SamplingParams(max_tokens=1, temperature=0),
+                pooling_params=None,
+                block_ids=tuple([SCRATCH_BLOCK] * group.max_num_blocks_per_req(worker.vllm_config) for group in groups),
+                num_computed_tokens=0,
+                lora_request=None,
+                prefill_token_ids=tokens,
+            )
+        ]
+        step.num_scheduled_tokens, step.total_num_scheduled_tokens = {request: len(tokens)}, len(tokens)
+    return step

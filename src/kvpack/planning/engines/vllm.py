@@ -9,11 +9,11 @@ from kvpack.planning.checkpoint import Checkpoint
 from kvpack.planning.engines import base
 from kvpack.planning.engines.base import Deployment, Engine, Launch, LayerCase, Unsupported
 from kvpack.planning.engines.vllm_backends import FP8, RULES, candidates
-from kvpack.planning.engines.vllm_pack import PACK_FORMATS, pack_launch
+from kvpack.planning.engines.vllm_pack import BACKEND, needs_plugin, pack_launch
 from kvpack.planning.layers import LayerGeometry
 
 SPELLINGS = {
-    **{name: name for name in ("float16", "bfloat16", *FP8, "nvfp4", *PACK_FORMATS)},
+    **{name: name for name in ("float16", "bfloat16", *FP8, "nvfp4")},
     "int8": "int8_per_token_head",
     "float32": "auto",
 }
@@ -53,11 +53,15 @@ class Vllm(Engine):
     def launch_for(self, deployment: Deployment, spec: CacheSpec) -> Launch:
         vendor = base.single_vendor(self, deployment.rig)
         stored = list(dict.fromkeys(entry for _, entry in deployment.stored(spec))) or [spec.default]
-        base.check_formats(self, deployment, stored, SPELLINGS)
+        # A checkpoint never switches the plugin on.
+        plugin = needs_plugin(stored) and spec != deployment.directive.spec
+        base.check_formats(
+            self, deployment, [LayerFormat.parse(deployment.model_dtype)] if plugin else stored, SPELLINGS
+        )
         quantized = [entry.name for entry in stored if entry.quantized]
-        if len(quantized) > 1:
+        if len(quantized) > 1 and not plugin:
             raise Unsupported("vLLM takes one quantized format, and can only leave some layers in the model's dtype")
-        name = quantized[0] if quantized else deployment.model_dtype
+        name = BACKEND if plugin else quantized[0] if quantized else deployment.model_dtype
         _check_checkpoint(deployment, name)
         if old := next((device for device in deployment.rig.kinds if (device.capability or (7, 0)) < (7, 0)), None):
             raise Unsupported(f"vLLM needs sm_70 or newer, not {old}")
@@ -66,8 +70,8 @@ class Vllm(Engine):
             raise Unsupported("this model can overflow in float16, so vLLM forbids that; pass --dtype float32")
 
         cases = base.cases_of(deployment, spec)
-        if name in PACK_FORMATS:
-            launch = pack_launch(deployment, spec, name)
+        if plugin:
+            launch = pack_launch(deployment, spec)
         else:
             # Never "auto" where a name exists: vLLM's layers would go back to a compressed-tensors checkpoint's FP8.
             # FlashMLA's sparse backend knows FP8 by its short name alone.
@@ -157,7 +161,7 @@ def _add_cautions(deployment: Deployment, cases: list[LayerCase], name: str, lau
         launch.warnings.append(
             "ROCM_ATTN leaves out this model's cap on attention scores. --attention-backend TRITON_ATTN applies it."
         )
-    if deployment.rig.devices[0].vendor == "amd" and name not in PACK_FORMATS:
+    if deployment.rig.devices[0].vendor == "amd" and launch.backend != BACKEND:
         launch.notes.append("With VLLM_ROCM_USE_AITER=1, vLLM may prefer one of AITER's backends.")
     if launch.backend == "FLEX_ATTENTION":
         launch.warnings.append("FLEX_ATTENTION is vLLM's last resort, and is slow.")

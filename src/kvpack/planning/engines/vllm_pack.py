@@ -1,34 +1,116 @@
-"""What kvpack's plugin adds to vLLM: the pack formats, on its own kernels."""
+"""What kvpack's plugin adds to vLLM: the formats that vLLM has no name for, and how they are cut into its blocks."""
 
-from kvpack.methods import CacheSpec
-from kvpack.planning.engines.base import Deployment, Launch, Unsupported, first_failure
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 
-PACK_FORMATS = ("pack8", "pack4", "pack3", "pack2")
+from kvpack.methods import CacheSpec, LayerFormat
+from kvpack.pages import EXACT_ROWS, PAGE_TOKENS
+from kvpack.planning.engines.base import Deployment, Launch, Unsupported
+from kvpack.planning.geometry import ModelGeometry
+from kvpack.planning.layers import LayerGeometry
+
 #: The key of vLLM's --additional-config that names a calibration file.
 CALIBRATION_KEY = "kvpack_calibration"
+#: The name under which vLLM knows the plugin's attention.
+BACKEND = "CUSTOM"
 
-_SERVED_KINDS = ("full", "sliding", "none")
+PART_ALIGNMENT = 128  # bytes
+#: A block of this many tokens keeps room for the sinks, which costs 6% in pack4. With smaller ones they get their own.
+SINKS_INSIDE_FROM = 256
+#: Blocks are cut to waste least for a request of this length. Each group costs some time in every step.
+TYPICAL_TOKENS, GROUP_COST = 8192, 0.005
+
+#: vLLM runs these features through code of each family's own, so only the families that have been run are accepted.
+_FAMILIES = {
+    "recurrent layers": ("qwen3_next", "qwen3_5", "nemotron_h"),
+    "shared layers": ("gemma4",),
+    "chunked layers": ("llama4",),
+    "latent attention layers": ("deepseek_v2", "deepseek_v3", "kimi_k2"),
+    "image tokens that attend in both directions": ("gemma3", "gemma4"),
+}
 
 
-def pack_launch(deployment: Deployment, spec: CacheSpec, name: str) -> Launch:
+def needs_plugin(stored: Sequence[LayerFormat]) -> bool:
+    """A plain name of another family stays vLLM's own format, with its own backends."""
+    combined = sum(entry.quantized for entry in stored) > 1 or any(
+        entry.keys.name != entry.values.name for entry in stored
+    )
+    return combined or any(entry.keys.family == "pack" for entry in stored)
+
+
+def pack_launch(deployment: Deployment, spec: CacheSpec) -> Launch:
     """No --attention-backend: the plugin selects its own."""
-    model, stored = deployment.model, deployment.stored(spec)
-    kind = next((layer.kind for layer in model.layers if layer.kind not in _SERVED_KINDS), None)
-    if obstacle := first_failure(
-        (any(entry.name != name for _, entry in stored), "some layers in another format"),
-        (any(layer.latent for layer, _ in stored), "latent attention (MLA)"),
-        (model.sparse, "sparse attention"),
-        (model.image_prefix, "image tokens that attend in both directions"),
-        (kind, f"{kind} layers"),
-        (len({layer.shape for layer, _ in stored}) > 1, "layers whose keys and values differ in size"),
-        (deployment.directive.per_head_scales, "a checkpoint that has scales for each head"),
-    ):
-        raise Unsupported(f"kvpack's plugin cannot serve {name} with {obstacle}")
-
-    for layer, entry in stored:
+    if obstacle := next(_obstacles(deployment), None):
+        raise Unsupported(f"kvpack's plugin cannot serve {spec.name} with {obstacle}")
+    backends: dict[tuple[LayerGeometry, LayerFormat], str | None] = {}
+    for layer, entry in deployment.stored(spec):
         if not (choice := deployment.kvpack_backend(layer, entry)).fused:
             raise Unsupported(choice.rejected[choice.passed_over[-1]])
+        backends[layer, entry] = choice.backend.name
     on_cpu = deployment.rig.devices[0].vendor == "cpu"
-    kernels = "C++ kernels" if on_cpu else "Triton kernels, which have never run on a GPU"
-    note = f"{name} comes from kvpack's plugin, so install kvpack beside vLLM on every machine. It uses its {kernels}."
-    return Launch("CUSTOM", ["--kv-cache-dtype", name], notes=[note])
+    kernels = "C++ kernels" if on_cpu else "GPU kernels, which have never run on a GPU"
+    note = f"The format comes from kvpack's plugin, which uses its {kernels}. Install kvpack beside every vLLM."
+    return Launch(BACKEND, ["--kv-cache-dtype", spec.name], notes=[note], layer_backends=backends)
+
+
+def _obstacles(deployment: Deployment) -> Iterator[str]:
+    model = deployment.model
+    features = _features(model)
+    if model.sparse:
+        yield "sparse attention"
+    if not deployment.cached_layers:
+        yield "a model that stores no keys and values"
+    for feature in features:
+        if not model.model_type.startswith(families := _FAMILIES.get(feature, ())):
+            yield feature + (f" other than those of {', '.join(families)}" if families else "")
+    if model.image_prefix and "shared layers" in features:
+        yield "shared layers beside image tokens that attend in both directions"
+    if deployment.directive.per_head_scales:
+        yield "a checkpoint that has scales for each head"
+
+
+def _features(model: ModelGeometry) -> list[str]:
+    kinds = dict.fromkeys("latent attention" if layer.latent else layer.kind for layer in model.layers)
+    features = [f"{kind} layers" for kind in kinds if kind not in ("full", "sliding", "none")]
+    return features + ["image tokens that attend in both directions"] * model.image_prefix
+
+
+def block_tokens(layers: Iterable[tuple[LayerGeometry, LayerFormat]], value_bytes: int, stages: int = 1) -> int:
+    """The smallest block whose pages are as large as any one layer's ring, which must lie in one piece.
+
+    Only the layers that reach furthest count, since a larger block would be padding in all of theirs.
+    """
+    ring, pages = 0, dict[int | None, int]()
+    for layer, entry in layers:
+        width = layer.key_dim * entry.keys.exact_rows + layer.value_dim * entry.values.exact_rows
+        ring = max(ring, EXACT_ROWS * layer.kv_heads * width * value_bytes)
+        pages[layer.window] = pages.get(layer.window, 0) + entry.block_bytes(
+            layer.kv_heads, layer.key_dim, layer.value_dim
+        )
+    furthest = pages.get(None) or pages[max(filter(None, pages))]
+    return PAGE_TOKENS * next((count for count in (1, 2) if count * furthest >= ring * stages), 4)
+
+
+def cheapest_split(kinds: Sequence[tuple[Mapping[str, int], Callable[[int], int]]]) -> list[list[list[str]]]:
+    """Cuts each kind of layer into groups. Every block is as large as the largest group, so they should be alike.
+
+    A kind is its layers' bytes in a block, and the blocks that each of its groups takes for so many tokens.
+    """
+    splits = [[_split(sizes, count) for count in range(1, len(sizes) + 1)] for sizes, _ in kinds]
+    blocks = [held(TYPICAL_TOKENS) for _, held in kinds]
+    least = max(options[-1][0] for options in splits)
+    choices = []
+    for limit in sorted({width for options in splits for width, _ in options if width >= least}):
+        chosen = [next(groups for width, groups in options if width <= limit) for options in splits]
+        size = limit * sum(len(groups) * count for groups, count in zip(chosen, blocks, strict=True))
+        choices.append((size * (1 + GROUP_COST * sum(map(len, chosen))), chosen))
+    return min(choices)[1]
+
+
+def _split(sizes: Mapping[str, int], count: int) -> tuple[int, list[list[str]]]:
+    """The largest group's bytes, and the groups. Neighbours go to different ones, so pipeline stages share each."""
+    groups, widths = [list[str]() for _ in range(count)], [0] * count
+    for name, size in sizes.items():
+        narrowest = widths.index(min(widths))
+        groups[narrowest].append(name)
+        widths[narrowest] += size
+    return max(widths), groups

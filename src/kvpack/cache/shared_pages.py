@@ -1,0 +1,67 @@
+"""What a serving engine needs when it owns the blocks and shares them between requests.
+
+A shared page must mean the same to every request. So it is encoded in the step that fills it, with statistics that are
+frozen for the whole model. Its owner goes on reading it from the exact rows for one more page.
+"""
+
+from collections.abc import Callable
+from dataclasses import replace
+from importlib.resources import files
+
+import torch
+from torch import Tensor
+
+from kvpack.backends.selection import Backend
+from kvpack.cache.config import LayerConfig
+from kvpack.cache.store import LayerStore
+from kvpack.codecs.statistics import freeze
+from kvpack.pages import PAGE_TOKENS
+
+#: How much text the statistics are measured on, and in passages of what length.
+SAMPLE_TOKENS, PASSAGE_TOKENS = 1024, 256
+
+
+def shared_spans(slots: Tensor, first_exact: Tensor, lengths: Tensor, offsets: Tensor, drafts: int) -> Tensor:
+    """int32 [..., sequences, 7], a `Span` each, made on the device and without waiting for it.
+
+    `slots` is [..., sequences], and `offsets` is [sequences + 1] into the step's tokens. `first_exact` is where each
+    sequence began to fill its ring: the length of its prefix hit. Up to `drafts` rejected tokens may lie in the ring
+    beyond a sequence's length, on top of its oldest rows.
+    """
+    sealed = torch.maximum(((lengths + drafts) & -PAGE_TOKENS) - PAGE_TOKENS, first_exact)
+    columns = (slots, torch.zeros_like(lengths), lengths, sealed, sealed, offsets[:-1], offsets.diff())
+    return torch.stack(torch.broadcast_tensors(*columns), -1)
+
+
+def shared_store(config: LayerConfig, backend: Backend, device: torch.device, slots: int = 0) -> LayerStore:
+    """Its statistics change nothing until `replace_statistics` puts measured ones in their place."""
+    heads, width = config.kv_heads, config.key_dim
+    neutral = {"balance": torch.ones(heads, width), "query_moment": torch.zeros(heads, width, width)}
+    known = replace(config.calibration, **neutral, frozen=True)
+    store = LayerStore(replace(config, calibration=known), backend, device, slots, encodes_when_full=True)
+    if store.slots.pop("balance", None) is not None:  # a latent would otherwise keep one for each sequence
+        store.frozen = known.frozen_on(device)
+    return store
+
+
+def replace_statistics(store: LayerStore, balance: Tensor, query_moment: Tensor) -> None:
+    """In place, because bound kernels and captured graphs hold the addresses."""
+    assert store.frozen is not None
+    if store.config.latent:  # it serves as the values too, so its rounding is not shaped
+        query_moment = torch.zeros_like(query_moment)
+    for held, new in zip(store.frozen, freeze(balance, query_moment), strict=True):
+        held.copy_(new)
+
+
+def sample_passages(encode: Callable[[str], list[int]], longest: int) -> list[list[int]]:
+    """Built-in text to measure the statistics on, so that no request's data enters them."""
+    length = min(PASSAGE_TOKENS, longest)
+    count = -(-SAMPLE_TOKENS // length)
+    text = (files("kvpack") / "evaluation/texts/search.txt").read_text(encoding="utf-8").replace("\f", "\n")
+    return [encode(text[index * (len(text) // count) :][: 16 * length])[:length] for index in range(count)]
+
+
+def heads_of_rank(kv_heads: int, rank: int, ranks: int) -> slice:
+    """With more ranks than heads, neighbouring ranks hold copies of one head."""
+    first = rank * kv_heads // ranks
+    return slice(first, first + max(kv_heads // ranks, 1))

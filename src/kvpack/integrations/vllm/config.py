@@ -1,0 +1,150 @@
+"""Readies an engine's config for one of kvpack's formats, or refuses it by name before any weights load.
+
+The plan is made once, where vLLM reads its arguments. What it says of each layer goes to the workers in the config.
+"""
+
+import os
+from collections.abc import Iterator
+from importlib import import_module
+from typing import Any, NamedTuple
+
+import torch
+
+from kvpack.backends.selection import BACKENDS
+from kvpack.calibration import load_calibration
+from kvpack.integrations.vllm.plugin import logger
+from kvpack.methods.builtin import PACK_METHODS
+from kvpack.pages import PAGE_TOKENS
+from kvpack.planning import Plan
+from kvpack.planning.engines.vllm_pack import CALIBRATION_KEY, SINKS_INSIDE_FROM, block_tokens
+
+#: vLLM knows each format by a registered name. All that have no plain one go by the last.
+DTYPE_NAMES = (*(f"pack{bits}" for bits in PACK_METHODS), "kvpack")
+LAYERS_KEY, BLOCK_KEY = "kvpack_layers", "kvpack_block_size"
+DRAFT_METHODS = ("ngram", "ngram_gpu", "suffix", "mtp", "eagle", "eagle3", "draft_model")
+#: Rejected drafts overwrite exact rows, so each one shortens the exact window by a token.
+MAX_DRAFT_TOKENS = 16
+
+
+class ServedLayer(NamedTuple):
+    """Over all ranks, and in the types of JSON, which vLLM hashes."""
+
+    format: str
+    backend: str
+    kv_heads: int
+    key_scale: list[float]  # one number, or one for each KV head
+    value_scale: list[float]
+
+
+def served_layers(config: Any) -> dict[int, ServedLayer]:
+    return {int(index): ServedLayer(*layer) for index, layer in config.additional_config[LAYERS_KEY].items()}
+
+
+def calibration_file(config: Any) -> str | None:
+    path = config.additional_config.get(CALIBRATION_KEY)
+    return str(path) if path else None
+
+
+def prepare(arguments: Any, config: Any, plan: Plan) -> None:
+    """`arguments` is vLLM's `EngineArgs`, and `config` the `VllmConfig` made from them."""
+    if features := [*_refused_options(arguments, config), *_refused_drafts(config, plan), *_refused_transfers(config)]:
+        raise refusal("; ".join(features), plan.kv_cache_dtype)
+    stored = [(layer, layer.format, str(layer.backend)) for layer in plan.layers if layer.format is not None]
+    for name in {backend for _, _, backend in stored}:
+        try:
+            import_module(BACKENDS[name].module)
+        except ImportError as error:
+            raise ValueError(
+                f"--kv-cache-dtype {plan.kv_cache_dtype} needs kvpack's {name} kernels: {error}"
+            ) from error
+        if BACKENDS[name].device_type != "cpu":
+            logger.warning("kvpack's %s kernels have never run on a GPU. Check the output before you rely on it.", name)
+
+    known, layers = load_calibration(plan, calibration=(path := calibration_file(config))), {}
+    for layer, entry, backend in stored:
+        own = known[layer.index]
+        if path and entry.keys.statistics and own.balance is None:
+            raise ValueError(f"'{path}' has no head statistics. Run `kvpack calibrate` without --scales-only.")
+        scales = [torch.as_tensor(scale).flatten().tolist() for scale in (own.key_scale, own.value_scale)]
+        layers[str(layer.index)] = [entry.name, backend, layer.geometry.kv_heads, *scales]
+
+    shapes = [(layer.geometry, entry) for layer, entry, _ in stored]
+    tokens = block_tokens(shapes, config.model_config.dtype.itemsize, plan.pipeline_parallel_size)
+    if config.kv_transfer_config is not None:
+        tokens = SINKS_INSIDE_FROM  # the connector can carry no block that does not stand for some tokens
+        config.kv_transfer_config.kv_connector_module_path = "kvpack.integrations.vllm.offloading"
+    config.cache_config.block_size, config.cache_config.user_specified_block_size = arguments.block_size or tokens, True
+    config.additional_config = config.additional_config | {
+        LAYERS_KEY: layers,
+        BLOCK_KEY: config.cache_config.block_size,
+    }
+    config.compilation_config.pass_config.fuse_rope_kvcache_cat_mla = False  # it writes vLLM's own layout
+    base = config.parallel_config.worker_cls
+    config.parallel_config.worker_cls = f"kvpack.integrations.vllm.worker.{base.replace('.', '/')}"
+
+
+def refusal(feature: str, name: str | None = None) -> ValueError:
+    subject = f"--kv-cache-dtype {name} does" if name else "kvpack's formats do"
+    return ValueError(f"{subject} not work with {feature}. Drop that, or pick a format of vLLM's.")
+
+
+def _refused_options(arguments: Any, config: Any) -> Iterator[str]:
+    cache, parallel = config.cache_config, config.parallel_config
+    attention = arguments.attention_config
+    features = {
+        f"--block-size {arguments.block_size} (it must be a multiple of {PAGE_TOKENS})": (
+            (arguments.block_size or 0) % PAGE_TOKENS
+        ),
+        "--prefix-match-unit (only whole blocks can be shared)": cache.prefix_match_unit,
+        "--kv-cache-dtype-skip-layers (name those layers in the format, as in pack4,0:bfloat16)": (
+            cache.kv_cache_dtype_skip_layers
+        ),
+        "--attention-backend (kvpack brings its own)": (
+            arguments.attention_backend or attention.backend or attention.backend_per_kind
+        ),
+        "--kv-sharing-fast-prefill": cache.kv_sharing_fast_prefill,
+        "ReplaySSM": cache.use_replayssm,
+        "an --additional-config that is not a mapping": not isinstance(config.additional_config, dict),
+        "context parallelism": max(parallel.decode_context_parallel_size, parallel.prefill_context_parallel_size) > 1,
+        "microbatching (--enable-dbo, --ubatch-size)": parallel.use_ubatching,
+        "--enable-elastic-ep": parallel.enable_elastic_ep,
+        "the CUDA checkpoint executor": "checkpoint" in str(parallel.distributed_executor_backend).lower(),
+        "VLLM_BATCH_INVARIANT": os.environ.get("VLLM_BATCH_INVARIANT", "0") != "0",
+        "pooling models": config.model_config.runner_type != "generate",
+        "diffusion models": config.model_config.is_diffusion,
+    }
+    return (feature for feature, used in features.items() if used)
+
+
+def _refused_drafts(config: Any, plan: Plan) -> Iterator[str]:
+    if (drafts := config.speculative_config) is None:
+        return
+    kinds = {layer.geometry.kind for layer in plan.layers}
+    features = {
+        f"speculative decoding by {drafts.method} (only by {', '.join(DRAFT_METHODS)})": (
+            drafts.method not in DRAFT_METHODS
+        ),
+        f"{drafts.num_speculative_tokens} speculative tokens (at most {MAX_DRAFT_TOKENS})": (
+            drafts.num_speculative_tokens > MAX_DRAFT_TOKENS
+        ),
+        "a draft's own kv_cache_dtype or attention_backend (its cache stays unquantized)": (
+            drafts.kv_cache_dtype or drafts.attention_backend
+        ),
+        "parallel drafting": drafts.parallel_drafting,
+        "adaptive verification": drafts.enable_adaptive_verification,
+        "speculative decoding in a model with chunked attention": "chunked" in kinds,
+    }
+    yield from (feature for feature, used in features.items() if used)
+
+
+def _refused_transfers(config: Any) -> Iterator[str]:
+    if (transfer := config.kv_transfer_config) is None:
+        return
+    if transfer.kv_connector != "OffloadingConnector" or transfer.kv_connector_module_path:
+        yield f"the KV connector {transfer.kv_connector} (only with offloading to host memory, --kv-offloading-size)"
+    settings = transfer.kv_connector_extra_config
+    if settings.get("spec_name", "CPUOffloadingSpec") != "CPUOffloadingSpec":
+        yield f"offloading by {settings['spec_name']} (only to host memory)"
+    yield from (f"offloading with {key}" for key in ("canonical_layout", "sync_load_budget_bytes") if settings.get(key))
+    if (tokens := config.cache_config.block_size) < SINKS_INSIDE_FROM and config.cache_config.user_specified_block_size:
+        yield f"offloading at --block-size {tokens} (it needs at least {SINKS_INSIDE_FROM})"
