@@ -39,16 +39,16 @@ def check_plot_path(path: str | os.PathLike[str]) -> None:
 
 
 @contextmanager
-def figure(path: str | os.PathLike[str], columns: int = 1) -> Iterator[list[Any]]:
-    """Yields a row of matplotlib axes, and saves the picture if the block finishes. Needs no display."""
+def figure(path: str | os.PathLike[str], columns: int = 1, rows: int = 1) -> Iterator[list[Any]]:
+    """Yields matplotlib axes, row by row, and saves the picture if the block finishes. Needs no display."""
     check_plot_path(path)
     import matplotlib
     from matplotlib.figure import Figure
     from matplotlib.rcsetup import cycler
 
     with matplotlib.rc_context(_STYLE | {"axes.prop_cycle": cycler(color=COLORS)}):
-        picture = Figure(figsize=(5.4 * columns, 4.0), layout="constrained")
-        yield list(picture.subplots(1, columns, squeeze=False)[0])
+        picture = Figure(figsize=(5.4 * columns, 4.0 * rows), layout="constrained")
+        yield list(picture.subplots(rows, columns, squeeze=False).flat)
         with atomic_path(path, PLOT) as temporary:
             picture.savefig(temporary, format=_picture_type(path), **_signature(_picture_type(path)))
 

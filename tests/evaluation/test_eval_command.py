@@ -1,3 +1,4 @@
+import json
 import sys
 import unicodedata
 
@@ -40,8 +41,38 @@ def test_the_table_and_the_plot(folder, capsys, tmp_path):
     pytest.importorskip("matplotlib")
     assert main(["eval", folder, *formats("pack4", "q4_0"), *QUICK, "--plot", str(tmp_path / "kl.png")]) == 0
     table = capsys.readouterr().out
-    assert all(word in table for word in ("pack4", "q4_0 (llama.cpp)", "mean KL", "recall", "at 400 tokens"))
+    assert all(
+        word in table
+        for word in ("pack4", "q4_0 (llama.cpp)", "mean KL", "recall", "at 400 tokens", "by depth", "Verdict")
+    )
     assert (tmp_path / "kl.png").read_bytes().startswith(b"\x89PNG")
+
+
+def test_every_task_is_judged_and_a_budget_sets_the_exit_code(folder, capsys):
+    words = ["eval", folder, *formats("pack8", "pack2", "FP8 + exact"), "--no-baselines", *QUICK, "--max-kl", "1e-3"]
+    assert main([*words, "--json"]) == 1
+    found = json.loads(capsys.readouterr().out)
+    assert [result["passed"] for result in found["results"]] == [True, False, True] and found["passed"] is False
+    pack2 = found["results"][1]
+    assert list(pack2["tasks"]) == ["lookups", "quotes", "prose"] and "FAILS" in pack2["verdict"]
+    assert all(0 < task["kl_typical"] < task["kl_mean"] for task in pack2["tasks"].values())
+    assert pack2["worst_tokens"][0]["kl"] > max(task["kl_mean"] for task in pack2["tasks"].values())
+    assert len(found["warnings"]) == 3 and all("too small" in warning for warning in found["warnings"])
+    assert report(capsys, *words[:-1], 1, "--tasks", "quotes")["passed"] is True
+
+
+def test_the_users_questions(folder, capsys, tmp_path):
+    (tmp_path / "doc.txt").write_text(TEXT[:300])
+    (tmp_path / "q.csv").write_text("Question;Answer\nWhich sweet?;brûlée\nHow many?;7\n")
+    words = ["--questions", tmp_path / "q.csv", "--text", tmp_path / "doc.txt", "--no-baselines"]
+    [result] = report(capsys, "eval", folder, *formats("pack2"), *words)["results"]
+    [(name, task)] = result["tasks"].items()
+    assert (name, task["answers"], task["tokens"]) == ("questions", 2, len(" brûlée 7".encode())) and task[
+        "kl_mean"
+    ] > 0
+    assert task["by_depth"][0] == {"start": 0, "stop": 0.2, "answers": 1, "matched": 0}
+    assert main(["eval", folder, *formats("pack2"), *map(str, words)]) == 0
+    assert "Questions: 11 tokens, in 2 answers" in capsys.readouterr().out
 
 
 def test_a_users_method(folder, capsys, user_method):
@@ -78,7 +109,10 @@ def test_encodings_and_line_endings_give_the_same_figures(folder, capsys, tmp_pa
 @pytest.mark.parametrize(
     ("words", "cause"),
     [
-        (formats("pack5"), "Unknown KV cache quantization method: 'pack5'"),
+        (formats("pack7"), "Unknown KV cache quantization method: 'pack7'"),
+        (formats("pack4+4+3"), "layer 0 has 2"),
+        (["--questions", "short.txt"], "holds no questions"),
+        (["--max-kl", -1], "above 0"),
         (formats("pack4,9:int8"), "names layer 9"),
         (["--text", "short.txt"], "has 5 tokens, and at least 384 are needed"),
         (["--text", "empty.txt"], "has 0 tokens"),

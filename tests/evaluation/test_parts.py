@@ -1,13 +1,11 @@
-from itertools import product
-
 import numpy as np
 import pytest
 import torch
 
 from kvpack.evaluation.baselines import BASELINES, round_q4_0, round_q8_0
-from kvpack.evaluation.estimates import divergence, estimate
-from kvpack.evaluation.frontier import Frontier
+from kvpack.evaluation.estimates import estimate
 from kvpack.evaluation.passages import Text, cut_passages
+from kvpack.mixes.divergence import divergence
 
 
 class Letters:
@@ -74,18 +72,3 @@ def test_ggml_blocks():
 def test_the_baselines_rotate_by_a_plain_hadamard_matrix(width):
     """It turns a constant row into a single spike, which any block format keeps."""
     torch.testing.assert_close(BASELINES[1](torch.ones(1, width)), torch.ones(1, width), atol=1e-3, rtol=0)
-
-
-@pytest.mark.parametrize("seed", range(5))
-def test_the_frontier_is_what_trying_every_mix_gives(seed):
-    random = np.random.default_rng(seed)
-    sizes, harms = random.integers(1, 9, (5, 3)), random.random((5, 3))
-    mixes = [(sizes[range(5), mix].sum(), harms[range(5), mix].sum()) for mix in product(range(3), repeat=5)]
-    frontier = Frontier(sizes, harms)
-    assert frontier.largest_within(min(mixes)[0] - 1) == -1
-    for budget, allowed in mixes[::7]:
-        best = frontier.choices(frontier.largest_within(budget))
-        assert sizes[range(5), best].sum() <= budget
-        assert harms[range(5), best].sum() == pytest.approx(min(harm for size, harm in mixes if size <= budget))
-        smallest = frontier.sizes[frontier.smallest_within(allowed + 1e-9)]
-        assert smallest == min(size for size, harm in mixes if harm <= allowed)

@@ -7,13 +7,11 @@ from support.tiny_models import tiny_model, token_ids
 from transformers import DynamicCache
 
 import kvpack
-from kvpack.evaluation.baselines import BASELINES
-from kvpack.evaluation.estimates import divergence
+from kvpack.evaluation.baselines import BASELINES, WITH_EXACT_ROWS
 from kvpack.evaluation.evaluate import Candidate, evaluate
 from kvpack.evaluation.replay import Replay, unquantized
-from kvpack.evaluation.sensitivity import measured_harm
-from kvpack.evaluation.stores import SimulatedCache
 from kvpack.methods import CacheSpec
+from kvpack.mixes.divergence import divergence
 
 PROMPT, STEPS = 170, 40  # a page is sealed during the steps
 IDS = token_ids(1, PROMPT + STEPS)
@@ -33,14 +31,14 @@ def check_replay_equals_decoding(model, name, in_one_pass):
     with torch.no_grad(), unquantized(model):
         replay = Replay(model, TOKENS[:PROMPT])
         replayed_exact = replay.logits(replay.fork(), TOKENS[PROMPT:])
-        replayed = replay.logits(replay.fork(Candidate(plan.spec).store), TOKENS[PROMPT:])
+        replayed = replay.logits(replay.fork(Candidate(plan.spec).recipe(model)), TOKENS[PROMPT:])
     assert replay.in_one_pass == in_one_pass
     torch.testing.assert_close(replayed_exact, exact, atol=1e-3, rtol=0)
     # A matrix product sums in another order for one row than for many, which flips a rounding here and there.
     assert divergence(real, replayed).mean() < 0.01 * divergence(exact, real).mean()
 
 
-@pytest.mark.parametrize("name", ["fp8", "nvfp4", "pack4", "pack3,1:int8/pack2"])
+@pytest.mark.parametrize("name", ["fp8", "nvfp4", "pack4", "mix3", "pack3,1:int8/pack2"])
 def test_one_pass_equals_decoding_through_enable(name):
     check_replay_equals_decoding(small_model(), name, in_one_pass=True)
 
@@ -82,25 +80,21 @@ def test_the_figures_are_those_of_plain_decoding():
 @torch.no_grad()
 def test_a_baseline_equals_a_stock_cache_that_rounds():
     model, q4_0 = small_model(), BASELINES[1]
-    cache = model(IDS[:, :PROMPT]).cache
+    exact, cache = model(IDS).logits[0, PROMPT:], model(IDS[:, :PROMPT]).cache
     for layer in cache.layers:
         layer.keys, layer.values = q4_0(layer.keys), q4_0(layer.values)
     cache.update = lambda k, v, index, **_: DynamicCache.update(cache, q4_0(k), q4_0(v), index)
-    expected = model(IDS[:, PROMPT:], cache=cache).logits[0]
-    with unquantized(model):
-        replay = Replay(model, TOKENS[:PROMPT])
-        simulated = replay.logits(replay.fork(lambda rows: SimulatedCache(rows, q4_0)), TOKENS[PROMPT:])
-    assert divergence(expected, simulated).mean() < 1e-6
+    expected = divergence(exact, model(IDS[:, PROMPT:], cache=cache).logits[0]).mean().item()
+    assert evaluate(model, [TOKENS], STEPS, [q4_0])[1][0].kl_mean.value == pytest.approx(expected, rel=0.01)
 
 
-@torch.no_grad()
-def test_estimated_harm_is_near_the_measured_kl():
-    model, slots = small_model(), [(0, "keys"), (2, "values")]
-    with unquantized(model):
-        replay, tail = Replay(model, TOKENS[:100]), TOKENS[100:]
-        methods = {slot: [kvpack.get_kv_cache_quant_method("int8")] for slot in slots}
-        estimates = dict(measured_harm(replay, tail, methods, [None] * 3))
-        exact = replay.logits(replay.fork(), tail)
-        for slot, name in zip(slots, ("float32,0:int8/float32", "float32,2:float32/int8"), strict=True):
-            measured = divergence(exact, replay.logits(replay.fork(Candidate(CacheSpec.parse(name)).store), tail))
-            assert estimates[slot][0] == pytest.approx(measured.mean().item(), rel=0.35)
+def test_simulated_exact_rows_are_those_of_a_real_cache():
+    plain, baseline = BASELINES[1], WITH_EXACT_ROWS[2]
+    results = evaluate(small_model(), [TOKENS], STEPS, [baseline, Candidate(baseline.spec), plain])[1]
+    simulated, stored, without = (result.kl_mean.value for result in results)
+    assert simulated == pytest.approx(stored, rel=0.01) and simulated < 0.7 * without
+
+
+def test_baselines_also_run_where_attention_is_not_fused():
+    q8_0, q4_0 = evaluate(tiny_model("bloom", hidden_size=128), [TOKENS[:100]], 8, BASELINES)[1]
+    assert 0 < q8_0.kl_mean.value < q4_0.kl_mean.value / 20

@@ -31,9 +31,9 @@ def test_bits_go_to_the_layer_that_matters(folder, capsys, output, dtype):
 def test_a_plan_meets_its_budget_and_a_looser_budget_is_smaller(folder, capsys, output):
     loose, tight = (report(capsys, "tune", folder, "--max-kl", kl, "--output", output, *QUICK) for kl in (0.02, 0.001))
     assert loose["page_bits_per_value"] < tight["page_bits_per_value"] < 8
-    words = ["--kv-cache-dtype", output, "--no-baselines", "--passages", 1, "--steps", 48]
+    words = ["--kv-cache-dtype", output, "--no-baselines", "--passages", 1, "--steps", 48, "--max-kl", 0.001]
     [checked] = report(capsys, "eval", folder, *words)["results"]
-    assert checked["kl_mean"] == pytest.approx(tight["kl_mean"]) and checked["kl_mean"] <= 0.001
+    assert checked["kl_mean"] == pytest.approx(tight["kl_mean"]) and checked["passed"]
     assert kvpack.enable(small_model(), output).kv_cache_dtype == tight["kv_cache_dtype"]
     with pytest.raises(ValueError, match=r"plan\.json' was made for another model"):
         kvpack.enable(small_model(num_key_value_heads=1), output)
@@ -50,7 +50,7 @@ def test_searching_and_confirming_see_different_text(folder, capsys, output, tmp
     monkeypatch.setattr("kvpack.evaluation.tune.Replay", lambda model, ids: prompts.append(ids) or Replay(model, ids))
     (tmp_path / "text").write_text(Text.held_out().sections[0][:800])
     assert main(["tune", folder, "--max-kl", "1", "--output", str(output), "--text", str(tmp_path / "text")]) == 0
-    assert len(prompts) == 2 and prompts[0] != prompts[1]
+    assert len(prompts) == 3 and all(prompt[:4] != prompts[0][:4] for prompt in prompts[1:])
     assert "Searched on 1 and confirmed on 1 other" in capsys.readouterr().out
     assert json.loads(output.read_text())["kv_cache_dtype"] == "pack2"
 
@@ -64,9 +64,10 @@ def test_a_users_method_is_a_candidate(folder, capsys, output, user_method):
 
 def test_a_recurrent_hybrid_is_tuned_with_a_notice(capsys, output, tmp_path):
     folder = save_with_tokenizer(tiny_model("qwen3_next", vocab_size=256), tmp_path / "model")
-    words = ["--bits", "4.2", "--output", str(output), "--context", "384", "--passages", "2", "--steps", "8"]
+    words = ["--bits", "4.2", "--output", str(output), "--context", "256", "--passages", "2", "--steps", "8"]
+    words += ["--tasks", "prose"]
     assert main(["tune", folder, *words]) == 0
-    assert "equally sensitive" in capsys.readouterr().err
+    assert "by forward passes" in capsys.readouterr().err
     plan = kvpack.plan(folder, "cpu", output)
     assert 16 * plan.bytes_per_token / plan.bytes_per_token_16bit <= 4.2
 
@@ -80,7 +81,9 @@ def test_a_recurrent_hybrid_is_tuned_with_a_notice(capsys, output, tmp_path):
         (["--max-kl", 1, "--bits", 4], "not allowed"),
         ([], "required"),
         (["--bits", 4, "--passages", 1], "at least 2"),
-        (["--bits", 4, "--kv-cache-dtype", "pack5"], "pack5"),
+        (["--bits", 4, "--kv-cache-dtype", "pack7"], "pack7"),
+        (["--bits", 4, "--kv-cache-dtype", "mix4"], "pass --bits"),
+        (["--bits", 4, "--tasks", "sums"], "lookups,quotes,prose"),
     ],
 )
 def test_refusals_come_before_the_weights(folder, capsys, output, no_weights, words, cause):

@@ -51,6 +51,11 @@ class LayerStore:
         *,
         encodes_when_full: bool = False,
     ) -> None:
+        if config.format.needs_measuring:
+            raise ValueError(
+                f"{config.format.name} has no widths until a model has been measured. Call kvpack.enable(model) before "
+                "the model is given this cache, or name the widths, as in 'pack4' or 'pack5+4+3'."
+            )
         self.config, self.backend, self.device, self.encodes_when_full = config, backend, device, encodes_when_full
         #: True from the first byte that a call writes. Whoever tracks interruptions clears it.
         self.writing = False

@@ -15,8 +15,13 @@ def exact_attention(q: Tensor, k: Tensor, v: Tensor, options: AttentionOptions, 
     plain = options.softcap is None and options.sinks is None
     if plain and stride == 1 and q.shape[2] == k.shape[2] and options.window is None and options.chunk is None:
         return scaled_dot_product_attention(q, k, v, is_causal=True, scale=options.scale, enable_gqa=True)
-    q, visible = q[:, :, ::stride], visibility(positions[-q.shape[2] :: stride], positions, options)
-    if plain:
+    visible = visibility(positions[-q.shape[2] :: stride], positions, options)
+    return masked_attention(q[:, :, ::stride], k, v, visible, options)
+
+
+def masked_attention(q: Tensor, k: Tensor, v: Tensor, visible: Tensor, options: AttentionOptions) -> Tensor:
+    """`visible` is bool [queries, keys], and stands for causality, the window and the chunk. Gradients flow."""
+    if options.softcap is None and options.sinks is None:
         return scaled_dot_product_attention(q, k, v, attn_mask=visible, scale=options.scale, enable_gqa=True)
     blocks = [
         Partial.of_sinks(queries, v.shape[-1], options.sinks).merge(attend_rows(queries, k[0], v[0], rows, options)).out

@@ -126,10 +126,17 @@ def calibrated_layers(document: Mapping[str, Any], source: str, plan: Plan) -> d
 def _layer_fields(layer: LayerCalibration) -> dict[str, Any]:
     fields: dict[str, Any] = {"key_scale": float(layer.key_scale), "value_scale": float(layer.value_scale)}
     if layer.balance is not None and layer.query_moment is not None:
-        rows, columns = torch.tril_indices(*layer.query_moment.shape[1:])
-        for name, tensor in (("balance", layer.balance), ("query_moment", layer.query_moment[:, rows, columns])):
-            fields[name] = base64.b64encode(tensor.cpu().numpy().astype("<f4").tobytes()).decode()
+        fields |= statistics_fields(layer.balance, layer.query_moment)
     return fields
+
+
+def statistics_fields(balance: Tensor, query_moment: Tensor) -> dict[str, str]:
+    """One layer's statistics, as calibration files, plan files and stored measurements hold them."""
+    rows, columns = torch.tril_indices(*query_moment.shape[1:])
+    return {
+        name: base64.b64encode(tensor.cpu().numpy().astype("<f4").tobytes()).decode()
+        for name, tensor in (("balance", balance), ("query_moment", query_moment[:, rows, columns]))
+    }
 
 
 def _read_layer(fields: Mapping[str, Any], heads: int, width: int, where: str) -> LayerCalibration:
@@ -137,6 +144,13 @@ def _read_layer(fields: Mapping[str, Any], heads: int, width: int, where: str) -
     value_scale = checked_scale(fields.get("value_scale"), 1, f"The value_scale {where}")
     if fields.get("balance") is None and fields.get("query_moment") is None:
         return LayerCalibration(key_scale, value_scale)
+    if (statistics := read_statistics(fields, heads, width)) is None:
+        raise ValueError(f"The statistics {where} are damaged. Run `kvpack calibrate` again.")
+    return LayerCalibration(key_scale, value_scale, *statistics)
+
+
+def read_statistics(fields: Mapping[str, Any], heads: int, width: int) -> tuple[Tensor, Tensor] | None:
+    """The inverse of `statistics_fields`, or None if they are damaged."""
     rows, columns = torch.tril_indices(width, width)
     balance = _read_array(fields.get("balance"), heads, width)
     triangle = _read_array(fields.get("query_moment"), heads, len(rows))
@@ -146,8 +160,8 @@ def _read_layer(fields: Mapping[str, Any], heads: int, width: int, where: str) -
         # The encoder factors this matrix, which works only for a true sum of squares.
         slack = 1e-3 * moment.diagonal(dim1=1, dim2=2).abs().double() + 1e-30
         if not torch.linalg.cholesky_ex(moment.double() + slack.diag_embed()).info.any():
-            return LayerCalibration(key_scale, value_scale, balance, moment)
-    raise ValueError(f"The statistics {where} are damaged. Run `kvpack calibrate` again.")
+            return balance, moment
+    return None
 
 
 def _read_array(text: Any, heads: int, size: int) -> Tensor | None:

@@ -1,6 +1,7 @@
 """Gathers each layer's scales and statistics, and says which were used.
 
-A scales file wins over a calibration file, and that over the checkpoint. Without any, the scale is 1.
+A scales file wins over a calibration file, and that over the checkpoint. Without any, the scale is 1. Head
+statistics come from a calibration file, or else with a mix.
 """
 
 import logging
@@ -12,7 +13,7 @@ from torch import Tensor
 
 from kvpack.cache.config import LayerCalibration
 from kvpack.calibration.checkpoint import assign_scales, checkpoint_scales, read_scale_tensors
-from kvpack.calibration.file import calibrated_layers, is_safetensors, read_document
+from kvpack.calibration.file import calibrated_layers, is_safetensors, read_document, read_statistics
 from kvpack.calibration.scales import SIDES, Scales, checked_scale
 from kvpack.calibration.sglang import sglang_scales
 from kvpack.files import FilePath
@@ -47,6 +48,11 @@ def load_calibration(
         notices += _calibration_notices(source, str(document.get("model")), layers, plan, bool(wanted))
         if wanted:
             scales = _scales_of(layers, source)
+    if own := _own_statistics(plan):
+        if any(layer.balance is not None for layer in layers.values()):
+            notices.append((logging.INFO, "The calibration file's head statistics win over those of the mix."))
+        else:
+            layers |= own
     if quantization_param_path is not None:
         scales = _read_scales_file(quantization_param_path, plan)
 
@@ -72,6 +78,18 @@ def load_calibration(
         )
         for index in range(len(plan.layers))
     )
+
+
+def _own_statistics(plan: Plan) -> dict[int, LayerCalibration]:
+    """Those that a mix was measured with."""
+    found = {}
+    for layer, fields in zip(plan.layers, plan.spec.statistics or (), strict=False):
+        if fields is not None and layer.format is not None and layer.format.keys.statistics:
+            if (statistics := read_statistics(fields, layer.geometry.kv_heads, layer.geometry.key_dim)) is None:
+                where = f"of layer {layer.index} in the plan file '{one_line(plan.spec.plan_file)}'"
+                raise ValueError(f"The statistics {where} are damaged. Run `kvpack tune` again.")
+            found[layer.index] = LayerCalibration(balance=statistics[0], query_moment=statistics[1], frozen=True)
+    return found
 
 
 def _read_scales_file(path: FilePath, plan: Plan) -> Scales:

@@ -5,11 +5,12 @@ from dataclasses import replace
 
 from kvpack.cli.arguments import positive_int
 from kvpack.cli.measuring import add_measuring_arguments, open_measured_model, passages_for, significant
-from kvpack.cli.output import print_json, print_table, print_text, progress_bar
+from kvpack.cli.output import print_json, print_table, print_text
 from kvpack.evaluation.passages import Text
 from kvpack.file_kinds import CALIBRATION
 from kvpack.files import check_writable
 from kvpack.methods import CacheSpec
+from kvpack.notices import progress_bar
 
 EXAMPLE = "kvpack calibrate HuggingFaceTB/SmolLM2-135M-Instruct --output scales.json --output scales.safetensors"
 

@@ -77,7 +77,7 @@ def main(argv: Sequence[str] | None = None) -> int:
     words = list(sys.argv[1:] if argv is None else argv)
     with guarded_streams():
         try:
-            _run(words)
+            return _run(words)
         except BrokenPipeError:
             _drop_output()
             return BROKEN_PIPE
@@ -89,10 +89,10 @@ def main(argv: Sequence[str] | None = None) -> int:
         except KeyboardInterrupt:
             print("kvpack: interrupted", file=sys.stderr)
             return INTERRUPTED
-    return 0
 
 
-def _run(words: list[str]) -> None:
+def _run(words: list[str]) -> int:
+    """A command that is a check returns its exit code."""
     if sys.stdout is None:
         raise ValueError("stdout is closed, so the results would be lost. Send them to a file, or to /dev/null.")
     parser = build_parser(words[0] if words else None)
@@ -103,8 +103,9 @@ def _run(words: list[str]) -> None:
         logger.setLevel(logging.DEBUG)
     if args.command in RUN_MODELS and args.model:
         require_transformers()
-    args.run(args)
+    code = args.run(args)
     sys.stdout.flush()
+    return code or 0
 
 
 def _flush_or_drop_output() -> None:

@@ -4,16 +4,21 @@ from __future__ import annotations
 
 import argparse
 import math
+from collections.abc import Iterable
 from typing import TYPE_CHECKING, Any
 
 from kvpack.cli.arguments import positive_int, token_count
 from kvpack.cli.model_options import add_model_arguments
 from kvpack.evaluation.passages import DEFAULT_CONTEXT, Text, cut_passages
+from kvpack.mixes.tasks import TASKS, Trial, separate_trials
+from kvpack.mixes.text import encoder_of
+from kvpack.notices import logger
 
 if TYPE_CHECKING:
     from kvpack.evaluation.estimates import Estimate
     from kvpack.inference.loading import ModelSource
 
+DEFAULT_STEPS = 192
 FEWEST_STEPS = 8
 SHORTEST_PROMPT = 24
 
@@ -43,9 +48,22 @@ def add_measuring_arguments(parser: argparse.ArgumentParser, passages: int, step
             "--steps",
             type=positive_int,
             metavar="N",
-            help=f"decode steps at the end of each passage (default: {steps})",
+            help=f"decode steps in each run of prose, quotes or lookups (default: {steps})",
         )
     parser.add_argument("--json", action="store_true", help="print the report as JSON")
+
+
+def add_tasks_argument(parser: argparse.ArgumentParser, default: str) -> None:
+    parser.add_argument(
+        "--tasks", type=task_names, metavar="A,B", help=f"some of {', '.join(TASKS)} (default: {default})"
+    )
+
+
+def task_names(text: str) -> list[str]:
+    names = text.lower().replace(",", " ").split()
+    if not names or not set(names) <= set(TASKS):
+        raise argparse.ArgumentTypeError(f"expected some of {','.join(TASKS)}, not {text!r}")
+    return names
 
 
 def positive_number(text: str) -> float:
@@ -69,6 +87,20 @@ def passages_for(source: ModelSource, text: Text, context: int | None, most: int
     passages = cut_passages(text, source.tokenizer, context=context, limit=source.positions, most=most, least=least)
     source.check_tokens(map(max, passages))
     return passages
+
+
+def trials_of(source: ModelSource, passages: list[list[int]], steps: int, tasks: Iterable[str]) -> list[Trial]:
+    encode, tasks = encoder_of(source.tokenizer), list(tasks)
+    trials = [
+        trial for seed, each in enumerate(passages) for trial in separate_trials(each, steps, encode, seed, tasks)
+    ]
+    if missing := sorted(set(tasks) - {tail.task for trial in trials for tail in trial.tails}):
+        sentence = f"A context of {len(passages[0])} tokens has no room for {' or '.join(missing)}"
+        if not trials:
+            raise ValueError(f"{sentence}. Pass a larger --context, such as {DEFAULT_CONTEXT}.")
+        logger.warning("%s, so the report leaves that out.", sentence)
+    source.check_tokens(max(trial.prompt) for trial in trials)
+    return trials
 
 
 def decode_steps(asked: int | None, context: int, default: int) -> int:

@@ -7,11 +7,11 @@ import re
 import shutil
 import sys
 import textwrap
-from collections.abc import Callable, Iterator, Sequence
-from contextlib import contextmanager
+from collections.abc import Sequence
 from typing import Any, TextIO
 
 from kvpack.cli.tables import Column, table_lines
+from kvpack.notices import progress_bar as progress_bar
 
 PIPE_WIDTH, NARROWEST, WIDEST_PROSE = 80, 40, 120
 
@@ -67,16 +67,3 @@ def format_bytes(count: float) -> str:
             return f"{count:.0f} B" if unit == "B" else f"{count:.1f} {unit}"
         count /= 1024
     return f"{count:.1f} TiB"
-
-
-@contextmanager
-def progress_bar(description: str, total: int) -> Iterator[Callable[[int], None]]:
-    """Yields a function that advances the bar. Nothing is drawn unless stderr is a terminal."""
-    from rich.console import Console
-    from rich.markup import escape
-    from rich.progress import Progress
-
-    console = Console(stderr=True)
-    with Progress(console=console, transient=True, disable=not sys.stderr.isatty(), redirect_stdout=False) as bar:
-        task = bar.add_task(escape(printable(description)), total=total)
-        yield lambda steps: bar.advance(task, steps)

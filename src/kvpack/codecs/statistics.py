@@ -66,11 +66,15 @@ def unshaped_balance(balance: Tensor, query_moment: Tensor) -> Tensor:
     return torch.where((total > 0) & total.isfinite(), (key_power / query_power) ** (1 / 4), balance)
 
 
+def damped(query_moment: Tensor, share: float) -> Tensor:
+    """Adds a share of each channel's power, for queries that keep their channels' sizes but point elsewhere."""
+    return query_moment + share * _pair_means(query_moment.diagonal(dim1=-2, dim2=-1)).diag_embed()
+
+
 def shaping_factors(balance: Tensor, query_moment: Tensor) -> Tensor:
     """What rounding assumes of the queries still to come, in the basis of the codes, as `factor_moment` lays it out."""
-    expected = query_moment + CHANNEL_DAMPING * _pair_means(query_moment.diagonal(dim1=-2, dim2=-1)).diag_embed()
     basis = balance[..., None] * rotation_matrix(balance.shape[-1], balance.device)
-    return factor_moment(basis.mT @ expected @ basis)
+    return factor_moment(basis.mT @ damped(query_moment, CHANNEL_DAMPING) @ basis)
 
 
 def freeze(balance: Tensor, query_moment: Tensor, shaped: bool = True) -> tuple[Tensor, Tensor]:
@@ -96,9 +100,9 @@ class HeadStatistics:
         self._moment = self._moment + (grouped.mT @ grouped).cpu()
         self._key_power = self._key_power + centred_power(keys.detach(), first_position).cpu()
 
-    def balance(self) -> Tensor:
-        """[kv_heads, width], for shaped rounding."""
-        return balance_for(self._key_power, self._moment)
+    def balance(self, query_moment: Tensor | None = None) -> Tensor:
+        """[kv_heads, width], for rounding that is shaped by the queries seen, or else by `query_moment`."""
+        return balance_for(self._key_power, self._moment if query_moment is None else query_moment)
 
     def query_moment(self) -> Tensor:
         """[kv_heads, width, width]: q q^T, summed over each group's heads and averaged over the tokens."""

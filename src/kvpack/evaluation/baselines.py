@@ -1,15 +1,20 @@
-"""llama.cpp's q8_0 and q4_0, simulated: rows are rotated as it rotates them, rounded, and kept as floats.
+"""Other tools' caches, simulated: rows are rounded, and kept as floats.
 
-Both have blocks of 32 values with one float16 scale.
+llama.cpp's q8_0 and q4_0 rotate the rows, and have blocks of 32 values with one float16 scale. `NAME+exact` adds the
+exact rows of the pack formats, which shows how much of their lead comes from those alone.
 """
 
 from collections.abc import Callable
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 import torch
 from torch import Tensor
 
+from kvpack.codecs.base import PageContext
+from kvpack.codecs.floats import saturating_cast
 from kvpack.codecs.rotation import rotation_matrix
+from kvpack.methods import CacheSpec, KVCacheQuantMethodBase, LayerFormat
+from kvpack.pages import PAGE_TOKENS
 
 BLOCK = 32
 
@@ -19,11 +24,38 @@ class Baseline:
     name: str
     bits: float
     round_blocks: Callable[[Tensor], Tensor]
+    #: It rotates the rows and cuts them into blocks, so these must divide a head.
+    in_blocks: bool = True
+    exact_rows: bool = False
+
+    @property
+    def spec(self) -> CacheSpec:
+        """As a cache format, for models whose attention cannot be simulated in one pass."""
+        return CacheSpec(LayerFormat(method := _Rounded(self), method))
 
     def __call__(self, rows: Tensor) -> Tensor:
+        if not self.in_blocks:
+            return self.round_blocks(rows.float()).to(rows.dtype)
         rotation = _hadamard(rows.shape[-1], rows.device)
         blocks = (rows.float() @ rotation).unflatten(-1, (-1, BLOCK))
         return (self.round_blocks(blocks).flatten(-2) @ rotation.mT).to(rows.dtype)
+
+
+class _Rounded(KVCacheQuantMethodBase):
+    bits = 32
+
+    def __init__(self, baseline: Baseline) -> None:
+        self.baseline, self.name, self.exact_rows = baseline, baseline.name, baseline.exact_rows
+
+    def encode(self, rows: Tensor, context: PageContext) -> Tensor:
+        return self.baseline(rows).flatten(2).contiguous().view(torch.uint8)
+
+    def decode(self, pages: Tensor, context: PageContext) -> Tensor:
+        return pages.view(torch.float32).unflatten(2, (PAGE_TOKENS, -1))
+
+    def extend(self, pages: Tensor, kept: int, rows: Tensor, context: PageContext) -> Tensor:
+        kept_bytes = kept * pages.shape[2] // PAGE_TOKENS
+        return torch.cat([pages[..., :kept_bytes], self.encode(rows, context)[..., kept_bytes:]], 2)
 
 
 def _hadamard(width: int, device: torch.device) -> Tensor:
@@ -43,4 +75,12 @@ def round_q4_0(blocks: Tensor) -> Tensor:
     return (torch.where(scale == 0, 0, blocks / scale) + 0.5).floor().clamp(max=7) * scale.half().float()
 
 
+def round_fp8(rows: Tensor) -> Tensor:
+    return saturating_cast(rows, torch.float8_e4m3fn).float()
+
+
 BASELINES = (Baseline("q8_0", 8.5, round_q8_0), Baseline("q4_0", 4.5, round_q4_0))
+WITH_EXACT_ROWS = tuple(
+    replace(baseline, name=f"{baseline.name}+exact", exact_rows=True)
+    for baseline in (Baseline("fp8", 8, round_fp8, in_blocks=False), *BASELINES)
+)

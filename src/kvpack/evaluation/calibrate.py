@@ -30,13 +30,14 @@ def calibrate(
     heads: dict[int, HeadStatistics] = defaultdict(HeadStatistics)
     with unquantized(model) as plan:
         for passage in passages:
-            for index, rows in Replay(model, passage).rows.items():
+            replay = Replay(model, passage)
+            for index, rows in replay.rows.items():
                 peak = torch.stack([rows.keys.abs().max(), rows.values.abs().max()]).float().cpu()
                 if not peak.isfinite().all():
                     raise ValueError(f"The keys or values of layer {index} are not finite. Try --dtype float32.")
                 peaks[index] = peaks[index].maximum(peak)
-                if rows.queries is not None and len(passage) >= RING_TOKENS:
-                    heads[index].add(rows.queries[0], rows.keys[0])
+                if index in replay.queries and len(passage) >= RING_TOKENS:
+                    heads[index].add(replay.queries[index][0], rows.keys[0])
             advance(1)
 
     layers: list[LayerCalibration | None] = []

@@ -4,9 +4,7 @@ from collections.abc import Callable, Sequence
 from typing import Any, NamedTuple
 
 import numpy as np
-import torch
 from numpy.typing import NDArray
-from torch import Tensor
 
 RESAMPLES = 1000
 #: Neighbouring tokens err together, so they are drawn together.
@@ -25,25 +23,22 @@ def mean(samples: NDArray[np.float64]) -> Any:
     return samples.mean(-1)
 
 
+def typical(kl: NDArray[np.float64]) -> Any:
+    """The square of the mean root. A plain mean over a few hundred lookups is set by its three worst tokens."""
+    return np.sqrt(kl).mean(-1) ** 2
+
+
 def estimate(by_passage: Sequence[Any], statistic: Statistic = mean) -> Estimate:
-    """A seeded bootstrap that draws passages, and then runs of tokens within each. Passages have equal lengths."""
-    samples = np.stack([np.asarray(passage, np.float64) for passage in by_passage])
-    passages, tokens = samples.shape
-    block = max(min(BLOCK_TOKENS, tokens // 8), 1)
+    """A seeded bootstrap that draws passages, and then runs of tokens within each."""
+    samples = np.concatenate([np.asarray(passage, np.float64) for passage in by_passage])
+    lengths = np.array([len(passage) for passage in by_passage])
+    offsets, block = lengths.cumsum() - lengths, max(min(BLOCK_TOKENS, lengths.min() // 8), 1)
     random, results = np.random.default_rng(0), []
     with np.errstate(all="ignore"):  # a ruined model may have no finite figure
         for _ in range(RESAMPLES):
-            rows = random.integers(passages, size=(passages, 1, 1))
-            starts = random.integers(tokens, size=(passages, tokens // block, 1))
-            results.append(statistic(samples[rows, (starts + np.arange(block)) % tokens].ravel()))
-        value, (low, high) = float(statistic(samples.ravel())), np.quantile(results, [0.025, 0.975])
+            drawn = random.integers(len(lengths), size=len(lengths))
+            runs = drawn.repeat(lengths[drawn] // block)[:, None]
+            within = (random.integers(lengths[runs]) + np.arange(block)) % lengths[runs]
+            results.append(statistic(samples[offsets[runs] + within].ravel()))
+        value, (low, high) = float(statistic(samples)), np.quantile(results, [0.025, 0.975])
     return Estimate(value, min(float(low), value), max(float(high), value))
-
-
-def divergence(exact_logits: Tensor, logits: Tensor) -> Tensor:
-    """KL(exact || other) for each token, in nats. Rounding in float32 sums would drown the 8-bit formats."""
-    parts = []
-    for exact, other in zip(exact_logits.cpu().split(32), logits.cpu().split(32), strict=True):
-        exact, other = exact.double().log_softmax(-1), other.double().log_softmax(-1)
-        parts.append(torch.where(exact == -torch.inf, 0, exact.exp() * (exact - other)).sum(-1))
-    return torch.cat(parts).clamp_min(0)

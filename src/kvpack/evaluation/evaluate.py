@@ -3,166 +3,123 @@
 from __future__ import annotations
 
 import copy
-from collections import defaultdict
 from collections.abc import Callable, Sequence
-from dataclasses import dataclass, field, replace
+from dataclasses import replace
+from functools import partial
 from typing import Any
 
-import numpy as np
 import torch
 from torch import Tensor
-from torch.nn.functional import cross_entropy
 
-from kvpack.cache.config import LayerCalibration
-from kvpack.cache.layer import LayerCache
+from kvpack.calibration.exact import exact_attention, relative_error
 from kvpack.evaluation.baselines import Baseline
-from kvpack.evaluation.estimates import Estimate, divergence, estimate
-from kvpack.evaluation.replay import Replay, stores_of, unquantized
-from kvpack.evaluation.stores import PromptCache, Rows, SimulatedCache, SteppedCache, attention_error
-from kvpack.methods import CacheSpec
-from kvpack.pages import PAGE_TOKENS
+from kvpack.evaluation.replay import Candidate, Replay, unquantized
+from kvpack.evaluation.results import Result, Tally
+from kvpack.integrations.transformers import PackedCache
+from kvpack.integrations.transformers.recipe import Recipe
+from kvpack.mixes.reader import Attention, Rows, attend_as_decoding
+from kvpack.mixes.tasks import Trial, separate_trials
+from kvpack.pages import EXACT_ROWS, PAGE_TOKENS
 
-# Recall repeats this part of the prompt, which is clear of the sinks, and scores what follows the cue.
-RECALL_START, RECALL_TOKENS, RECALL_CUE = 8, 64, 8
+__all__ = ["Candidate", "Result", "compare", "evaluate"]
+
 WARM_STEPS, TIMED_STEPS = 2, 8
+#: A layer's error is judged on every fourth query.
+ERROR_STRIDE = 4
+
+Advance = Callable[[int], None]
 
 
-@dataclass(frozen=True)
-class Candidate:
-    spec: CacheSpec
-    calibration: Sequence[LayerCalibration] = ()  # by layer
-    #: False stores the prompt as an engine does that hides its queries.
-    sees_queries: bool = True
-
-    def store(self, prompt: Rows, kind: type[PromptCache] = SteppedCache) -> LayerCache:
-        known = self.calibration[prompt.layer] if self.calibration else None
-        seen = prompt if self.sees_queries else replace(prompt, queries=None)
-        return kind(seen, self.spec.for_layer(prompt.layer), known)
-
-
-@dataclass(frozen=True)
-class Result:
-    kv_cache_dtype: str
-    backend: str  # "simulated" for a baseline
-    #: All memory that the layers hold at the end of a passage: codes, scales, exact rows, statistics, unused room.
-    bits_per_value: float
-    #: Codes and scales alone, which the former approaches as the context grows.
-    page_bits_per_value: float
-    kl_mean: Estimate
-    kl_p99: Estimate
-    top_token_agreement: Estimate
-    perplexity: Estimate
-    #: Over the exact model's, minus one. Both see the same tokens, so this is far more certain than either.
-    perplexity_change: Estimate
-    recall: Estimate
-    tokens_per_second: Estimate | None
-    #: Relative error of each layer's attention output. Empty for models that need real forward passes for each step.
-    layer_errors: dict[int, float]
-
-
-@dataclass
-class _Samples:
-    """One entry for each passage, unless the name says otherwise."""
-
-    by_token: dict[str, list[Any]] = field(default_factory=lambda: defaultdict(list))
-    layer_errors: dict[int, list[float]] = field(default_factory=lambda: defaultdict(list))
-    backend: str = "simulated"
-    bits: tuple[float, float] = (0, 0)
-
-
-@torch.no_grad()
 def evaluate(
     model: Any,
     passages: Sequence[Sequence[int]],
     steps: int,
     candidates: Sequence[Candidate | Baseline],
-    advance: Callable[[int], None] = lambda _: None,
+    advance: Advance = lambda _: None,
 ) -> tuple[Result, list[Result]]:
-    """The exact model's figures, and each candidate's. The last `steps` tokens of each passage are decode steps.
+    """`compare` on the tasks that need no tokenizer. The last `steps` tokens of each passage are its prose."""
+    trials = [trial for seed, passage in enumerate(passages) for trial in separate_trials(passage, steps, None, seed)]
+    return compare(model, trials, candidates, advance)
 
-    `advance` is called once for each passage and each of these.
-    """
-    exact, samples = _Samples(), [_Samples() for _ in candidates]
+
+@torch.no_grad()
+def compare(
+    model: Any, trials: Sequence[Trial], candidates: Sequence[Candidate | Baseline], advance: Advance = lambda _: None
+) -> tuple[Result, list[Result]]:
+    """The exact model's figures, and each candidate's. `advance` is called once for each trial and each of these."""
+    exact, tallies = Tally(), [Tally() for _ in candidates]
     with unquantized(model) as plan:
-        for passage in passages:
-            replay, tail = Replay(model, passage[:-steps]), passage[-steps:]
-            recalled = passage[:-steps][RECALL_START : RECALL_START + RECALL_TOKENS]
-            reference = _measure(exact, replay, None, tail, recalled, None)
-            exact.by_token["seconds"].append(_time(replay, Candidate(plan.spec), tail))
+        recipes = [each.recipe(model) if isinstance(each, Candidate) else None for each in candidates]
+        for trial in trials:
+            replay = Replay(model, trial.prompt)
+            references = [replay.logits(replay.fork(), tail.tokens)[tail.scored].cpu() for tail in trial.tails]
+            for tail, reference in zip(trial.tails, references, strict=True):
+                exact.add(tail, reference, reference)
+            _time(exact, replay, replay.fork(), trial)
             advance(1)
-            for candidate, found in zip(candidates, samples, strict=True):
-                _measure(found, replay, candidate, tail, recalled, reference)
-                if isinstance(candidate, Candidate):
-                    found.by_token["seconds"].append(_time(replay, candidate, tail))
+            for candidate, recipe, tally in zip(candidates, recipes, tallies, strict=True):
+                if isinstance(candidate, Baseline):
+                    _simulate(tally, replay, candidate, trial, references)
+                else:
+                    assert recipe is not None
+                    _run(tally, replay, recipe, candidate.sees_queries, trial, references)
                 advance(1)
     exact.backend, exact.bits = "torch", (8.0 * model.dtype.itemsize,) * 2
-    names = [candidate.name if isinstance(candidate, Baseline) else candidate.spec.name for candidate in candidates]
-    return _summarize(plan.kv_cache_dtype, exact), list(map(_summarize, names, samples))
+    names = [each.name if isinstance(each, Baseline) else each.spec.name for each in candidates]
+    return replace(exact.result(plan.kv_cache_dtype), worst_tokens=[]), list(map(Tally.result, tallies, names))
 
 
-def _measure(
-    samples: _Samples,
-    replay: Replay,
-    candidate: Candidate | Baseline | None,
-    tail: Sequence[int],
-    recalled: Sequence[int],
-    reference: Tensor | None,
-) -> Tensor:
-    def make_store(rows: Rows) -> LayerCache:
-        return candidate.store(rows) if isinstance(candidate, Candidate) else SimulatedCache(rows, candidate)
-
-    cache = replay.fork(make_store)
-    repeated = replay.logits(copy.deepcopy(cache), recalled[:-1]).argmax(-1).cpu() == torch.tensor(recalled[1:])
-    logits = replay.logits(cache, tail).cpu()
-    reference = logits if reference is None else reference
-    samples.by_token["recalled"].append(repeated[RECALL_CUE - 1 :])
-    samples.by_token["kl"].append(divergence(reference, logits))
-    samples.by_token["agrees"].append(logits.argmax(-1) == reference.argmax(-1))
-    loss, exact_loss = (cross_entropy(x[:-1], torch.tensor(tail[1:]), reduction="none") for x in (logits, reference))
-    samples.by_token["loss"].append(loss)
-    samples.by_token["extra loss"].append(loss - exact_loss)
-
-    stores = stores_of(cache)
-    if replay.in_one_pass and candidate is not None:
-        for index, store in stores.items():
-            samples.layer_errors[index].append(attention_error(replay.rows[index], *store.latest))
-    if isinstance(candidate, Baseline):
-        samples.bits = candidate.bits, candidate.bits
-    else:
-        samples.backend = "+".join(sorted({store.backend for store in stores.values()}))
-        samples.bits = _bits(list(stores.values()))
-    return logits
+def _run(
+    tally: Tally, replay: Replay, recipe: Recipe, sees_queries: bool, trial: Trial, references: Sequence[Tensor]
+) -> None:
+    start = replay.fork(recipe, sees_queries)
+    for tail, reference in zip(trial.tails, references, strict=True):
+        watch = partial(_note_error, tally, replay) if replay.in_one_pass and tail is trial.tails[0] else None
+        tally.add(tail, reference, replay.logits(copy.deepcopy(start), tail.tokens, watch)[tail.scored].cpu())
+    _time(tally, replay, copy.deepcopy(start), trial)
+    if not any(tally.bits):
+        tally.backend, tally.bits = _footprint(replay, start, trial.tails[0].tokens)
 
 
-def _bits(stores: list[LayerCache]) -> tuple[float, float]:
+def _simulate(tally: Tally, replay: Replay, baseline: Baseline, trial: Trial, references: Sequence[Tensor]) -> None:
+    def attend(call: Attention) -> Tensor:
+        rows = replay.rows[call.layer].followed_by(call)
+        out = attend_as_decoding(
+            call.q, Rows(*map(baseline, rows)), rows if baseline.exact_rows else None, call.options
+        )
+        tally.layer_errors[call.layer].append(relative_error(out, call.out))
+        return out
+
+    recipe = None if replay.in_one_pass else Candidate(baseline.spec).recipe(replay.model)
+    for tail, reference in zip(trial.tails, references, strict=True):
+        logits = replay.logits(replay.fork(recipe), tail.tokens, None if recipe else attend)
+        tally.add(tail, reference, logits[tail.scored].cpu())
+    if not any(tally.bits):
+        exact_share = min(EXACT_ROWS / (len(trial.prompt) + len(trial.tails[0].tokens)), 1) * baseline.exact_rows
+        tally.bits = baseline.bits + exact_share * 8 * replay.model.dtype.itemsize, baseline.bits
+
+
+def _note_error(tally: Tally, replay: Replay, call: Attention) -> None:
+    """How far a layer's output is from exact attention on the same inputs."""
+    exact = exact_attention(call.q, *replay.rows[call.layer].followed_by(call), call.options, ERROR_STRIDE)
+    tally.layer_errors[call.layer].append(relative_error(call.out[:, :, ::ERROR_STRIDE], exact))
+
+
+def _footprint(replay: Replay, cache: PackedCache, tokens: Sequence[int]) -> tuple[str, tuple[float, float]]:
+    """The backends, and the bits per value in all and in pages, once `cache` alone holds these tokens too."""
+    replay.logits(cache, tokens)
+    stores = [layer.store for layer in cache.packed_layers if layer.store is not None]
     held_values = token_values = page_bytes = 0
     for store in stores:
         config = store.config
         values = config.kv_heads * (config.key_dim + config.value_dim)
         held_values += values * (store.lengths[0] - store.starts[0])
         token_values += values
-        page_bytes += config.kv_heads * config.format.keys.page_bytes(config.key_dim, "keys")
-        page_bytes += config.kv_heads * config.format.values.page_bytes(config.value_dim, "values")
-    return 8 * sum(store.nbytes for store in stores) / held_values, 8 * page_bytes / (PAGE_TOKENS * token_values)
+        page_bytes += config.format.block_bytes(config.kv_heads, config.key_dim, config.value_dim)
+    bits = 8 * cache.batch.model.nbytes() / held_values, 8 * page_bytes / (PAGE_TOKENS * token_values)
+    return "+".join(sorted({store.backend for store in stores})), bits
 
 
-def _time(replay: Replay, candidate: Candidate, tail: Sequence[int]) -> list[float]:
-    cache = replay.fork(lambda rows: candidate.store(rows, PromptCache))
-    return replay.step_seconds(cache, tail[: WARM_STEPS + TIMED_STEPS])[-TIMED_STEPS:]
-
-
-def _summarize(name: str, samples: _Samples) -> Result:
-    by_token = samples.by_token
-    return Result(
-        name,
-        samples.backend,
-        *samples.bits,
-        kl_mean=estimate(by_token["kl"]),
-        kl_p99=estimate(by_token["kl"], lambda kl: np.quantile(kl, 0.99)),
-        top_token_agreement=estimate(by_token["agrees"]),
-        perplexity=estimate(by_token["loss"], lambda loss: np.exp(loss.mean())),
-        perplexity_change=estimate(by_token["extra loss"], lambda loss: np.expm1(loss.mean())),
-        recall=estimate(by_token["recalled"]),
-        tokens_per_second=estimate(by_token["seconds"], lambda s: 1 / np.median(s)) if by_token["seconds"] else None,
-        layer_errors={index: float(np.mean(errors)) for index, errors in samples.layer_errors.items()},
-    )
+def _time(tally: Tally, replay: Replay, cache: PackedCache, trial: Trial) -> None:
+    if (tail := trial.tails[0]).task == "prose":
+        tally.seconds.append(replay.step_seconds(cache, tail.tokens[: WARM_STEPS + TIMED_STEPS])[-TIMED_STEPS:])

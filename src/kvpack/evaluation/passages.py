@@ -9,6 +9,7 @@ from pathlib import Path
 from typing import Any
 
 from kvpack.files import read_text
+from kvpack.mixes.text import SEARCH_TEXT, encoder_of, start_tokens
 from kvpack.notices import logger
 from kvpack.text import one_line
 
@@ -32,7 +33,7 @@ class Text:
 
     @classmethod
     def for_searching(cls) -> Text:
-        return cls.read(BUILT_IN / "search.txt", "the built-in search text")
+        return cls.read(SEARCH_TEXT, "the built-in search text")
 
     @classmethod
     def held_out(cls) -> Text:
@@ -49,14 +50,12 @@ def cut_passages(
     if context is not None and limit is not None and context > limit:
         raise ValueError(f"--context {context} is longer than this model's limit of {limit} tokens.")
     length = context or min(DEFAULT_CONTEXT, limit or DEFAULT_CONTEXT)
-    marked = tokenizer("a")["input_ids"]
-    start = marked[:1] if len(marked) > 1 and marked[0] == tokenizer.bos_token_id else []
+    start, encode = start_tokens(tokenizer), encoder_of(tokenizer)
     if length <= len(start) + 1:
         raise ValueError(f"--context {length} leaves nothing to measure. Try {DEFAULT_CONTEXT}.")
 
     def tokens_of(section: str) -> list[int]:
-        kept = section[: most * length * MOST_LETTERS_PER_TOKEN]
-        return tokenizer(kept, add_special_tokens=False, split_special_tokens=True, verbose=False)["input_ids"]
+        return encode(section[: most * length * MOST_LETTERS_PER_TOKEN])
 
     def windows(tokens: list[int]) -> list[list[int]]:
         size = length - len(start)

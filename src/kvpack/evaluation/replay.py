@@ -7,24 +7,26 @@ the format. They are recorded, and then stored into each format's cache.
 from __future__ import annotations
 
 import copy
-import inspect
 import time
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
+from dataclasses import dataclass, replace
+from functools import partial
 from typing import Any
 
 import torch
 from torch import Tensor
 
-from kvpack.backends.call import AttentionOptions
-from kvpack.cache.layer import LayerCache
-from kvpack.calibration import RuinCheck
-from kvpack.evaluation.stores import Rows, SimulatedCache
+from kvpack import planning
+from kvpack.cache.config import LayerCalibration
+from kvpack.calibration import RuinCheck, load_calibration
 from kvpack.integrations.transformers import PackedCache, disable, enable
-from kvpack.integrations.transformers.hooks import STATE
+from kvpack.integrations.transformers.hooks import enabled_recipe
+from kvpack.integrations.transformers.mixes import forward, observe, resolved
+from kvpack.integrations.transformers.recipe import Recipe
+from kvpack.methods import CacheSpec
+from kvpack.mixes.reader import Attention, Observer, Rows
 from kvpack.planning import Plan
-
-MakeStore = Callable[[Rows], LayerCache]
 
 
 @contextmanager
@@ -37,15 +39,24 @@ def unquantized(model: Any) -> Iterator[Plan]:
         disable(model)
 
 
-class _Recorder(RuinCheck):
-    """Takes the ruin check's place, which is shown each layer's first fused chunk."""
+@dataclass(frozen=True)
+class Candidate:
+    spec: CacheSpec
+    calibration: Sequence[LayerCalibration] = ()  # by layer
+    #: False stores the prompt as an engine does that hides its queries.
+    sees_queries: bool = True
 
-    def __init__(self) -> None:
-        super().__init__(())
-        self.rows: dict[int, Rows] = {}
-
-    def observe(self, cache: LayerCache, q: Tensor, k: Tensor, v: Tensor, options: AttentionOptions, *_: Any) -> None:
-        self.rows[cache.config.layer] = Rows(cache.config.layer, k, v, q, options)
+    def recipe(self, model: Any) -> Recipe:
+        """For a model that is `unquantized`. A mix brings its statistics, unless the calibration has some."""
+        plan = resolved(model, planning.plan(model, kv_cache_dtype=self.spec, log=False))
+        own = load_calibration(plan, log=False)
+        layers = tuple(
+            given
+            if given.balance is not None
+            else replace(mix, key_scale=given.key_scale, value_scale=given.value_scale)
+            for given, mix in zip(self.calibration or own, own, strict=True)
+        )
+        return Recipe(plan, layers, ruin_check=RuinCheck(()))
 
 
 class Replay:
@@ -54,56 +65,48 @@ class Replay:
     @torch.no_grad()
     def __init__(self, model: Any, prompt: Sequence[int]) -> None:
         self.model = model
-        self._cache, recorder = PackedCache(model.config, getattr(model, STATE).recipe), _Recorder()
-        for layer in self._cache.packed_layers:
-            layer.ruin_check, layer.record_past = recorder, True
-        last_only = {"logits_to_keep": 1} if "logits_to_keep" in inspect.signature(model.forward).parameters else {}
-        self._forward(self._cache, prompt, **last_only)
-
         self.rows: dict[int, Rows] = {}
-        for layer in self._cache.packed_layers:
-            layer.settle()
-            layer.ruin_check, layer.record_past = None, False
-            if layer.store is not None:
-                self.rows[layer.index] = recorder.rows.get(layer.index) or Rows(layer.index, *layer.store.dequantize())
-            layer.store = None
+        self.queries: dict[int, Tensor] = {}  # of the fused layers
+        self._cache = cache = PackedCache(model.config, replace(enabled_recipe(model), ruin_check=RuinCheck(())))
+        cache.observer = partial(observe, self._record)
+        for layer in cache.packed_layers:
+            layer.record_past = True
+        forward(model, cache, prompt, last=1)
+        cache.observer = None
+        for layer in cache.packed_layers:
+            if layer.index not in self.rows and layer.store is not None:
+                self.rows[layer.index] = Rows(*layer.store.dequantize())
+        for layer in cache.packed_layers:
+            layer.record_past = False
         if not self.rows:
             raise ValueError("No layer of this model stores keys and values that kvpack can pack: nothing to measure.")
         #: Whether one forward pass can stand for many steps. Layers that read the cache in another way need real ones.
         self.in_one_pass = (
-            len(recorder.rows) == len(self.rows)
-            and not self._cache.has_recurrent_state
-            and all(layer.geometry.kind != "shared" for layer in self._cache.plan.layers)
+            len(self.queries) == len(self.rows) and not cache.has_recurrent_state and not cache.recipe.shares_layers
         )
 
-    def fork(self, make_store: MakeStore = SimulatedCache) -> PackedCache:
+    def fork(self, recipe: Recipe | None = None, sees_queries: bool = True) -> PackedCache:
         """A cache that has read the prompt. By default it is exact."""
-        cache = copy.deepcopy(self._cache)
-        for layer in cache.packed_layers:
-            if layer.index in self.rows:
-                layer.store = make_store(self.rows[layer.index])
-        return cache
+        if recipe is None:
+            return copy.deepcopy(self._cache)
+        queries = self.queries if sees_queries else {}
+        chunks = {layer: (*rows, queries.get(layer)) for layer, rows in self.rows.items()}
+        return self._cache.repacked(replace(recipe, by_token=self.in_one_pass), chunks)
 
-    def logits(self, cache: PackedCache, tokens: Sequence[int]) -> Tensor:
+    def logits(self, cache: PackedCache, tokens: Sequence[int], observer: Observer | None = None) -> Tensor:
         """float32 [tokens, vocabulary]: the prediction after each token, as a decode step makes it."""
+        cache.observer = observer and partial(observe, observer)
         chunks = [tokens] if self.in_one_pass else [[token] for token in tokens]
-        return torch.cat([self._forward(cache, chunk) for chunk in chunks]).float()
+        return torch.cat([forward(self.model, cache, chunk) for chunk in chunks])
 
     def step_seconds(self, cache: PackedCache, tokens: Sequence[int]) -> list[float]:
         """The time of a whole forward pass for each token."""
         seconds = []
         for token in tokens:
             start = time.perf_counter()
-            self._forward(cache, [token]).argmax().item()  # waits for an accelerator
+            forward(self.model, cache, [token]).argmax().item()  # waits for an accelerator
             seconds.append(time.perf_counter() - start)
         return seconds
 
-    def _forward(self, cache: PackedCache, tokens: Sequence[int], **options: Any) -> Tensor:
-        ids = torch.tensor([tokens], device=self.model.device)
-        return self.model(ids, cache=cache, use_cache=True, **options).logits[0]
-
-
-def stores_of(cache: PackedCache) -> dict[int, Any]:
-    for layer in cache.packed_layers:
-        layer.settle()
-    return {layer.index: layer.store for layer in cache.packed_layers if layer.store is not None}
+    def _record(self, call: Attention) -> None:
+        self.rows[call.layer], self.queries[call.layer] = Rows(call.k, call.v), call.q

@@ -14,10 +14,10 @@ from kvpack.files import FilePath
 from kvpack.integrations.transformers.cache import PackedCache
 from kvpack.integrations.transformers.recipe import Recipe
 from kvpack.integrations.transformers.saving import cache_from_file, cache_to_file
+from kvpack.mixes.fingerprint import weights_fingerprint as weights_fingerprint
 from kvpack.planning import Plan
 from kvpack.text import one_line, quoted
 
-_WORDS = {1: torch.int8, 2: torch.int16, 4: torch.int32, 8: torch.int64}
 _ELSEWHERE = "name another file"
 
 
@@ -70,17 +70,6 @@ def load_prompt(path: FilePath, config: PreTrainedConfig, device: torch.device) 
     if tokens.shape != (int(cache.get_seq_length()),) or cache.batch_size > 1:
         raise refusal(path, "it is corrupted: its token ids do not match its cache")
     return SavedPrompt(path, cache, tokens.tolist(), facts)
-
-
-def weights_fingerprint(model: torch.nn.Module) -> str:
-    """Covers every bit of every weight at the speed of memory: it hashes integer sums of rows and of columns."""
-    digest = hashlib.sha256()
-    for tensor in model.state_dict(keep_vars=True).values():  # weights that are held in 16 bits count as float32
-        if isinstance(tensor, torch.Tensor) and tensor.numel():
-            words = torch.atleast_2d(tensor.detach()).view(_WORDS[tensor.element_size()]).flatten(0, -2)
-            for axis in (0, 1):
-                digest.update(words.sum(axis, dtype=words.dtype).cpu().numpy().tobytes())
-    return digest.hexdigest()
 
 
 def _settings(plan: Plan) -> dict[str, str]:

@@ -1,6 +1,7 @@
 """Plan files: a kv_cache_dtype together with the cache geometry that it was chosen for.
 
-`kvpack tune` writes them, and the output of `kvpack plan --json` is one too. Other keys are ignored.
+`kvpack tune` writes them, and the output of `kvpack plan --json` is one too. Other keys are ignored. A tuned
+file also has `statistics`: for each layer null, or the two fields that `calibration/file.py` describes.
 """
 
 import json
@@ -14,9 +15,12 @@ from kvpack.json_files import read_json_object
 from kvpack.text import one_line, quoted
 
 FORMAT_VERSION = 1
+MAX_FILE_BYTES = 512 * 2**20
 
 #: (KV heads, key size, value size) of a layer, or None where the layer stores no keys and values.
 CacheShape = tuple[int, int, int] | None
+#: By layer, as a file holds them: `calibration.load_calibration` makes tensors of them.
+Statistics = tuple[Mapping[str, Any] | None, ...]
 
 
 def plan_file_fields(kv_cache_dtype: str, shapes: Sequence[CacheShape]) -> dict[str, Any]:
@@ -32,18 +36,21 @@ def write_plan_file(
     kv_cache_dtype: str,
     shapes: Sequence[CacheShape],
     measured: Mapping[str, Any] | None = None,
+    statistics: Statistics | None = None,
 ) -> None:
     """`shapes` is `Plan.cache_shapes`. `measured` is kept for people to read, and never read back."""
     fields = plan_file_fields(kv_cache_dtype, shapes)
     lines = [f"  {json.dumps(key)}: {json.dumps(value)}" for key, value in fields.items()]
     if measured is not None:
         lines.append('  "measured": ' + json.dumps(dict(measured), indent=2).replace("\n", "\n  "))
+    if statistics is not None:
+        lines.append(f'  "statistics": {json.dumps(statistics)}')
     with atomic_path(path, PLAN) as temporary:
         temporary.write_text("{\n" + ",\n".join(lines) + "\n}\n", encoding="utf-8")
 
 
-def read_plan_file(path: str | os.PathLike[str]) -> tuple[str, tuple[CacheShape, ...]]:
-    document = {key.strip().lower(): value for key, value in read_json_object(path).items()}
+def read_plan_file(path: str | os.PathLike[str]) -> tuple[str, tuple[CacheShape, ...], Statistics | None]:
+    document = {key.strip().lower(): value for key, value in read_json_object(path, MAX_FILE_BYTES).items()}
     source = f"'{one_line(path)}'"
     if missing := [key for key in ("format_version", "kv_cache_dtype", "cache_shapes") if document.get(key) is None]:
         raise ValueError(
@@ -62,7 +69,15 @@ def read_plan_file(path: str | os.PathLike[str]) -> tuple[str, tuple[CacheShape,
             f"In the plan file {source}, cache_shapes must hold [KV heads, key size, value size] "
             "or null for each layer."
         )
-    return name, tuple(shape and (_whole(shape[0]), _whole(shape[1]), _whole(shape[2])) for shape in shapes)
+    statistics = document.get("statistics")
+    if statistics is not None and not (
+        isinstance(statistics, list)
+        and len(statistics) == len(shapes)
+        and all(isinstance(entry, dict | None) for entry in statistics)
+    ):
+        raise ValueError(f"In the plan file {source}, statistics must hold an object or null for each layer.")
+    sizes = tuple(shape and (_whole(shape[0]), _whole(shape[1]), _whole(shape[2])) for shape in shapes)
+    return name, sizes, statistics and tuple(statistics)
 
 
 def _is_shape(shape: Any) -> bool:

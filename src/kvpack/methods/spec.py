@@ -11,7 +11,7 @@ from dataclasses import dataclass, field, replace
 from itertools import groupby
 
 from kvpack.methods.layer_format import LayerFormat
-from kvpack.methods.plan_file import CacheShape, read_plan_file
+from kvpack.methods.plan_file import CacheShape, Statistics, read_plan_file
 from kvpack.methods.spellings import normalized
 from kvpack.text import one_line, quoted
 
@@ -44,6 +44,8 @@ class CacheSpec:
     #: Only from a plan file: its path, and the geometry of the model that it was made for.
     plan_file: str | None = field(default=None, compare=False)
     shapes: tuple[CacheShape, ...] | None = field(default=None, compare=False)
+    #: The head statistics that a mix was measured with, from a plan file or from `kvpack.mixes`.
+    statistics: Statistics | None = field(default=None, compare=False, repr=False)
 
     @classmethod
     def parse(cls, kv_cache_dtype: object) -> CacheSpec:
@@ -79,9 +81,9 @@ class CacheSpec:
 
     @classmethod
     def _from_file(cls, path: str) -> CacheSpec:
-        text, shapes = read_plan_file(os.path.expanduser(path) if "\0" not in path else path)
+        text, shapes, statistics = read_plan_file(os.path.expanduser(path) if "\0" not in path else path)
         try:
-            return replace(cls._from_text(text), plan_file=path, shapes=shapes)
+            return replace(cls._from_text(text), plan_file=path, shapes=shapes, statistics=statistics)
         except ValueError as error:
             raise ValueError(f"{error} (In the plan file '{one_line(path)}'.)") from None
 

@@ -1,7 +1,7 @@
 """The decision itself: facts in, a format and a launch out. Nothing here reads a file, a device or the environment."""
 
 from collections.abc import Iterable
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 
 from kvpack.methods import CacheSpec, KVCacheQuantMethodBase, LayerFormat, available_methods
 from kvpack.planning.devices import Device, describe_devices
@@ -74,7 +74,7 @@ def runnable_formats(
 def _as_stored(deployment: Deployment, request: CacheSpec) -> CacheSpec:
     request.check_shapes([layer.shape for layer in deployment.model.layers])
     formats = {stored for _, stored in deployment.stored(request)}
-    return CacheSpec(formats.pop(), (), request.plan_file, request.shapes) if len(formats) == 1 else request
+    return replace(request, default=formats.pop(), exceptions=()) if len(formats) == 1 else request
 
 
 def _launch(engine: Engine, deployment: Deployment, spec: CacheSpec) -> Launch:

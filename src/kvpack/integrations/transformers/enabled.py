@@ -12,6 +12,7 @@ from kvpack.calibration import RuinCheck, load_calibration
 from kvpack.files import FilePath
 from kvpack.integrations.transformers.attention import UNFUSED
 from kvpack.integrations.transformers.cache import PackedCache
+from kvpack.integrations.transformers.mixes import resolved
 from kvpack.integrations.transformers.probe import Findings, amended, probe
 from kvpack.integrations.transformers.protocol import NAME_FOR, STOCK_OF, AttentionName
 from kvpack.integrations.transformers.recipe import Recipe
@@ -46,7 +47,8 @@ class Enabled:
     _said: set[str] = field(default_factory=set)
 
     def recipe_for(self, model: Any, plan: Plan, log: bool) -> Recipe:
-        """The one place where a plan gets this model's scales and statistics."""
+        """The one place where a plan gets this model's scales and statistics, and a mix its widths."""
+        plan = resolved(model, plan)
         layers = load_calibration(
             plan,
             quantization_param_path=self.quantization_param_path,
@@ -70,7 +72,7 @@ class Enabled:
             plan = replace(own.plan, checkpoint=self.recipe.plan.checkpoint)
             recipe = self._other_recipes[name] = self.recipe_for(model, plan, log=False)
         if any(recipe.plan.layers[index].format is None for index in cache.batch.windows):
-            recipe = replace(recipe, plan=own.plan)
+            recipe = replace(recipe, plan=resolved(model, own.plan))
         calibration = own.calibration if own.own_scales else recipe.calibration
         cache.batch.recipe = replace(recipe, calibration=calibration, follows_model=own.follows_model)
 

@@ -13,6 +13,7 @@ from kvpack.files import FilePath
 from kvpack.integrations.transformers import hooks
 from kvpack.integrations.transformers.compiled import ENABLED
 from kvpack.integrations.transformers.enabled import STATE, Enabled
+from kvpack.integrations.transformers.mixes import unquantized_recipe
 from kvpack.integrations.transformers.recipe import check_plan_fits, follows_model
 from kvpack.notices import logger
 from kvpack.planning import Plan
@@ -45,9 +46,14 @@ def enable(
     disable(model)
     try:
         state.switch_attention(model)
-        recipe = state.recipe_for(model, plan, log=True)
-        state.recipe = replace(recipe, follows_model=follows_model(kv_cache_dtype, plan))
-        state.verify(model)
+        if plan.spec.needs_measuring:  # only what the probe has seen to be right is measured
+            state.recipe = unquantized_recipe(plan)
+            state.verify(model)
+            state.recipe = state.recipe_for(model, state.recipe.plan, log=True)
+        else:
+            recipe = state.recipe_for(model, plan, log=True)
+            state.recipe = replace(recipe, follows_model=follows_model(kv_cache_dtype, plan))
+            state.verify(model)
     except BaseException:
         state.undo()
         if earlier is not None:
