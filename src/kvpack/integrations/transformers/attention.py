@@ -45,7 +45,8 @@ def attention(
     if type(key) is LazyKeys and type(value) is LazyValues and key.source is value.source and not args[1:]:
         chunk: Chunk = key.source
         if type(mask) is LazyMask and (pattern := mask.pattern) is not None and _follows(chunk, mask, pattern, query):
-            if not (cause := _needs_stock(eager, module, kwargs)):
+            unusual = eager or kwargs.get("dropout") or "position_bias" in kwargs
+            if not (cause := unusual and _needs_stock(eager, module, kwargs)):
                 out = chunk.batch.attend(chunk, query, attention_options(pattern, kwargs, eager), pattern.within)
                 return out.transpose(1, 2).contiguous(), None
         else:
@@ -98,17 +99,21 @@ def _needs_stock(eager: bool, module: Any, kwargs: dict[str, Any]) -> str | None
         return "the attention weights were asked for"
     if getattr(module, UNFUSED, False):
         return "the model's attention does more than the kernels"
-    for name in _extra_arguments(module.__class__):
+    for name in (_extra_arguments_once if is_dynamo_compiling() else _extra_arguments)(module.__class__):
         if kwargs.get(name) is not None:
             return f"attention was given {name}"
     return None
 
 
-@torch.compiler.assume_constant_result
 @cache
 def _extra_arguments(module_class: Any) -> tuple[str, ...]:
     names = list(inspect.signature(eager_function(module_class)).parameters)[5:]
     return tuple(name for name in names if name not in _UNDERSTOOD)
+
+
+@torch.compiler.assume_constant_result
+def _extra_arguments_once(module_class: Any) -> tuple[str, ...]:
+    return _extra_arguments(module_class)
 
 
 def _traced(

@@ -11,7 +11,7 @@ import torch
 from torch import Tensor
 from torch.compiler import is_dynamo_compiling
 from transformers import DynamicCache, PreTrainedConfig
-from transformers.cache_utils import LinearAttentionCacheLayerMixin
+from transformers.cache_utils import CacheLayerMixin, LinearAttentionCacheLayerMixin
 
 from kvpack.cache.checks import checked_rows
 from kvpack.cache.file import read_cache_file, write_cache_file
@@ -69,7 +69,7 @@ class PackedCache(DynamicCache):
         #: Of a model whose images take fewer positions than tokens: the difference, for each sequence.
         self.rope_deltas: Tensor | None = None
         self.graphs = compiled.Graphs()
-        self._all_packed = len(packable) == len(self.layers)
+        self._all_packed = bool(packable) and len(packable) == sum(isinstance(x, CacheLayerMixin) for x in self.layers)
         self._has_images = config.get_text_config(decoder=True) is not config
 
     @property
@@ -135,8 +135,10 @@ class PackedCache(DynamicCache):
     ) -> tuple[Tensor, Tensor]:
         layer: Any = self.layers[layer_idx]
         if not is_dynamo_compiling():
+            if type(layer) is PackedLayer:
+                return self.batch.take(layer.index, key_states, value_states).lazy_pair()
             return layer.update(key_states, value_states, *args, **kwargs)
-        if not self._traces(key_states.shape[2]):
+        if type(layer) is not PackedLayer or not self._traces(key_states.shape[2]):
             return _untraced(layer.update, key_states, value_states, *args, **kwargs)
         keys, values = key_states[:, :, :0], value_states[:, :, :0]
         keys.handoff = Handoff(self, layer, key_states, value_states)  # type: ignore[attr-defined]
@@ -146,7 +148,8 @@ class PackedCache(DynamicCache):
         if not is_dynamo_compiling():
             return super().get_seq_length(layer_idx)
         if self._traces(1):  # a number would be compiled in
-            return torch.ops.kvpack.length(self.handle, layer_idx)
+            packed = layer_idx < len(self.layers) and type(self.layers[layer_idx]) is PackedLayer
+            return torch.ops.kvpack.length(self.handle, layer_idx) if packed else super().get_seq_length(layer_idx)
         return _untraced(self.get_seq_length, layer_idx)
 
     def get_mask_sizes(self, query_length: int, layer_idx: int) -> tuple[int, int]:
@@ -238,6 +241,8 @@ class PackedCache(DynamicCache):
         return twin
 
     def _traces(self, tokens: int) -> bool:
+        if self.has_recurrent_state and not self.batch.watched:  # nothing in a graph could tell that it was cut short
+            return False
         # Image tokens may attend to each other, which a trace cannot look into.
         return self._all_packed and is_traceable(self.config) and (not self._has_images or tokens == 1)
 

@@ -89,7 +89,7 @@ def _should_compile(model: Any, model_kwargs: dict[str, Any], generation_config:
         return own_rule(model, model_kwargs, generation_config)
     if not is_traceable(model.config) or getattr(model, STATE).cannot_compile or generation_config.is_assistant:
         return False
-    if len(set(getattr(model, "hf_device_map", {}).values())) > 1:  # a graph is recorded on one device
+    if cache.has_recurrent_state or len(set(getattr(model, "hf_device_map", {}).values())) > 1:
         return False
     cache.graphs.expected = generation_config.max_length
     return own_rule(model, {"cache": _Compileable()}, generation_config)
@@ -109,9 +109,13 @@ def _restore_rope_deltas(model: Any, cache: Any) -> None:
 def _before_forward(model: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> tuple[Any, Any] | None:
     if not is_dynamo_compiling():
         return _provide_cache(model, args, kwargs)
-    if is_traceable(model.config) and isinstance(kwargs.get("cache"), PackedCache):
-        return None
-    return _provide_cache_untraced(model, args, kwargs)
+    return None if _needs_no_hooks(model, kwargs) else _provide_cache_untraced(model, args, kwargs)
+
+
+def _needs_no_hooks(model: Any, kwargs: dict[str, Any]) -> bool:
+    """The operators of a traced pass do their work."""
+    cache = kwargs.get("cache")
+    return isinstance(cache, PackedCache) and not cache.has_recurrent_state and is_traceable(model.config)
 
 
 def _provide_cache(model: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> tuple[Any, Any] | None:
@@ -151,7 +155,7 @@ _provide_cache_untraced = torch.compiler.disable(_provide_cache)
 def _after_forward(model: Any, args: tuple[Any, ...], kwargs: dict[str, Any], output: Any) -> None:
     if not is_dynamo_compiling():
         _end_pass(model, args, kwargs)
-    elif not is_traceable(model.config):
+    elif not _needs_no_hooks(model, kwargs):
         _end_pass_untraced(model, args, kwargs)
 
 

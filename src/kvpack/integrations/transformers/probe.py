@@ -19,7 +19,6 @@ from transformers.modeling_outputs import BaseModelOutput
 from kvpack.cache.layer import LayerCache
 from kvpack.integrations.transformers import attention
 from kvpack.integrations.transformers.cache import PackedCache
-from kvpack.integrations.transformers.layers import PackedLayer
 from kvpack.integrations.transformers.protocol import NAME_FOR, Attention, AttentionName, LazyKeys, eager_function
 from kvpack.integrations.transformers.recipe import Recipe
 from kvpack.methods.spec import name_layers
@@ -30,6 +29,7 @@ from kvpack.text import one_line
 PROBE_TOKENS = 4
 # Scores of about this size make soft-capping and the like stand out.
 PROBE_SCORE = 20.0
+_TRACEABLE_LAYERS = ("PackedLayer", "DummyLayer", "LinearAttentionLayer")
 
 
 @dataclass
@@ -49,7 +49,7 @@ _FINDINGS: ContextVar[Findings] = ContextVar("findings")
 def probe(model: Any, configs: list[Any], recipe: Recipe) -> Findings | None:
     """None for a model that does not run on token ids alone. Raises if it only fails with kvpack's cache."""
     cache = PackedCache(model.config, replace(recipe, by_token=False))
-    count, plain = len(cache.layers), all(type(layer) is PackedLayer for layer in cache.layers)
+    count, plain = len(cache.layers), all(type(layer).__name__ in _TRACEABLE_LAYERS for layer in cache.layers)
     compiles = model._can_compile_fullgraph and not model.config.is_encoder_decoder
     findings = Findings(cache, traceable=plain and compiles and not model.config.output_attentions)
     try:
@@ -64,7 +64,7 @@ def probe(model: Any, configs: list[Any], recipe: Recipe) -> Findings | None:
     if len(cache.layers) != count:
         raise ValueError(f"kvpack cannot run {type(model).__name__}: it adds layers of its own to the cache.")
     findings.stored = {layer.index for layer in cache.packed_layers if layer.get_seq_length()}
-    findings.traceable &= len(findings.fused) == count
+    findings.traceable &= findings.fused == cache.batch.windows.keys() != set()
     numbered = {getattr(module, "layer_idx", None) for module in model.modules()}
     if findings.stored and findings.stored <= numbered:
         findings.removed = cache.batch.windows.keys() - numbered
