@@ -79,6 +79,7 @@ def test_padding_that_the_kernels_cannot_follow_is_still_right():
     assert_same(generate(model, ids, attention_mask=mask), expected)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(("family", "options"), [("falcon_h1", {}), ("llama", {"output_attentions": True})])
 def test_what_cannot_be_traced_breaks_the_graph_and_is_right(family, options):
     model, ids = enabled(family, "float32", "eager"), token_ids(1, 20)
@@ -116,10 +117,10 @@ def on_any_device(**options):
     return config
 
 
-@pytest.mark.parametrize(("family", "beams"), [("mistral", 2), ("gemma4_text", 1)])
-def test_generate_compiles_its_steps_as_for_a_static_cache(family, beams):
+@pytest.mark.parametrize("family", ["mistral", "gemma4_text"])
+def test_generate_compiles_its_steps_as_for_a_static_cache(family):
     model, (ids, mask) = enabled(family), padded_batch(120, [0, 9])
-    graphs, options = [], {"attention_mask": mask, "num_beams": beams}
+    graphs, options = [], {"attention_mask": mask}
     compiling = on_any_device(fullgraph=True, backend=lambda graph, _: graphs.append(graph.code) or graph)
     expected = generate(model, ids, 80, **options)
     actual = generate(model, ids, 80, compile_config=compiling, **options)

@@ -1,7 +1,7 @@
 """Reference-counted blocks. A block has a key page and a value page in every layer that shares the pool."""
 
-import threading
 from collections import deque
+from typing import Any
 
 import numpy as np
 import torch
@@ -20,7 +20,7 @@ IDLE_BLOCKS = 4
 class BlockPool:
     """Copies of a cache share one. Hold `lock` around every use, kernels included: growing may move the pages."""
 
-    def __init__(self, lock: threading.Lock, preallocates: bool) -> None:
+    def __init__(self, lock: Any, preallocates: bool) -> None:
         self.lock, self._preallocates = lock, preallocates
         self.references = np.zeros(0, np.int32)
         #: Rises whenever a layer's pages get another address.
@@ -87,7 +87,7 @@ class BlockPool:
     def abandon(self, blocks: Blocks) -> None:
         """Release now, or once the pool is not in use. For finalizers, which can run in the middle of any call."""
         self._abandoned.append(blocks)
-        if self.lock.acquire(blocking=False):
+        if not self.lock._is_owned() and self.lock.acquire(blocking=False):
             try:
                 self._collect()
             finally:

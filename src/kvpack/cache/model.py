@@ -36,7 +36,8 @@ class ModelCache:
     """
 
     def __init__(self, layers: Mapping[int, Paging], max_tokens: int | None = None) -> None:
-        self.max_tokens, self.lock = max_tokens, threading.Lock()
+        # Re-entrant, because Ctrl-C can arrive between the end of a block and its release of the lock.
+        self.max_tokens, self.lock = max_tokens, threading.RLock()
         tables = {paging: PageTable(BlockPool(self.lock, bool(max_tokens)), paging) for paging in {*layers.values()}}
         self.tables = list(tables.values())
         self.table_of = {layer: tables[paging] for layer, paging in layers.items()}

@@ -66,8 +66,8 @@ def cache_from_file(kind: type, file: CacheFile, path: FilePath, config: PreTrai
             _check_first_version(file.contents["model"], config, geometry)
         else:
             check_settings(file.contents["settings"], config)
-        cache = _empty_cache(kind, file.contents, config, device)
         with torch.inference_mode(False):
+            cache = _empty_cache(kind, file.contents, config, device)
             _fill(cache, file, device)
     except ValueError as error:
         raise refusal(path, str(error)) from error
