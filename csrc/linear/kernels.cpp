@@ -29,11 +29,8 @@ KVPACK_STAGE void multiply_tile(const Product& product, int64_t first_row, const
   Floats sums[kRows][kStreams] = {};
   int64_t at = 0;
   for (; at + kLineWeights <= depth; at += kLineWeights) {
-    // Weights are read once for each token. The hint keeps them from pushing all else out of the processor's caches.
     KVPACK_UNROLL
-    for (int s = 0; s < kStreams; s++) {
-      __builtin_prefetch(reinterpret_cast<const void*>(uintptr_t(weights[s] + at) + kLookAheadBytes), 0, 0);
-    }
+    for (int s = 0; s < kStreams; s++) prefetch(uintptr_t(weights[s] + at) + kLookAheadBytes);
     KVPACK_UNROLL
     for (int lane = 0; lane < kLineWeights; lane += kLanes) {
       Floats inputs[kRows];

@@ -91,6 +91,7 @@ class ModelCache:
         options: AttentionOptions,
         mask: Tensor | None = None,
         selected: Tensor | None = None,
+        out: Tensor | None = None,
     ) -> Tensor:
         """A layer's attention to its past and to this exact chunk, which it then stores."""
         store, table = self.stores[layer], self.table_of[layer]
@@ -98,7 +99,7 @@ class ModelCache:
             step = (table.moves == table.pool.moves and table.steps.get(store.device)) or self._step(layer)
             self._broken = True
             try:
-                out = store.run(step, q, k, v, options, mask, None, selected)
+                out = store.run(step, q, k, v, options, mask, out, selected)
             except BaseException:
                 self._broken = store.writing
                 raise

@@ -12,6 +12,7 @@ from torch import Tensor, nn
 from torch.compiler import is_compiling
 from transformers.pytorch_utils import Conv1D
 
+from kvpack.cache.memory import release_heap_holes
 from kvpack.weights.products import NARROW_DTYPES, linear, multiply
 from kvpack.weights.tensor import Arena, NarrowWeight
 
@@ -87,7 +88,10 @@ def load_with_16bit_weights(load: Callable[[], Model]) -> Model:
     arena = Arena()
 
     def narrow_if_loaded(module: nn.Module, name: str, parameter: Tensor | None) -> nn.Parameter | None:
-        return _narrowed(arena, module, name, parameter) if getattr(parameter, "_is_hf_initialized", False) else None
+        if not getattr(parameter, "_is_hf_initialized", False):
+            return None
+        release_heap_holes()  # that the float32 matrices before this one have left
+        return _narrowed(arena, module, name, parameter)
 
     # transformers' reading threads would run ahead, and widen every tensor before the first is narrowed.
     one_at_a_time = mock.patch.dict(os.environ, HF_DEACTIVATE_ASYNC_LOAD="1")
