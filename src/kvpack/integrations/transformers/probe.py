@@ -101,15 +101,17 @@ def _known_as_slow(layer: LayerPlan) -> bool:
 @torch.no_grad()
 def _run(model: Any, cache: DynamicCache) -> None:
     ids = torch.zeros(1, PROBE_TOKENS, dtype=torch.long, device=model.device if model.device.type != "meta" else "cpu")
+    # Neither the hooks of an earlier `enable` nor a compiled forward must see the probe.
+    forward = getattr(model.forward, "_torchdynamo_orig_callable", model.forward)
     training = [module for module in model.modules() if module.training]
     for module in training:
         module.training = False
     try:
         if model.config.is_encoder_decoder:
             both = EncoderDecoderCache(cache, DynamicCache(config=model.config))
-            model(decoder_input_ids=ids, cache=both, use_cache=True, **_encoder_inputs(model, ids))
+            forward(decoder_input_ids=ids, cache=both, use_cache=True, **_encoder_inputs(model, ids))
         else:
-            model(input_ids=ids, cache=cache, use_cache=True)
+            forward(input_ids=ids, cache=cache, use_cache=True)
     finally:
         for module in training:
             module.training = True
