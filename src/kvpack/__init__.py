@@ -7,6 +7,8 @@ from importlib import import_module
 from typing import TYPE_CHECKING, Any
 
 if TYPE_CHECKING:
+    from kvpack.backends.call import AttentionOptions
+    from kvpack.cache.config import LayerCalibration
     from kvpack.cache.layer import LayerCache
     from kvpack.integrations.transformers import PackedCache, disable, enable
     from kvpack.methods import (
@@ -22,8 +24,10 @@ __version__ = "0.1.0"
 
 __all__ = [
     "KV_CACHE_QUANT_REGISTRY",
+    "AttentionOptions",
     "KVCacheQuantMethodBase",
     "LayerCache",
+    "LayerCalibration",
     "PackedCache",
     "Plan",
     "disable",
@@ -43,6 +47,8 @@ _MODULE_OF = {
     "Plan": "kvpack.planning",
     "plan": "kvpack.planning",
     "is_kv_cache_dtype_supported": "kvpack.planning",
+    "AttentionOptions": "kvpack.backends.call",
+    "LayerCalibration": "kvpack.cache.config",
     "LayerCache": "kvpack.cache.layer",
     "PackedCache": "kvpack.integrations.transformers",
     "enable": "kvpack.integrations.transformers",

@@ -90,6 +90,8 @@ class LayerCache(LayerView):
     `head_dim` is the width of MLA's latent and `value_dim` that of its rotary part.
     """
 
+    _step_layouts: object  # of the last step's tensors, which passed the checks
+
     def __init__(
         self,
         kv_cache_dtype: str | KVCacheQuantMethodBase | LayerFormat,
@@ -230,7 +232,7 @@ class LayerCache(LayerView):
         model = ModelCache({config.layer: Paging.of(config.format)}, config.max_tokens)
         model.open(config, backend_on(config, device, self._requested_backend), device)
         super().__init__(model, config.layer)
-        self._step_layouts: object = None  # of the last step's tensors, which passed the checks
+        self._step_layouts = None
 
     def _checked_chunk(self, k: Tensor, v: Tensor) -> tuple[Tensor, Tensor]:
         if not self._model.sequences and self._follows_input and isinstance(k, Tensor) and k.device != self.device:

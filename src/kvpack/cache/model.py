@@ -122,8 +122,8 @@ class ModelCache:
                     sealed, seal_to = (max(span.sealed, sealed_tokens(n)) for n in (length, end))
                     spans.append(Span(span.slot, 0, length, sealed, seal_to, row, end - length))
                 one = slice(token, token + 1)
-                chunk, chosen = (x[:, :, one] for x in (q, k, v)), None if selected is None else selected[:, one]
-                store.run(self._side_step(layer, spans), *chunk, options, out=out[:, :, one], selected=chosen)
+                step, chosen = self._side_step(layer, spans), None if selected is None else selected[:, one]
+                store.run(step, q[:, :, one], k[:, :, one], v[:, :, one], options, None, out[:, :, one], chosen)
         return out
 
     def append(self, layer: int, k: Tensor, v: Tensor, q: Tensor | None = None) -> None:

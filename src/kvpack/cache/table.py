@@ -55,7 +55,8 @@ class TableStep(Step):
         self._uploads, self._revision = device.type != "cpu", -1
         with torch.inference_mode(False):
             shared = torch.from_numpy(blocks), torch.from_numpy(self._rows)
-            super().__init__(*(torch.zeros_like(x, device=device) if self._uploads else x for x in shared))
+            table, spans = (torch.zeros_like(x, device=device) if self._uploads else x for x in shared)
+        super().__init__(table, spans)
 
     def write(self, spans: list[Span], padded: bool, table: PageTable) -> None:
         for row, span in enumerate(spans):

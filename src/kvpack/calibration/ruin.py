@@ -8,7 +8,7 @@ from torch import Tensor
 
 from kvpack.backends.call import AttentionOptions
 from kvpack.cache.config import LayerConfig
-from kvpack.cache.layer import LayerCache
+from kvpack.cache.layer import LayerCache, LayerView
 from kvpack.calibration.exact import exact_attention, relative_error
 from kvpack.methods import LayerFormat
 from kvpack.methods.spec import name_layers
@@ -56,7 +56,7 @@ class RuinCheck:
     @torch.no_grad()
     def observe(
         self,
-        cache: LayerCache,
+        cache: LayerView,
         q: Tensor,
         k: Tensor,
         v: Tensor,

@@ -75,7 +75,7 @@ class _RefuseTracedGradients(torch.autograd.Function):
 
 
 def _announce(handle: Tensor, rows: int, tokens: int, attention_mask: Tensor | None) -> None:
-    cache = OWNERS[handle.item()]
+    cache = OWNERS[int(handle)]
     if not cache.batch.columns and (model := ENABLED.get(id(cache.config))) is not None:
         model._kvpack.equip(cache, model)
     cache.batch.announce(tokens)
@@ -83,11 +83,11 @@ def _announce(handle: Tensor, rows: int, tokens: int, attention_mask: Tensor | N
 
 
 def _length(handle: Tensor, layer: int) -> Tensor:
-    return torch.tensor(OWNERS[handle.item()].batch.length(layer))
+    return torch.tensor(OWNERS[int(handle)].batch.length(layer))
 
 
 def _run_layer(handle: Tensor, layer: int, fresh: bool, q: Tensor, k: Tensor, v: Tensor, *limits: Any) -> Tensor:
-    batch: Batch = OWNERS[handle.item() if handle.dtype is torch.int64 else -handle.data_ptr()].batch
+    batch: Batch = OWNERS[int(handle) if handle.dtype is torch.int64 else -handle.data_ptr()].batch
     options = AttentionOptions(*limits)
     if not batch.mask.plain and not _kernels_follow(batch, options, q.shape[2]):
         out = _attend_by_columns(batch, layer, fresh, q, k, v, options)
@@ -217,7 +217,8 @@ def compiled_call(model: Any, compile_config: Any) -> Any:
 
 
 def _decode(model: Any, compiled: Any, **inputs: Any) -> Any:
-    cache, state = inputs.get("cache"), model._kvpack
+    cache: Any = inputs.get("cache")
+    state = model._kvpack
     if (batch := getattr(cache, "batch", None)) is None:
         return compiled(**inputs)
     ids, batch_is_plain = inputs.get("input_ids"), batch.columns and batch.mask.plain

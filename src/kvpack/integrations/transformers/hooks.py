@@ -26,7 +26,7 @@ def install(model: Any, state: Enabled) -> None:
     state.override(model, STATE, state)
     compiled.ENABLED[id(model.config)] = model
     if hasattr(model, "_prepare_cache_for_generation"):
-        stand_ins = {
+        stand_ins: dict[str, Any] = {
             "_prepare_cache_for_generation": _prepare_cache,
             "_valid_auto_compile_criteria": _should_compile,
             "get_compiled_call": compiled.compiled_call,

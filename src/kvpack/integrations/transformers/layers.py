@@ -190,7 +190,7 @@ class PackedIndexedLayer(IndexedLayer, PackedLayer):
     """Sparse attention with an index, as in DeepSeek-V3.2. The stock class's `super()` calls reach `PackedLayer`."""
 
     def __init__(self, changes: SharedChanges, index: int, stock: Any) -> None:
-        vars(self).update({name: value for name, value in vars(stock).items() if not hasattr(PackedLayer, name)})
+        self.__dict__.update({name: value for name, value in vars(stock).items() if not hasattr(PackedLayer, name)})
         PackedLayer.__init__(self, changes, index, stock)
 
     def get_seq_length(self) -> int:

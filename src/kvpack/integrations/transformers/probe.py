@@ -148,7 +148,7 @@ def _watcher(eager: bool) -> Attention:
             fused = False
             setattr(module, attention.UNFUSED, True)
         if fused and findings.cache is not None:
-            layer = findings.cache.layers[key.source.layer]  # type: ignore[attr-defined]
+            layer: Any = findings.cache.layers[key.source.layer]  # type: ignore[attr-defined]
             findings.fused.add(layer.index)
             # Code from elsewhere may read the name of the attention in ways that four tokens do not show.
             known = type(module).__module__.startswith("transformers.")
