@@ -6,12 +6,14 @@ import torch
 import transformers
 from engines import CLOSE, distributions, divergences, engine, exact_distributions
 from PIL import Image
+from safetensors.torch import load, save_file
 from twins import FULL, SIZES, SLIDING, VOCABULARY, rescale, text_config
 
 pytestmark = pytest.mark.slow
 
 MARKS = {"boi_token": "<boi>", "eoi_token": "<eoi>", "image_token": "<image>", "audio_token": "<audio>"}
-WORDS = ["<pad>", "<eos>", "<bos>", *MARKS.values(), "<|video|>", *("\n" * count for count in range(1, 5))]
+MARKS |= {"video_token": "<|video|>", "boa_token": "<boa>", "eoa_token": "<eoa>"}
+WORDS = ["<pad>", "<eos>", "<bos>", *MARKS.values(), *("\n" * count for count in range(1, 5))]
 WORDS += [f"w{index}" for index in range(len(WORDS), VOCABULARY)]
 VISION = {"hidden_size": 32, "intermediate_size": 32, "num_hidden_layers": 1, "num_attention_heads": 2, "patch_size": 4}
 
@@ -26,7 +28,9 @@ def tokenizer():
 def gemma3():
     text = SIZES | {"layer_types": [SLIDING, FULL], "sliding_window": 100, "query_pre_attn_scalar": 64}
     marks = {"boi_token_index": 3, "eoi_token_index": 4, "image_token_index": 5, "mm_tokens_per_image": 64}
-    config = transformers.Gemma3Config(text_config=text, vision_config=VISION | {"image_size": 32}, **marks)
+    config = transformers.Gemma3Config(
+        text_config=text, vision_config=VISION | {"image_size": 32, "vision_use_head": False}, **marks
+    )
     images = transformers.Gemma3ImageProcessor(size={"height": 32, "width": 32})
     return config, transformers.Gemma3Processor(images, tokenizer(), image_seq_length=64), "<boi>"
 
@@ -52,8 +56,12 @@ def test_an_image_after_a_packed_past_and_a_hit_that_ends_inside_it(tmp_path, fa
     rescale(model)
     model.save_pretrained(tmp_path)
     processor.save_pretrained(tmp_path)
+    if family is gemma3:  # vLLM knows the published checkpoints' names
+        weights = load((tmp_path / "model.safetensors").read_bytes())
+        weights = {name.replace("vision_tower.", "vision_tower.vision_model."): one for name, one in weights.items()}
+        save_file(weights, tmp_path / "model.safetensors")
     image = Image.fromarray(torch.randint(256, (48, 48, 3), dtype=torch.uint8).numpy())
-    text = " ".join(WORDS[index] for index in torch.randint(12, VOCABULARY, (280,))) + f" {mark} w20"
+    text = " ".join(WORDS[index] for index in torch.randint(14, VOCABULARY, (280,))) + f" {mark} w20"
     inputs = dict(processor(text=text, images=image, return_tensors="pt", return_mm_token_type_ids=True))
     prompt, kinds = inputs.pop("input_ids")[0].tolist(), next(name for name in inputs if name.endswith("type_ids"))
     inputs = {name: value for name, value in inputs.items() if name.startswith(("pixel", "image_position", kinds))}

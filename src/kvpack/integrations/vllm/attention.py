@@ -2,6 +2,7 @@
 
 from collections.abc import Callable
 from dataclasses import replace
+from functools import partial
 from typing import Any, ClassVar
 
 import torch
@@ -110,13 +111,13 @@ class LatentAttention(PackAttention):
         plain = (others[name] for name in ("attn_type", "kv_sharing_target_layer_name"))
         super().__init__(num_heads, head_size, scale, 1, None, others["sliding_window"], kv_cache_dtype, None, *plain)
 
-    def do_kv_cache_update(self, *args: Any) -> None:
-        """`forward` stores the chunk, after it has read the exact rows that the chunk replaces."""
+    def take_over(self, layer: Any) -> None:
+        """The layer would store the chunk first, over exact rows that are still needed, and then not pass it on."""
+        layer.update_kv_cache, layer.forward_impl = lambda *_: None, partial(self._forward_impl, layer)
 
-    def attend(
+    def _forward_impl(
         self, layer: Any, q: Tensor, latent: Tensor, rotary: Tensor, cache: Tensor, batch: Batch | None, **rest: Any
     ) -> Tensor:
-        """In place of the layer's `forward_impl`, which would not show the chunk's latent to a decoding step."""
         absorbed = torch.cat(layer._prepare_mqa_query(q, qrep_decode=False), -1)
         latents = absorbed.new_zeros(*q.shape[:2], layer.kv_lora_rank)
         self.forward(layer, absorbed, latent[:, None], rotary, cache, batch, latents)

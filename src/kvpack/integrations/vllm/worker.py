@@ -46,7 +46,7 @@ class PackWorker(Base):
             layer.impl.options = layer.impl.options._replace(chunk=getattr(layer, "attention_chunk_size", None))
             layer.impl.pool = partial(self._pool, layer.impl)
             if isinstance(layer, MLAAttention):
-                layer.forward_impl = partial(layer.impl.attend, layer)
+                layer.impl.take_over(layer)
             if not layer.kv_sharing_target_layer_name:
                 self._add_store(name, layer, context)
         self._running: set[str] = set()
