@@ -56,6 +56,15 @@ def test_vllms_spellings_reach_the_plan(command, tmp_path, given, passed):
     assert command(f"plain --devices 4xH100 --dry-run {given}")[:2] == (0, f"vllm serve plain {passed}\n")
 
 
+def test_fit_holds_what_vllms_own_flags_ask_for(command):
+    lines = [
+        command(f"plain --devices 4090 --kv-cache-dtype fit --dry-run --max-model-len 32k --max-num-seqs {count}")[1]
+        for count in (1, 64)
+    ]
+    assert "--kv-cache-dtype bfloat16 " in lines[0] and "--kv-cache-dtype bfloat16 " not in lines[1]
+    assert lines[1].count("--max-num-seqs") == 1 and lines[1].endswith("--max-model-len 32k --max-num-seqs 64\n")
+
+
 def test_a_calibration_travels_in_vllms_config(command, tmp_path):
     (tmp_path / "heads.json").touch()
     report = json.loads(command("plain --devices cpu --kv-cache-dtype pack4 --calibration heads.json --json")[1])

@@ -6,12 +6,12 @@ import shutil
 import sysconfig
 from typing import Any
 
-from kvpack.cli.arguments import positive_int
+from kvpack.cli.arguments import positive_int, token_count
 from kvpack.cli.output import print_json
 from kvpack.cli.plan import shell_word
 from kvpack.integrations.vllm.plugin import TESTED_RANGE, why_not_vllm
 from kvpack.notices import logger
-from kvpack.planning import Plan, plan
+from kvpack.planning import Plan, is_fit, plan
 from kvpack.planning.engines import ENGINES
 from kvpack.planning.engines.vllm_pack import BACKEND, CALIBRATION_KEY
 from kvpack.text import one_line
@@ -19,13 +19,15 @@ from kvpack.text import one_line
 EXAMPLE = "kvpack serve Qwen/Qwen3-8B --kv-cache-dtype pack4 --host 127.0.0.1"
 
 _SIZES = {"tensor_parallel_size": "-tp", "pipeline_parallel_size": "-pp", "data_parallel_size": "-dp"}
+#: The flags of vLLM's that say what `fit` must hold.
+_DEMANDS = {"context": "max_model_len", "batch": "max_num_seqs"}
 _PLANNED = ("kv_cache_dtype", "dtype", "revision", *_SIZES)
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
     add = parser.add_argument
     add("model", metavar="MODEL", help="a hub name or a folder; unknown arguments after it go to `vllm serve`")
-    add("--kv-cache-dtype", metavar="FORMAT", help="auto (default), a format, or a plan file")
+    add("--kv-cache-dtype", metavar="FORMAT", help="auto (default), fit, a format, a mix such as mix4, or a plan file")
     add("--calibration", metavar="FILE", help="head statistics for a pack format (default: measure them at start-up)")
     add("--devices", help="the devices of all machines, such as 2xV100,T4 (default: detect this machine's)")
     for name, short in _SIZES.items():
@@ -56,9 +58,14 @@ def run(args: argparse.Namespace) -> None:
     if not args.devices and str(_value_of(args.rest, "--nnodes", "-n") or saved.get("nnodes", 1)) != "1":
         raise ValueError("With --nnodes, give every machine the same --devices for the whole cluster, such as 16xH100.")
     options["kv_cache_dtype"] = options["kv_cache_dtype"] or "auto"
+    given = {name: str(_value_of(args.rest, _flag(name)) or saved.get(name) or "") for name in _DEMANDS.values()}
+    if is_fit(options["kv_cache_dtype"]):
+        options |= {option: _count(name, given[name]) for option, name in _DEMANDS.items()}
     decided = plan(args.model, devices, engine="vllm", without=args.without, log=False, **options)
 
     flags = _flags(decided, args, chooses_backend="attention_backend" in saved)
+    for flag in (_flag(name) for name, value in given.items() if value and _flag(name) in flags):
+        del flags[flags.index(flag) : flags.index(flag) + 2]
     model = decided.checkpoint.name
     command = ENGINES["vllm"].command(os.path.join(".", model) if model.startswith("-") else model, flags + args.rest)
     line = " ".join(map(shell_word, command))
@@ -73,6 +80,14 @@ def run(args: argparse.Namespace) -> None:
         ours = command[: len(command) - len(args.rest)]  # the others may hold an API key
         logger.info("Running %s%s", " ".join(map(shell_word, ours)), " and your other arguments" * bool(args.rest))
         os.execv(program, command)
+
+
+def _count(name: str, text: str) -> int | None:
+    """vLLM finds the longest context that fits for 'auto' and -1."""
+    try:
+        return None if text in ("", "auto", "-1") else token_count(text)
+    except argparse.ArgumentTypeError as error:
+        raise ValueError(f"For {_flag(name)} with fit, {error}.") from None
 
 
 def _flags(decided: Plan, args: argparse.Namespace, chooses_backend: bool) -> list[str]:

@@ -1,5 +1,6 @@
 """What kvpack's plugin adds to vLLM: the formats that vLLM has no name for, and how they are cut into its blocks."""
 
+from collections import Counter
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 
 from kvpack.methods import CacheSpec, LayerFormat
@@ -16,6 +17,8 @@ BACKEND = "CUSTOM"
 PART_ALIGNMENT = 128  # bytes
 #: A block of this many tokens keeps room for the sinks, which costs 6% in pack4. With smaller ones they get their own.
 SINKS_INSIDE_FROM = 256
+#: A request's rings should fit in this many blocks, because the scheduler visits each of them in every step.
+RING_BLOCKS = 16
 #: Blocks are cut to waste least for a request of this length. Each group costs some time in every step.
 TYPICAL_TOKENS, GROUP_COST = 8192, 0.005
 
@@ -79,15 +82,14 @@ def block_tokens(layers: Iterable[tuple[LayerGeometry, LayerFormat]], value_byte
 
     Only the layers that reach furthest count, since a larger block would be padding in all of theirs.
     """
-    ring, pages = 0, dict[int | None, int]()
+    rings, pages = [], Counter[int | None]()
     for layer, entry in layers:
         width = layer.key_dim * entry.keys.exact_rows + layer.value_dim * entry.values.exact_rows
-        ring = max(ring, EXACT_ROWS * layer.kv_heads * width * value_bytes)
-        pages[layer.window] = pages.get(layer.window, 0) + entry.block_bytes(
-            layer.kv_heads, layer.key_dim, layer.value_dim
-        )
-    furthest = pages.get(None) or pages[max(filter(None, pages))]
-    return PAGE_TOKENS * next((count for count in (1, 2) if count * furthest >= ring * stages), 4)
+        rings.append(EXACT_ROWS * layer.kv_heads * width * value_bytes)
+        pages[layer.window] += entry.block_bytes(layer.kv_heads, layer.key_dim, layer.value_dim)
+    furthest = pages[None] or pages[max(filter(None, pages))]
+    needed = max(max(rings) * stages, sum(rings) / RING_BLOCKS)
+    return PAGE_TOKENS * next((count for count in (1, 2) if count * furthest >= needed), 4)
 
 
 def cheapest_split(kinds: Sequence[tuple[Mapping[str, int], Callable[[int], int]]]) -> list[list[list[str]]]:
