@@ -23,9 +23,9 @@ from kvpack.inference.loading import open_model
 
 SAMPLE = {
     "fused": "llama gpt2 qwen3 mistral phi3 gemma2 gemma3n_text gemma4_text gpt_oss llama4_text granite jamba "
-    "qwen3_5_text falcon_h1 zamba2 bart mllama",
+    "qwen3_5_text falcon_h1 zamba2 bart mllama deepseek_v3 deepseek_v32 qwen4_text",
     "partly fused": "moshi minimax_m3_vl_text",
-    "slow": "deepseek_v3 bloom diffllama inkling_text deepseek_v32",
+    "slow": "bloom diffllama inkling_text",
     "unquantized": "minimax",
     "no cache": "mamba",
     "refused": "dory",
@@ -70,8 +70,7 @@ def test_the_latent_of_mla_is_packed():
     plan = kvpack.enable(model, "pack4")
     store = generate(model, token_ids(1, 200)).cache.layers[0].store
     assert (store.config.format.name, store.config.kv_heads, store.config.key_dim) == ("pack4", 1, 32)
-    assert plan.backend == "torch"
-    assert sum("slow" in warning for warning in plan.warnings) == 1
+    assert store.config.latent and plan.backend == "cpu" and not plan.warnings
 
 
 @pytest.mark.parametrize("attention", ["sdpa", "eager"])

@@ -15,8 +15,10 @@ from transformers.integrations.sdpa_attention import sdpa_attention_forward
 from transformers.masking_utils import eager_mask, sdpa_mask
 
 from kvpack.backends.call import AttentionOptions
+from kvpack.integrations.transformers import sparse
 from kvpack.integrations.transformers.batch import Chunk
 from kvpack.integrations.transformers.compiled import traced_attention, visible_columns
+from kvpack.integrations.transformers.latent import ExpandedKeys, ExpandedValues
 from kvpack.integrations.transformers.masks import make_mask
 from kvpack.integrations.transformers.protocol import (
     NAME_FOR,
@@ -42,17 +44,33 @@ def attention(
     mask = args[0] if args else kwargs.pop("attention_mask", None)
     if is_dynamo_compiling():
         return _traced(eager, module, query, key, value, mask, args[1:], kwargs)
-    if type(key) is LazyKeys and type(value) is LazyValues and key.source is value.source and not args[1:]:
-        chunk: Chunk = key.source
-        if type(mask) is LazyMask and (pattern := mask.pattern) is not None and _follows(chunk, mask, pattern, query):
-            unusual = eager or kwargs.get("dropout") or "position_bias" in kwargs
-            if not (cause := unusual and _needs_stock(eager, module, kwargs)):
-                out = chunk.batch.attend(chunk, query, attention_options(pattern, kwargs, eager), pattern.within)
+    untouched = type(key) is LazyKeys and type(value) is LazyValues
+    expansion = key.expansion if type(key) is ExpandedKeys and type(value) is ExpandedValues else None
+    if (untouched or expansion) and key.source is value.source and not args[1:]:  # type: ignore[attr-defined]
+        chunk: Chunk = key.source  # type: ignore[attr-defined]
+        pattern, selected, cause = None, None, None
+        if type(mask) is LazyMask:
+            pattern = mask.pattern if mask.past == chunk.past and mask.first == chunk.first else None
+        elif (indices := sparse.indices_of(query, mask, kwargs)) is None:
+            cause = "the model was given a 4-D mask"
+        elif chunk.batch.mask.plain and not getattr(module, UNFUSED, False):
+            pattern, selected = Pattern(), sparse.as_positions(chunk, indices)
+        if pattern is not None and _follows(chunk, pattern, query):
+            if eager or kwargs.get("dropout") or "position_bias" in kwargs:
+                cause = _needs_stock(eager, module, kwargs)
+            if expansion and not cause:
+                cause = expansion.expander.why_not() if pattern.within is None else "its new tokens are not causal"
+            if not cause:
+                options = attention_options(pattern, kwargs, eager)
+                if expansion:
+                    out = expansion.expander.attend(chunk, query, options, selected)
+                else:
+                    out = chunk.batch.attend(chunk, query, options, pattern.within, selected)
                 return out.transpose(1, 2).contiguous(), None
-        else:
-            cause = "" if type(mask) is LazyMask else "the model was given a 4-D mask"
         if cause and chunk.past and chunk.batch.recipe.plan.layers[chunk.layer].backend != "torch":
             warn_once(SLOW_STEPS.format(cause))
+        if expansion:
+            key, value = expansion.states()
 
     if not torch.is_grad_enabled():  # with autograd on, the lazy pair is what refuses a backward pass
         key, value = materialized(key), materialized(value)
@@ -68,10 +86,10 @@ def attention_options(pattern: Pattern, kwargs: dict[str, Any], eager: bool) -> 
     return AttentionOptions(kwargs.get("scaling"), pattern.window, pattern.chunk, kwargs.get("softcap"), sinks)
 
 
-def _follows(chunk: Chunk, mask: LazyMask, pattern: Pattern, query: Tensor) -> bool:
+def _follows(chunk: Chunk, pattern: Pattern, query: Tensor) -> bool:
     """Whether the kernels would see the very tokens that the stock function is given and the mask shows."""
     batch = chunk.batch
-    if mask.past != chunk.past or mask.first != chunk.first or chunk.states is not None:
+    if chunk.states is not None:
         return False
     held = chunk.past + 1 - chunk.first  # by the first query
     if chunk.first and (pattern.window or pattern.chunk or chunk.past + 1) > held:
@@ -123,7 +141,11 @@ def _traced(
     if handoff is None and type(key) is Tensor and key.shape[2] and type(mask) is not LazyMask and not eager:
         return sdpa_attention_forward(module, query, key, value, mask, *more, **kwargs)
     if handoff is not None and mask is None and not more and not _needs_stock(eager, module, kwargs):
-        return traced_attention(handoff, query, attention_options(handoff.layer.pattern, kwargs, eager)), None
+        options = attention_options(handoff.layer.pattern, kwargs, eager)
+        if handoff.expander is None:
+            return traced_attention(handoff, query, options), None
+        if not handoff.expander.why_not():
+            return handoff.expander.attend_traced(handoff, query, options), None
     return _untraced(eager, module, query, key, value, mask, more, kwargs, handoff)
 
 
@@ -142,6 +164,8 @@ def _untraced(
     if handoff is not None:
         layer = handoff.layer
         key, value = handoff.lazy = handoff.lazy or layer.update(handoff.keys, handoff.values)
+        if handoff.expander is not None:
+            key, value = handoff.expander(key, value)
         if mask is None:  # the trace did not build it
             shown = layer.batch.mask.padding
             if shown is None:

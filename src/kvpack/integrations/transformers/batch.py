@@ -42,6 +42,7 @@ class LayerCall(NamedTuple):
     v: Tensor | None
     options: AttentionOptions
     out: Tensor
+    selected: Tensor | None = None  # the positions that a sparse layer attended to
 
 
 #: May return a tensor to use in place of `out`.
@@ -91,7 +92,7 @@ class Chunk:
         lazy_values = make_lazy(LazyValues, (rows, heads, columns, values.shape[3]), dtype=values.dtype, device=device)
         lazy_keys.source = lazy_values.source = self
         if torch.is_grad_enabled() and (keys.requires_grad or values.requires_grad):
-            return _RefuseStateGradients.apply((lazy_keys, lazy_values), keys, values)
+            return RefuseStateGradients.apply((lazy_keys, lazy_values), keys, values)
         return lazy_keys, lazy_values
 
     def materialize(self) -> tuple[Tensor, Tensor]:
@@ -239,7 +240,9 @@ class Batch:
         if differentiated:
             out = RefuseGradients.apply(out, query, chunk.keys, chunk.values)
         if self.observer is not None:
-            out = self._observed(LayerCall(layer, self.view(layer), query, chunk.keys, chunk.values, options, out))
+            out = self._observed(
+                LayerCall(layer, self.view(layer), query, chunk.keys, chunk.values, options, out, selected)
+            )
         if len(model.written) == len(model.stores if self.columns else self.windows):
             self._end()
         return out if alike else out.to(query.dtype)
@@ -252,7 +255,7 @@ class Batch:
             options = options._replace(sinks=options.sinks.to(view.device))
         out = view.attend(query.to(view.device, view.config.dtype), options, selected=selected)
         if self.observer is not None:
-            out = self._observed(LayerCall(layer, view, query, None, None, options, out))
+            out = self._observed(LayerCall(layer, view, query, None, None, options, out, selected))
         return out.to(query.device, query.dtype)
 
     def store_pending(self, queries: Tensor | None = None) -> None:
@@ -464,7 +467,7 @@ class Batch:
         return pads.token_counts(self.padding, self.rows, max(self.columns - columns, 0), self.columns)
 
 
-class _RefuseStateGradients(torch.autograd.Function):
+class RefuseStateGradients(torch.autograd.Function):
     """Ties the lazy pair to the graph. Otherwise the gradients of keys and values would silently be zero."""
 
     @staticmethod

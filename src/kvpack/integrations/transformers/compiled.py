@@ -117,9 +117,11 @@ def _attend_by_columns(
         window, past = batch.windows[layer], columns - k.shape[2]
         earlier = batch.read(layer, max(past - window + 1, 0) if window else 0, past)
         keys, values = (torch.cat([old.to(new), new], 2) for old, new in zip(earlier, (k, v), strict=True))
+    if batch.model.stores[layer].config.latent:
+        keys, values = torch.cat([keys, values], 3), keys
     visible = visible_columns(shown, q.shape[2], keys.shape[2], options, q.device)
     parts = (attend_rows(*row, options) for row in zip(q, keys, values, visible, strict=True))
-    sinks = Partial.of_sinks(q[0], v.shape[3], options.sinks)
+    sinks = Partial.of_sinks(q[0], values.shape[3], options.sinks)
     return torch.stack([part.merge(sinks).out for part in parts]).to(q.dtype)
 
 
@@ -140,7 +142,8 @@ _LAYER = (
 
 
 def _layer_output(handle: Tensor, layer: int, fresh: bool, q: Tensor, k: Tensor, v: Tensor, *limits: Any) -> Tensor:
-    return q.new_empty(q.shape[0], q.shape[2], q.shape[1], v.shape[3])
+    summed = v if q.shape[3] == k.shape[3] else k  # a latent's queries are wider than its keys
+    return q.new_empty(q.shape[0], q.shape[2], q.shape[1], summed.shape[3])
 
 
 for _schema, _function, _fake, _tags in (

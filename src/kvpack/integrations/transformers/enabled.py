@@ -12,6 +12,7 @@ from kvpack.calibration import RuinCheck, load_calibration
 from kvpack.files import FilePath
 from kvpack.integrations.transformers.attention import UNFUSED
 from kvpack.integrations.transformers.cache import PackedCache
+from kvpack.integrations.transformers.latent import EXPAND, Expander
 from kvpack.integrations.transformers.mixes import resolved
 from kvpack.integrations.transformers.probe import Findings, amended, probe
 from kvpack.integrations.transformers.protocol import NAME_FOR, STOCK_OF, AttentionName
@@ -96,6 +97,8 @@ class Enabled:
         for name, module in model.named_modules():
             if hasattr(module, "kv_cache") and hasattr(module, "k_scale"):  # it would round before our update
                 self.override(module, "quantization_enabled", False)
+            if hasattr(type(module), EXPAND) and EXPAND not in vars(module):
+                self.override(module, EXPAND, Expander(module))
             if hasattr(module, "rope_deltas"):
                 self.keeps_rope_deltas = name
         self.parameters = list(inspect.signature(model.forward).parameters)

@@ -157,7 +157,7 @@ class ModelReader:
 
 def observe(observer: Observer, call: LayerCall) -> Tensor | None:
     """Shows `observer` the layers that attend plainly to keys and values of their own."""
-    if call.k is None or call.v is None or call.cache.config.latent:
+    if call.k is None or call.v is None or call.cache.config.latent or call.selected is not None:
         return None
     dtype = call.out.dtype
     return observer(Attention(call.layer, call.q.to(dtype), call.k.to(dtype), call.v.to(dtype), call.options, call.out))

@@ -16,13 +16,22 @@ from torch import Tensor, nn
 from transformers import AttentionInterface, AttentionMaskInterface, DynamicCache, EncoderDecoderCache
 from transformers.modeling_outputs import BaseModelOutput
 
-from kvpack.cache.layer import LayerCache
-from kvpack.integrations.transformers import attention
+from kvpack.backends.partial import Partial, attend_rows, visibility
+from kvpack.integrations.transformers import attention, sparse
 from kvpack.integrations.transformers.cache import PackedCache
-from kvpack.integrations.transformers.protocol import NAME_FOR, Attention, AttentionName, LazyKeys, eager_function
+from kvpack.integrations.transformers.latent import ExpandedKeys
+from kvpack.integrations.transformers.protocol import (
+    NAME_FOR,
+    Attention,
+    AttentionName,
+    LazyKeys,
+    LazyMask,
+    Pattern,
+    eager_function,
+)
 from kvpack.integrations.transformers.recipe import Recipe
 from kvpack.methods.spec import name_layers
-from kvpack.planning import LayerPlan, Plan
+from kvpack.planning import Plan
 from kvpack.planning.engines.native import STOCK
 from kvpack.text import one_line
 
@@ -37,6 +46,8 @@ class Findings:
     cache: PackedCache | None = None
     stored: set[int] = field(default_factory=set)
     fused: set[int] = field(default_factory=set)
+    #: Why a layer is not fused, where more is known than that the model reads its keys.
+    causes: dict[int, str] = field(default_factory=dict)
     #: Layers of the config that the model no longer has.
     removed: set[int] = field(default_factory=set)
     #: Every call of attention was fused, under the very mask that its layer implies.
@@ -80,22 +91,18 @@ def amended(plan: Plan, findings: Findings) -> tuple[Plan, list[str]]:
     layers = list(plan.layers)
     for index in unused:
         layers[index] = replace(layers[index], format=None, backend=None, storage_backend=None)
-    unforeseen = [index for index in slow if not _known_as_slow(layers[index])]
+    unforeseen: dict[str, list[int]] = {}
     for index in slow:
+        if layers[index].backend != "torch":
+            cause = findings.causes.get(index, "the model's own attention reads them dequantized")
+            unforeseen.setdefault(cause, []).append(index)
         layers[index] = replace(layers[index], backend="torch")
     warnings = []
     if stock := set(unused) - findings.removed:
         warnings.append(f"Left unquantized, because the model keeps its own kind of cache there: {name_layers(stock)}.")
-    if unforeseen:
-        warnings.append(
-            f"Packed but slow, because the model's own attention reads them dequantized: {name_layers(unforeseen)}."
-        )
+    warnings += [f"Packed but slow, because {cause}: {name_layers(some)}." for cause, some in unforeseen.items()]
     backend = plan.backend if findings.fused else "torch" if slow else STOCK
     return replace(plan, layers=tuple(layers), backend=backend, warnings=plan.warnings + warnings), warnings
-
-
-def _known_as_slow(layer: LayerPlan) -> bool:
-    return layer.backend == "torch" or bool(layer.geometry.latent and layer.format and layer.format.quantized)
 
 
 @torch.no_grad()
@@ -143,8 +150,11 @@ def _watcher(eager: bool) -> Attention:
     def watched(module: nn.Module, query: Tensor, key: Tensor, value: Tensor, *args: Any, **kwargs: Any) -> Any:
         result = attention.attention(eager, module, query, key, value, *args, **kwargs)
         findings, mask = _FINDINGS.get(), args[0] if args else kwargs.pop("attention_mask", None)
-        fused = type(key) is LazyKeys and key.source.states is None and key.source is not key.source.batch.pending
-        if fused and eager and not _matches_eager(module, (query, key, value), mask, kwargs):
+        chunk = key.source if type(key) is LazyKeys or type(key) is ExpandedKeys else None
+        fused = chunk is not None and chunk.states is None and chunk is not chunk.batch.pending
+        if type(key) is ExpandedKeys and (cause := key.expansion.expander.why_not()):
+            findings.causes[key.source.layer] = cause
+        if fused and not _matches_stock(eager, module, (query, key, value), mask, kwargs):
             fused = False
             setattr(module, attention.UNFUSED, True)
         if fused and findings.cache is not None:
@@ -152,30 +162,35 @@ def _watcher(eager: bool) -> Attention:
             findings.fused.add(layer.index)
             # Code from elsewhere may read the name of the attention in ways that four tokens do not show.
             known = type(module).__module__.startswith("transformers.")
-            fused = known and mask.is_plain and mask.pattern == layer.pattern
+            fused = known and type(mask) is LazyMask and mask.is_plain and mask.pattern == layer.pattern
         findings.traceable &= fused
         return result
 
     return watched
 
 
-def _matches_eager(module: Any, like: tuple[Tensor, ...], mask: Any, kwargs: dict[str, Any]) -> bool:
-    """A model's own eager function may do more, or less, than its arguments say."""
-    generator = torch.Generator().manual_seed(0)
-    q, k, v = (torch.randn(x.shape, generator=generator).to(x.device) for x in like)
-    options = attention.attention_options(mask.pattern, kwargs, eager=True)
-    if q.shape[2] != k.shape[2] or mask.pattern.within is not None:
+def _matches_stock(eager: bool, module: Any, like: tuple[Tensor, ...], mask: Any, kwargs: dict[str, Any]) -> bool:
+    """A model's own eager function may do more, or less, than its arguments say, and its mask than its selection."""
+    indices = sparse.indices_of(like[0], mask, kwargs)
+    if indices is not None and not sparse.is_causal_selection(indices, mask):
         return False
-    cache = LayerCache("float32", k.shape[1], k.shape[3], backend="torch", device=q.device, value_dim=v.shape[3])
+    if not eager:
+        return True
+    generator, pattern = torch.Generator().manual_seed(0), mask.pattern if indices is None else Pattern()
+    q, k, v = (torch.randn(x.shape, generator=generator).to(x.device) for x in like)
+    options = attention.attention_options(pattern, kwargs, eager=True)
+    if q.shape[2] != k.shape[2] or pattern.within is not None:
+        return False
+    positions = torch.arange(q.shape[2], device=q.device)
+    visible, sinks = visibility(positions, positions, options), Partial.of_sinks(q[0], v.shape[3], options.sinks)
     for score in (1.0, PROBE_SCORE):
         scaled = q * score / (options.scale_for(q.shape[3]) * q.shape[3] ** 0.5)
         try:
             with torch.autocast(q.device.type, enabled=False):
                 own, _ = eager_function(module.__class__)(module, scaled, k, v, mask.float(), **kwargs)
-                ours = cache.step(scaled, k, v, options).transpose(1, 2)
+                ours = attend_rows(scaled[0], k[0], v[0], visible, options).merge(sinks).out.transpose(0, 1)[None]
         except RuntimeError:  # it mixes in weights of another dtype
             return False
-        cache.drop_last(k.shape[2])
         if own.shape != ours.shape or not torch.allclose(own.float(), ours, atol=1e-2):
             return False
     return True

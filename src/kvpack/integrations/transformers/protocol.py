@@ -10,6 +10,9 @@ A model calls three things in turn, and hands none of them what the others know:
 3. The registered attention function, which gets the queries but not the cache. If the keys, the values and the mask
    arrive untouched, it runs the fused step. Otherwise it calls the function that it stands in for.
 
+MLA expands its keys and values between 2 and 3, which `latent.py` puts off in the same way. A sparse layer replaces the
+mask, and `sparse.py` reads its selection instead.
+
 torch.compile can follow none of these objects. So `enable` probes whether a model hands everything on untouched. If it
 does, the model is *traceable*: while it is traced, the mask is None, `update` returns tensors of no tokens that carry a
 `Handoff`, and the step is made of the operators in `compiled.py`. Any other model breaks the graph at each layer.
@@ -94,6 +97,7 @@ class Handoff:
         self.cache, self.layer, self.keys, self.values = cache, layer, keys, values
         #: A layer has stored the chunk. Later ones that share it only read.
         self.stored = False
+        self.expander: Any = None  # of a module that would project these to every head
         self.lazy: tuple[Tensor, Tensor] | None = None  # if the graph had to break after all
 
 

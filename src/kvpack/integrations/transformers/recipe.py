@@ -66,7 +66,9 @@ class Recipe:
         if (name := str(dtype).removeprefix("torch.")) not in MODEL_DTYPES:
             raise ValueError(f"dtype must be torch.float32, torch.float16 or torch.bfloat16, not {dtype!r}.")
         stored = self.format_of(layer) or LayerFormat.parse(name)
-        return LayerConfig(stored, *shape, dtype, layer, None, self.calibration[layer])
+        geometry = self.plan.layers[layer].geometry
+        latent = geometry.latent and shape == geometry.shape  # a model's own code may cache its heads instead
+        return LayerConfig(stored, *shape, dtype, layer, None, self.calibration[layer], latent)
 
     def backend_for(self, config: LayerConfig, device: torch.device) -> Backend:
         """The plan's. A config is on no device, so a cache that was made from one may turn up on another kind."""

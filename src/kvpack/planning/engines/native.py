@@ -123,4 +123,4 @@ def _describe_speed(deployment: Deployment, spec: CacheSpec, launch: Launch) -> 
     elif "cpu" in used:
         launch.notes.append(f"The CPU kernels use the {deployment.instruction_set} instruction set.")
     if any(layer.latent for layer in quantized):
-        launch.warnings.append("Latent attention (MLA) is dequantized at every step: that saves memory, but is slow.")
+        launch.notes.append("Latent attention (MLA) reads the packed latent directly. Its quality is unmeasured.")
