@@ -1,11 +1,12 @@
 """The tasks, the estimates and the knapsack."""
 
+from dataclasses import replace
 from itertools import product
 
 import numpy as np
 import pytest
 import torch
-from support.measuring import small_model
+from support.measuring import small_config, small_model
 
 import kvpack
 from kvpack.evaluation.evaluate import Candidate, compare
@@ -14,6 +15,8 @@ from kvpack.integrations.transformers.mixes import ModelReader
 from kvpack.methods import CacheSpec
 from kvpack.mixes.frontier import Frontier
 from kvpack.mixes.measure import measure
+from kvpack.mixes.measurement import Measurement
+from kvpack.mixes.space import allocate, pack_methods, stored_sides
 from kvpack.mixes.tasks import joint_trial, separate_trials
 from kvpack.mixes.text import search_passages
 
@@ -54,6 +57,15 @@ def test_a_budget_is_used_up_and_never_passed():
     harms = np.logspace(-3, 3, 20)[:, None] * 3.7**-bits
     for budget in range(40, 155, 7):
         assert Frontier([bits] * 20, harms, budget).sizes[-1] == budget
+
+
+def test_tensor_parallel_ranks_get_equal_bytes():
+    plan = kvpack.plan(small_config(num_key_value_heads=4), "cpu", "mix4")
+    harms = np.array([1000, 1, 1, 30])[None, :, None] * 3.7 ** -np.array([2, 3, 4, 5, 6, 8])
+    found = Measurement([m.name for m in pack_methods()], dict.fromkeys(stored_sides(plan), harms), (None,) * 3, True)
+    free = allocate(plan, found).default.keys.head_bits
+    tied = allocate(replace(plan, tensor_parallel_size=2), found).default.keys.head_bits
+    assert free[0] > free[3] > free[1] and tied[0] == tied[3] > tied[1] == tied[2]
 
 
 @pytest.mark.parametrize("gradients", [True, False])

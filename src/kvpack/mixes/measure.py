@@ -19,7 +19,7 @@ from kvpack.mixes.forward import PROBE_FORMAT, probe_harms
 from kvpack.mixes.gradients import Fishers, add_fishers
 from kvpack.mixes.measurement import Measurement
 from kvpack.mixes.reader import Attention, Reader, Rows, round_trip
-from kvpack.mixes.tasks import Tail, Trial
+from kvpack.mixes.tasks import Trial
 from kvpack.notices import logger
 from kvpack.pages import PAGE_TOKENS, RING_TOKENS, SINK_TOKENS, Side
 
@@ -69,8 +69,8 @@ class _Survey:
 
     def run(self, reader: Reader, trials: Sequence[Trial], gradients: bool, advance: Callable[[float], None]) -> None:
         for number, trial in enumerate(trials):
-            # Forward passes cost a pass for each layer, so there each prompt serves one task.
-            tails = trial.tails if gradients else _share_of(trial, number, len(trials))
+            # Forward passes cost a pass for each layer, so there the prompts share the tasks.
+            tails = trial.tails if gradients else trial.tails[number :: len(trials)]
             share = 1 / (len(trials) * (len(tails) + 1))
             prompt: dict[int, Rows] = {}
             follow = reader.read(trial.prompt, partial(self._watch, prompt))
@@ -144,11 +144,6 @@ class _Survey:
         stored_as = replace(LayerFormat.parse("float32"), **{side: method})
         errors = (round_trip(rows, stored_as, known, layer)[SIDES.index(side)][0] - exact)[:, SINK_TOKENS:-RING_TOKENS]
         return errors.mT @ errors / errors.shape[1]
-
-
-def _share_of(trial: Trial, number: int, trials: int) -> list[Tail]:
-    first_tails = list({tail.task: tail for tail in reversed(trial.tails)}.values())
-    return first_tails[number::trials]
 
 
 def _unit_trace(moment: Tensor) -> Tensor:

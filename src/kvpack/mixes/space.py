@@ -2,8 +2,9 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterable, Sequence
+from collections.abc import Mapping, Sequence
 from dataclasses import replace
+from math import gcd
 from typing import NamedTuple
 
 import numpy as np
@@ -32,7 +33,7 @@ class Slot(NamedTuple):
 
     layer: int
     side: Side
-    heads: slice
+    heads: list[int]
     #: Values for each token.
     size: int
     methods: list[KVCacheQuantMethodBase]
@@ -41,15 +42,22 @@ class Slot(NamedTuple):
 
 
 class SearchSpace:
-    """Among pack widths each head chooses for itself. With any other candidate, a layer's heads choose together."""
+    """Among pack widths each head chooses for itself. With any other candidate, a layer's heads choose together.
+
+    `ties` has the layers and sides that take part, each with the sets of its heads that must be equally wide.
+    """
 
     def __init__(
-        self, plan: Plan, candidates: Sequence[KVCacheQuantMethodBase], sides: Iterable[LayerSide] | None = None
+        self,
+        plan: Plan,
+        candidates: Sequence[KVCacheQuantMethodBase],
+        ties: Mapping[LayerSide, list[list[int]]] | None = None,
     ) -> None:
         self.plan, self.candidates = plan, list(dict.fromkeys(candidates))
         self.names = ", ".join(method.name for method in self.candidates)
         self._by_head = all(type(method) in PACK_METHODS.values() for method in self.candidates)
-        self.slots = [slot for layer, side in sides or stored_sides(plan) for slot in self._slots(layer, side)]
+        self._ties = ties or {(layer, side): self._untied(layer) for layer, side in stored_sides(plan)}
+        self.slots = [self._slot(*side, heads) for side, sets in self._ties.items() for heads in sets]
         if not self.slots:
             raise ValueError("No layer of this model stores keys and values that kvpack can pack: nothing to tune.")
         self._page_values = PAGE_TOKENS * sum(slot.size for slot in self.slots)
@@ -68,11 +76,11 @@ class SearchSpace:
         return frontier
 
     def chosen(self, choices: Sequence[int]) -> dict[LayerSide, KVCacheQuantMethodBase]:
-        taken: dict[LayerSide, list[KVCacheQuantMethodBase]] = {}
+        taken: dict[LayerSide, dict[int, KVCacheQuantMethodBase]] = {side: {} for side in self._ties}
         for slot, choice in zip(self.slots, choices, strict=True):
-            taken.setdefault((slot.layer, slot.side), []).append(slot.methods[choice])
+            taken[slot.layer, slot.side] |= dict.fromkeys(slot.heads, slot.methods[choice])
         return {
-            side: pack_method([int(method.bits) for method in methods]) if self._by_head else methods[0]
+            side: pack_method([int(methods[head].bits) for head in sorted(methods)]) if self._by_head else methods[0]
             for side, methods in taken.items()
         }
 
@@ -83,8 +91,10 @@ class SearchSpace:
 
     def size(self, spec: CacheSpec) -> int:
         """The bytes of one page of each head in this space."""
-        methods = [getattr(spec.for_layer(slot.layer), slot.side).for_heads(slot.heads) for slot in self.slots]
-        return sum(self._page_bytes(*slot[:3], method) for slot, method in zip(self.slots, methods, strict=True))
+        return sum(
+            self._page_bytes(layer, side, sum(map(len, sets)), getattr(spec.for_layer(layer), side))
+            for (layer, side), sets in self._ties.items()
+        )
 
     def bits(self, spec: CacheSpec) -> float:
         return 8 * self.size(spec) / self._page_values
@@ -103,19 +113,21 @@ class SearchSpace:
         geometry = self.plan.layers[layer].geometry
         return geometry.key_dim if side == "keys" else geometry.value_dim
 
-    def _page_bytes(self, layer: int, side: Side, heads: slice, method: KVCacheQuantMethodBase) -> int:
-        rows, size = method.block_shape(heads.stop - heads.start, self._width(layer, side), side)
+    def _page_bytes(self, layer: int, side: Side, heads: int, method: KVCacheQuantMethodBase) -> int:
+        rows, size = method.block_shape(heads, self._width(layer, side), side)
         return rows * size
 
-    def _slots(self, layer: int, side: Side) -> Iterable[Slot]:
-        kv_heads, width = self.plan.layers[layer].geometry.kv_heads, self._width(layer, side)
+    def _untied(self, layer: int) -> list[list[int]]:
+        heads = list(range(self.plan.layers[layer].geometry.kv_heads))
+        return [[head] for head in heads] if self._by_head else [heads]
+
+    def _slot(self, layer: int, side: Side, heads: list[int]) -> Slot:
+        width = self._width(layer, side)
         if not (methods := [method for method in self.candidates if not method.why_not(width)]):
             why = self.candidates[0].why_not(width)[0]
             raise ValueError(f"None of {self.names} can store the {side} of layer {layer}: {why}.")
-        count = 1 if self._by_head else kv_heads
-        for heads in (slice(first, first + count) for first in range(0, kv_heads, count)):
-            sizes = [self._page_bytes(layer, side, heads, method) for method in methods]
-            yield Slot(layer, side, heads, count * width, methods, sizes)
+        sizes = [self._page_bytes(layer, side, len(heads), method) for method in methods]
+        return Slot(layer, side, heads, len(heads) * width, methods, sizes)
 
     def _harms(self, measurement: Measurement) -> list[NDArray[np.float64]]:
         """[tasks, methods] for each slot."""
@@ -156,16 +168,25 @@ def spec_with(plan: Plan, chosen: dict[LayerSide, KVCacheQuantMethodBase], measu
 
 def allocate(plan: Plan, measurement: Measurement) -> CacheSpec:
     """Gives widths to each `mixB` of a plan. The layers and sides that name the same one share its bytes."""
-    groups: dict[str, list[LayerSide]] = {}
+    groups: dict[str, dict[LayerSide, list[list[int]]]] = {}
     for layer, side in stored_sides(plan):
         if (method := getattr(plan.layers[layer].format, side)).needs_measuring:
-            groups.setdefault(method.name, []).append((layer, side))
+            groups.setdefault(method.name, {})[layer, side] = _across_ranks(plan, measurement, layer, side)
     chosen: dict[LayerSide, KVCacheQuantMethodBase] = {}
-    for sides in groups.values():
-        space = SearchSpace(plan, pack_methods(), sides)
+    for ties in groups.values():
+        space = SearchSpace(plan, pack_methods(), ties)
         frontier = space.frontier(measurement, space.size(plan.spec))
         chosen |= space.chosen(frontier.choices(len(frontier) - 1))
     return spec_with(plan, chosen, measurement)
+
+
+def _across_ranks(plan: Plan, measurement: Measurement, layer: int, side: Side) -> list[list[int]]:
+    """Engines size a layer by its largest tensor-parallel rank, so the ranks' n-th most sensitive heads are tied."""
+    kv_heads = plan.layers[layer].geometry.kv_heads
+    ranks, harms = gcd(plan.tensor_parallel_size, kv_heads), measurement.harms.get((layer, side))
+    sensitivity = np.zeros(kv_heads) if harms is None else harms.sum((0, 2))
+    within_rank = sensitivity.reshape(ranks, -1).argsort(1, kind="stable")
+    return (within_rank + np.arange(0, kv_heads, kv_heads // ranks)[:, None]).T.tolist()
 
 
 def pack_methods() -> list[KVCacheQuantMethodBase]:

@@ -81,10 +81,10 @@ def separate_trials(
 
 
 def joint_trial(passage: Sequence[int], steps: int, encode: Encode, seed: int, tasks: Iterable[str] = TASKS) -> Trial:
-    """For searching: all three tasks follow one prompt, which halves the reading."""
+    """For searching: all three tasks follow one prompt, with one tail each."""
     lookups = _lookups(passage, steps, encode, seed)
     prose = Tail("prose", list(passage[len(lookups.prompt) :][:steps]))
-    tails, tasks = [*lookups.tails, *_quotes(lookups.prompt, steps, random.Random(seed)), prose], set(tasks)
+    tails, tasks = [*lookups.tails[:1], *_quotes(lookups.prompt, steps, random.Random(seed)), prose], set(tasks)
     return Trial(lookups.prompt, [tail for tail in tails if tail.task in tasks])
 
 

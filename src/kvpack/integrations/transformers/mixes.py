@@ -32,7 +32,7 @@ from kvpack.notices import logger, progress_bar
 from kvpack.planning import Plan
 from kvpack.text import one_line
 
-PASSAGES, CONTEXT, STEPS = 3, 2048, 192
+PASSAGES, CONTEXT, STEPS = 2, 2048, 192
 
 
 def resolved(model: Any, plan: Plan) -> Plan:
