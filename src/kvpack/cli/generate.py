@@ -30,6 +30,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     )
     add("--context", type=token_count, metavar="N", help="the most tokens of prompt and answers, such as 32k")
     add_calibration_arguments(parser)
+    add("--compile", action="store_true", help="decode faster on a CPU; the first run of a model takes a minute more")
     add("--json", action="store_true", help="print each answer with its figures as JSON, instead of streaming it")
 
     add = parser.add_argument_group("prompt").add_argument

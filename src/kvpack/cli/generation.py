@@ -12,6 +12,7 @@ from dataclasses import asdict, replace
 from typing import Any
 
 import torch
+from rich.console import Console
 
 from kvpack.calibration import load_calibration
 from kvpack.cli import chat
@@ -21,6 +22,7 @@ from kvpack.cli.output import print_json, print_text, progress_bar
 from kvpack.cli.prompt_cache import PromptCache
 from kvpack.cli.prompt_limits import PromptLimits, PromptTooLong
 from kvpack.cli.terminal import Printer, stop_on_interrupt
+from kvpack.inference.compiling import compile_step
 from kvpack.inference.loading import ModelSource, open_model
 from kvpack.inference.prompts import CHUNK_TOKENS
 from kvpack.inference.session import Session, common_prefix
@@ -71,6 +73,7 @@ class Generation:
             self.session = self.file.open_session(model, recipe, self.dialogue.document_tokens())
         else:
             self.session = Session(model, PackedCache(model.config, recipe))
+        self.step = compile_step(model, waiting=_compiling) if args.compile else None
 
     def run(self) -> None:
         if self.args.seed is not None:
@@ -109,12 +112,13 @@ class Generation:
         _tell(report.answer_line())
         return report
 
+    @torch.inference_mode()  # spares each of a token's thousands of operations some bookkeeping
     def _turn(self, question: str) -> Report:
         args, session, tokenizer = self.args, self.session, self.dialogue.tokenizer
         prompt = self.dialogue.prompt_for(question)
         room = self.limits.room_for_answer(prompt, args.max_new_tokens)
         began = time.perf_counter()
-        with stop_on_interrupt(args.interactive) as stop:
+        with stop_on_interrupt(args.interactive) as stop, self.step.as_forward() if self.step else nullcontext():
             reused = self._read(prompt[:-1])
             read = time.perf_counter()
             streamer = None if args.json else Printer(tokenizer)
@@ -133,6 +137,7 @@ class Generation:
             kv_cache_dtype=self.plan.kv_cache_dtype,
             backend=self.plan.backend,
             dtype=self.plan.model_dtype,
+            compiled=self.step is not None,
             prompt_tokens=len(prompt),
             reused_tokens=reused,
             new_tokens=len(answer),
@@ -169,6 +174,12 @@ def _open_model(args: argparse.Namespace) -> ModelSource:
 
 def _reading_bar(tokens: int) -> AbstractContextManager[Callable[[int], None]]:
     return progress_bar("Reading the prompt", tokens) if tokens >= BAR_TOKENS else nullcontext(lambda _: None)
+
+
+def _compiling() -> AbstractContextManager[object]:
+    logger.info("Compiling the decode step, which takes a minute or two. Later runs find it on disk.")
+    console = Console(stderr=True)
+    return console.status("Compiling") if console.is_terminal else nullcontext()
 
 
 def _tell(*lines: str) -> None:

@@ -21,6 +21,7 @@ class Report:
     kv_cache_dtype: str
     backend: str
     dtype: str
+    compiled: bool
     prompt_tokens: int
     reused_tokens: int
     new_tokens: int
@@ -31,7 +32,8 @@ class Report:
     tokens_per_second: float
 
     def format_line(self) -> str:
-        return f"format   {self.kv_cache_dtype}, on the {self.backend} backend, model in {self.dtype}"
+        model = f"model in {self.dtype}{', compiled' if self.compiled else ''}"
+        return f"format   {self.kv_cache_dtype}, on the {self.backend} backend, {model}"
 
     def cache_line(self) -> str:
         size, plain = self.cache_bytes, self.cache_bytes_16bit

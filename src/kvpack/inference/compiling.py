@@ -1,0 +1,228 @@
+"""A model's decode step, compiled once for this processor and kept on disk.
+
+It is replayed as a CUDA graph would be: the cache keeps its books around it, and it only launches kernels.
+"""
+
+from __future__ import annotations
+
+import contextlib
+import copy
+import functools
+import hashlib
+import re
+import sys
+from collections.abc import Callable, Iterator, Mapping
+from contextlib import AbstractContextManager, contextmanager, nullcontext
+from typing import Any
+
+import torch
+import transformers
+from torch import Tensor
+from transformers.modeling_outputs import CausalLMOutputWithPast
+
+import kvpack
+from kvpack.backends.call import AttentionOptions
+from kvpack.backends.isa import processor_name
+from kvpack.files import atomic_path, cache_folder
+from kvpack.inference.programs import NotCompilable, Replay, write_program
+from kvpack.inference.prompts import rotary_switch
+from kvpack.integrations.transformers import PackedCache
+from kvpack.integrations.transformers.hooks import enabled_recipe
+from kvpack.notices import logger
+from kvpack.text import one_line
+from kvpack.weights.fusing import bind_products
+
+#: Rises when a kept program would no longer be right.
+PROGRAM_VERSION = 1
+#: As a share of the largest logit. Compiled code orders its sums differently, and rounds less often in 16 bits.
+TOLERANCE = {torch.float32: 1e-3, torch.float16: 2e-2, torch.bfloat16: 1e-1}
+
+Waiting = Callable[[], AbstractContextManager[Any]]
+
+
+def compile_step(model: Any, rows: int = 1, waiting: Waiting = nullcontext) -> CompiledStep | None:
+    """For an enabled model. If that fails, a notice says why. `waiting` surrounds a compilation that is not on disk."""
+    try:
+        return CompiledStep(model, rows, waiting)
+    except Exception as error:  # a compiler may raise anything
+        cause = getattr(error, "inner_exception", error)
+        line = next(iter(str(cause).strip().splitlines()), type(cause).__name__).rstrip(".")
+        reason = line if isinstance(cause, NotCompilable) else f"it failed: {line}"
+        logger.warning("Going on without compiling, because %s.", one_line(reason))
+        return None
+
+
+class CompiledStep:
+    """One new token for each of `rows` sequences. The weights must stay the same tensors. For one thread at a time."""
+
+    @torch.no_grad()
+    def __init__(self, model: Any, rows: int = 1, waiting: Waiting = nullcontext) -> None:
+        self.model, self._folder = model, cache_folder() / "compiled"
+        _check_compilable(model)
+        cache, self._example = _example_step(model, rows)
+        self._given = {name: x.clone() for name, x in self._example.items() if isinstance(x, Tensor)}
+        self._weights = _weights(model)
+        path = self._folder / f"step-{self._key(cache)}.py"
+        with contextlib.suppress(Exception):  # a file that is missing or damaged is made again
+            self._load(path.read_text(encoding="utf-8"), cache)
+            return
+        with waiting():
+            self._folder.mkdir(parents=True, exist_ok=True)
+            self._load(source := self._write(copy.deepcopy(cache)), cache)
+        with atomic_path(path) as unfinished:
+            unfinished.write_text(source, encoding="utf-8")
+
+    def accepts(self, cache: Any, inputs: Mapping[str, Any]) -> bool:
+        """Whether this pass is like the one that was compiled."""
+        if not isinstance(cache, PackedCache) or cache.observer is not None:
+            return False
+        for name, example in self._given.items():
+            if not isinstance(x := inputs.get(name), Tensor) or (x.shape, x.dtype) != (example.shape, example.dtype):
+                return False
+        return cache.batch.columns > 0 and cache.batch.mask.plain and cache.batch.rows == len(inputs["input_ids"])
+
+    def __call__(self, cache: PackedCache, inputs: Mapping[str, Any]) -> Tensor:
+        """The logits [rows, 1, vocabulary] for `input_ids` and `position_ids`, which join the cache."""
+        if not self.accepts(cache, inputs):
+            shapes = ", ".join(f"{name} {list(x.shape)}" for name, x in self._given.items())
+            raise ValueError(f"This step takes {shapes}, after a prompt with padding only on its left.")
+        return self._run(cache, inputs)
+
+    def as_forward(self) -> AbstractContextManager[None]:
+        """Within this block, `generate` takes this step for each token that it can."""
+        stock = self.model.forward
+
+        def forward(*args: Any, **inputs: Any) -> Any:
+            cache, wants_more = (
+                inputs.get("cache"),
+                inputs.get("output_hidden_states") or inputs.get("output_attentions"),
+            )
+            if args or wants_more or not self.accepts(cache, inputs):
+                return stock(*args, **inputs)
+            return CausalLMOutputWithPast(logits=self._run(cache, inputs), cache=cache)
+
+        return _forward_replaced(self.model, forward)
+
+    def _run(self, cache: Any, inputs: Mapping[str, Any]) -> Tensor:
+        for name, given in self._given.items():
+            given.copy_(inputs[name])
+        with self._stepping(cache):
+            return self._replay()
+
+    @contextmanager
+    def _stepping(self, cache: Any) -> Iterator[None]:
+        with cache.graph_step():
+            self._cache = cache
+            try:
+                yield
+            finally:
+                del self._cache
+
+    def _bind_layer(self, _: Tensor, layer: int, fresh: bool, q: Tensor, k: Tensor, v: Tensor, *limits: Any) -> Any:
+        """The operator `launch_layer` on whichever cache is stepping, less the checks that hold for all steps alike."""
+        width = self._cache.batch.model.stores[layer].config.output_dim
+        out, options = q.new_empty(*q.shape[:3], width), AttentionOptions(*limits)
+
+        def attend() -> None:
+            if fresh:
+                self._cache.batch.model.run(layer, q, k, v, options, out=out)
+            else:
+                out.copy_(self._cache.batch.attend_stored(layer, q, options))
+
+        return out.transpose(1, 2), attend
+
+    def _bind_length(self, handle: Tensor, layer: int) -> Any:
+        length = handle.new_empty(())
+        return length, lambda: length.fill_(self._cache.batch.length(layer))
+
+    def _tensors(self, cache: Any) -> dict[str, Tensor]:
+        """All that a step may read."""
+        return self._weights | self._given | {"cache.handle": cache.handle, "cache.graphs.handle": cache.graphs.handle}
+
+    def _write(self, cache: PackedCache) -> str:
+        forward, inputs = self.model.forward, self._example | self._given | {"cache": cache}
+        with cache.graph_step():
+            return write_program(lambda: forward(**inputs).logits, self._tensors(cache), self._folder)
+
+    def _load(self, source: str, cache: PackedCache) -> None:
+        """No guard watches over a program, so it has to agree with the model before it is trusted."""
+        binders = {"multiply_each": bind_products, "launch_layer": self._bind_layer, "length": self._bind_length}
+        if others := set(re.findall(r"torch\.ops\.kvpack\.(\w+)\.default\(", source)) - {*binders, "linear"}:
+            raise NotCompilable(f"the step calls kvpack::{min(others)}, which cannot be replayed")
+        with self._stepping(scratch := copy.deepcopy(cache)):
+            self._replay = Replay(source, self._tensors(scratch), binders, self._folder)
+
+        ours, stock = copy.deepcopy(cache), copy.deepcopy(cache)
+        for later in range(2):
+            inputs = self._example | {name: self._example[name] + 1 + later for name in ("input_ids", "position_ids")}
+            actual, expected = self._run(ours, inputs), self.model(**inputs, cache=stock).logits
+            if not (actual - expected).abs().max() <= TOLERANCE[self.model.dtype] * expected.abs().max():
+                raise NotCompilable("the compiled step did not give the model's own logits")
+
+    def _key(self, cache: PackedCache) -> str:
+        """All that shapes a program. The weights' values and the cache's format do not."""
+        versions = PROGRAM_VERSION, kvpack.__version__, torch.__version__, transformers.__version__, sys.version
+        machine = processor_name(), torch.backends.cpu.get_cpu_capability()
+        config = self.model.config
+        model = type(self.model).__name__, config._attn_implementation, config.to_json_string(use_diff=False)
+        tensors = [(name, x.dtype, x.shape, x.stride()) for name, x in (self._weights | self._given).items()]
+        latents = [store.config.latent for store in cache.batch.model.stores.values()]
+        return hashlib.sha256(repr((versions, machine, model, tensors, latents)).encode()).hexdigest()[:32]
+
+
+def _check_compilable(model: Any) -> None:
+    if model.device.type != "cpu":
+        raise NotCompilable("a GPU needs no flag: generation compiles its step there whenever it can")
+    if rotary_switch(model.config):
+        raise NotCompilable("this model changes its rotary frequencies with the length of the text")
+    cache = PackedCache(model.config, enabled_recipe(model))
+    if cache.has_recurrent_state or len(cache.packed_layers) < len(cache.layers):
+        raise NotCompilable("some of this model's layers keep a state of their own, outside kvpack's pages")
+
+
+def _example_step(model: Any, rows: int) -> tuple[PackedCache, dict[str, Any]]:
+    """A short cache, and what `generate` would give the model next. The mask would say nothing new."""
+    cache, passes, stock = PackedCache(model.config, enabled_recipe(model)), [], model.forward
+
+    def record(**inputs: Any) -> Any:
+        passes.append(inputs)
+        return stock(**inputs)
+
+    ids = torch.ones(rows, 1, dtype=torch.long)
+    with _forward_replaced(model, record):
+        greedy = {
+            "do_sample": False,
+            "num_beams": 1,
+            "num_return_sequences": 1,
+            "eos_token_id": None,
+            "pad_token_id": 0,
+        }
+        model.generate(
+            ids,
+            attention_mask=ids,
+            cache=cache,
+            use_cache=True,
+            cache_implementation=None,
+            max_new_tokens=3,
+            **greedy,
+        )
+    if "position_ids" not in passes[-1]:
+        raise NotCompilable("this model takes no position_ids")
+    return cache, {name: x for name, x in passes[-1].items() if name not in ("cache", "attention_mask")}
+
+
+def _weights(model: Any) -> dict[str, Tensor]:
+    named = (*model.named_parameters(), *model.named_buffers())
+    return {name: getattr(weight, "narrow_values", weight) for name, weight in named}
+
+
+@contextmanager
+def _forward_replaced(model: Any, forward: Callable[..., Any]) -> Iterator[None]:
+    earlier = vars(model).get("forward")
+    model.forward = functools.update_wrapper(forward, model.forward)  # `generate` reads its signature
+    try:
+        yield
+    finally:
+        del model.forward
+        if earlier is not None:
+            model.forward = earlier
