@@ -139,3 +139,11 @@ assert not heavy, heavy
 """
     result = subprocess.run([sys.executable, "-c", script], capture_output=True, text=True)
     assert result.returncode == 0, result.stderr
+
+
+def test_methods_lists_the_engines_that_a_plan_accepts(capsys):
+    for entry in json.loads(run_command(capsys, "methods", "--json")[1]):
+        for engine in ("vllm", "sglang") if entry["bits"] < 16 else ():
+            assert (engine in entry["engines"]) == kvpack.is_kv_cache_dtype_supported(
+                entry["name"], LLAMA, "B200", engine
+            )

@@ -8,7 +8,7 @@ from kvpack.cli.output import print_json, print_table, print_text
 from kvpack.methods import CacheSpec, KVCacheQuantMethodBase, LayerFormat, available_methods
 from kvpack.methods.spellings import ALIASES
 from kvpack.pages import EXACT_ROWS, PAGE_TOKENS
-from kvpack.planning.engines import sglang, vllm
+from kvpack.planning.engines import sglang, vllm, vllm_pack
 from kvpack.planning.quality import MEASURED_ON, mean_kl, quality_class
 from kvpack.text import one_line
 
@@ -55,7 +55,8 @@ def _describe(method: KVCacheQuantMethodBase) -> dict[str, Any]:
     width, stored = HEAD_DIM if fits else method.head_dim_multiple, LayerFormat(method, method)
     requests = [Request(stored, width, width, device_type) for device_type in ("cpu", "cuda")]
     page = method.page_bytes(width, "keys") + method.page_bytes(width, "values")
-    spellings = {"vllm": vllm.SPELLINGS, "sglang": sglang.SPELLINGS}
+    from_plugin = {method.name: method.name} if vllm_pack.needs_plugin([stored]) else {}
+    spellings = {"vllm": vllm.SPELLINGS | from_plugin, "sglang": sglang.SPELLINGS}
     return {
         "name": method.name,
         "bits": method.bits,
