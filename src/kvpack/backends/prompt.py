@@ -1,7 +1,13 @@
-"""Long chunks are bound by arithmetic: torch attends within the chunk, and the kernels only to the packed past."""
+"""Long chunks are bound by arithmetic, so torch's fused attention does as much of them as it can.
+
+It always attends within the chunk. On a GPU it also attends to the past, which is unpacked for it a block at a time.
+"""
+
+from typing import Protocol, runtime_checkable
 
 import torch
 from torch import Tensor
+from torch.backends import cuda
 from torch.nn.functional import scaled_dot_product_attention
 
 from kvpack.backends.call import AttentionOptions, Kernels, Span, tokens_of
@@ -10,6 +16,15 @@ from kvpack.backends.reference import QUERIES_AT_ONCE
 
 # Shorter chunks go through one kernel call.
 PROMPT_TOKENS = 32
+# Unpacking writes the past and reads it again, which only so many queries repay.
+UNPACKING_TOKENS = 256
+PAST_AT_ONCE = 16384
+
+
+@runtime_checkable
+class Unpacking(Protocol):
+    def unpack(self, index: int, first: int, last: int, dtype: torch.dtype) -> tuple[Tensor, Tensor]:
+        """The stored keys and values of a sequence in [first, last), as [kv_heads, tokens, width]."""
 
 
 def is_plain_prompt(q: Tensor, v: Tensor, spans: list[Span], options: AttentionOptions) -> bool:
@@ -19,8 +34,7 @@ def is_plain_prompt(q: Tensor, v: Tensor, spans: list[Span], options: AttentionO
         return False
     if (options.window or tokens) < tokens or q.shape[-1] != v.shape[-1]:
         return False
-    # Only on a CPU does torch's fused attention give the log-sum-exp for every dtype and shape.
-    return q.is_cpu or _is_whole_context(q, spans, options)
+    return q.is_cpu or _is_whole_context(q, spans, options) or (tokens >= UNPACKING_TOKENS and _gives_lse(q))
 
 
 def attend_prompt(
@@ -28,37 +42,85 @@ def attend_prompt(
 ) -> Tensor:
     """`mask` is bool [batch, tokens, tokens]: which of the chunk's tokens each query sees, in place of causality."""
     if mask is None and _is_whole_context(q, spans, options):
-        if not q.is_cpu:  # where flash attention cannot run, a GPU would serve groups in quadratic memory
+        if not q.is_cpu and not _can_use_flash(q):  # torch would serve groups in quadratic memory
             k, v = (x.repeat_interleave(q.shape[1] // x.shape[1], 1) for x in (k, v))
         grouped = q.shape[1] != k.shape[1]
         return scaled_dot_product_attention(q, k, v, is_causal=True, scale=options.scale, enable_gqa=grouped)
 
-    past = Partial.of_sinks(q, v.shape[-1], None)
-    kernels.attend(q, past.out, past.lse, options, ahead=True)
-    for row, span in enumerate(spans):
+    if isinstance(kernels, Unpacking) and _sees_whole_past(q, v, spans, options):
+        out = q.new_zeros(*q.shape[:3], v.shape[-1])  # only one sequence at a time is held in float32
+
+        def past_of(index: int, span: Span) -> Partial:
+            return _attend_unpacked(kernels, index, span, tokens_of(q, span), options)
+    else:
+        past = Partial.of_sinks(q, v.shape[-1], None)
+        kernels.attend(q, past.out, past.lse, options, ahead=True)
+        out = past.out
+
+        def past_of(index: int, span: Span) -> Partial:
+            return Partial(tokens_of(past.out, span), tokens_of(past.lse, span))
+
+    for index, span in enumerate(spans):
         if not span.tokens:
             continue
         chunk = [tokens_of(tensor, span) for tensor in (q, k, v)]
         if mask is None:
-            own = _attend_causally(*chunk, options=options)
+            own = _attend_fused(*chunk, causal=True, scale=options.scale)
         else:
-            own = _attend_masked(*chunk, visible=mask[row, -span.tokens :, -span.tokens :], options=options)
-        tokens_of(past.out, span).copy_(Partial(tokens_of(past.out, span), tokens_of(past.lse, span)).merge(own).out)
-    return past.out.to(q.dtype)
+            own = _attend_masked(*chunk, visible=mask[index, -span.tokens :, -span.tokens :], options=options)
+        tokens_of(out, span).copy_(past_of(index, span).merge(own).out)
+    return out.to(q.dtype)
 
 
 def _is_whole_context(q: Tensor, spans: list[Span], options: AttentionOptions) -> bool:
     return options.sinks is None and all(span.length == 0 and span.tokens == q.shape[2] for span in spans)
 
 
-def _attend_causally(q: Tensor, k: Tensor, v: Tensor, *, options: AttentionOptions) -> Partial:
-    # Each KV head is a batch entry that its query group shares through a zero stride.
-    grouped = q.unflatten(0, (k.shape[0], -1))
-    k, v = k[:, None].expand_as(grouped), v[:, None].expand_as(grouped)
-    out, lse = torch.ops.aten._scaled_dot_product_flash_attention_for_cpu(
-        grouped, k, v, is_causal=True, scale=options.scale
-    )
-    return Partial(out.flatten(0, 1).float(), lse.flatten(0, 1).float())
+def _sees_whole_past(q: Tensor, v: Tensor, spans: list[Span], options: AttentionOptions) -> bool:
+    """Whether torch can attend to it, with no mask."""
+    longest = max(span.length + span.tokens - span.start for span in spans)
+    plain = q.shape[2] >= UNPACKING_TOKENS and is_plain_prompt(q, v, spans, options) and _gives_lse(q)
+    return plain and (options.window or longest) >= longest
+
+
+def _attend_unpacked(kernels: Unpacking, index: int, span: Span, q: Tensor, options: AttentionOptions) -> Partial:
+    result = Partial.of_sinks(q, q.shape[-1], options.sinks)
+    for first in range(span.start, span.length, PAST_AT_ONCE):
+        k, v = kernels.unpack(index, first, min(first + PAST_AT_ONCE, span.length), q.dtype)
+        result = result.merge(_attend_fused(q, k, v, causal=False, scale=options.scale))
+    return result
+
+
+def _gives_lse(q: Tensor) -> bool:
+    """On AMD cards the base and the shape of torch's log-sum-exp depend on its version."""
+    if not q.is_cuda:
+        return q.is_cpu
+    return not torch.version.hip and (_can_use_flash(q) or cuda.can_use_efficient_attention(_like(q)))
+
+
+def _can_use_flash(q: Tensor) -> bool:
+    return q.is_cuda and cuda.can_use_flash_attention(_like(q))
+
+
+def _like(q: Tensor) -> cuda.SDPAParams:
+    return cuda.SDPAParams(q, q, q, None, 0.0, True, False)
+
+
+def _attend_fused(q: Tensor, k: Tensor, v: Tensor, *, causal: bool, scale: float | None) -> Partial:
+    """These operators are what `scaled_dot_product_attention` calls, and the only way to its log-sum-exp."""
+    aten = torch.ops.aten
+    if _can_use_flash(q[None]):
+        out, lse, *_ = aten._scaled_dot_product_flash_attention(q[None], k[None], v[None], 0.0, causal, scale=scale)
+    else:
+        # Each KV head is a batch entry that its query group shares through a zero stride.
+        grouped = q.unflatten(0, (k.shape[0], -1))
+        k, v = (x[:, None].expand(-1, grouped.shape[1], -1, -1) for x in (k, v))
+        if q.is_cpu:
+            out, lse = aten._scaled_dot_product_flash_attention_for_cpu(grouped, k, v, is_causal=causal, scale=scale)
+        else:
+            efficient = aten._scaled_dot_product_efficient_attention
+            out, lse, *_ = efficient(grouped, k, v, None, True, 0.0, causal, scale=scale)
+    return Partial(out.flatten(0, 1).float(), lse.flatten(0, 1)[:, : q.shape[1]].float())  # the last one pads its lse
 
 
 def _attend_masked(q: Tensor, k: Tensor, v: Tensor, *, visible: Tensor, options: AttentionOptions) -> Partial:
