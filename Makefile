@@ -4,24 +4,24 @@ BIN := .venv/bin
 MODEL ?= HuggingFaceTB/SmolLM2-135M-Instruct
 
 NATIVE := CMakeLists.txt $(shell find csrc -type f)
-CXX_FILES := $(shell find csrc tests/native -name '*.h' -o -name '*.cpp')
+CXX_FILES := $(shell find csrc tests src -name '*.h' -o -name '*.cpp' -o -name '*.cuh')
 # One build folder serves the editable install and the wheel, so the kernels compile once.
 BUILD := --no-build-isolation --config-settings=build-dir=build/native
 WERROR := --config-settings=cmake.define.KVPACK_WERROR=ON
 PYTEST := OMP_NUM_THREADS=1 $(BIN)/pytest -n auto --maxprocesses 8 --dist worksteal
 VLLM_PYTEST := .venv-vllm/bin/python -m pytest tests/vllm_integration/engine
 
-.PHONY: run test test-all test-vllm test-vllm-short test-gpu test-package compile-kernels bench
-.PHONY: lint format wheel clean emulators vllm
+.PHONY: run test test-all test-vllm test-vllm-short test-gpu gpu-budget test-package compile-kernels bench
+.PHONY: lint format wheel clean emulators gpu-tools vllm
 
 run: .venv/.installed
 	$(BIN)/kvpack generate $(MODEL) --kv-cache-dtype pack4 --max-new-tokens 120 \
 		--prompt-file src/kvpack/evaluation/texts/held_out.txt --prompt "What is the last passage about?"
 
-test: lint emulators
+test: lint emulators gpu-tools
 	$(PYTEST) -m "not slow"
 
-test-all: lint emulators
+test-all: lint emulators gpu-tools
 	$(PYTEST)
 
 test-vllm: vllm
@@ -32,9 +32,13 @@ test-vllm-short: vllm
 
 # Uses the torch and triton that $(PYTHON) already has, and builds nothing.
 test-gpu:
-	$(PYTHON) -m pip install --quiet --upgrade --target build/gpu pytest pytest-xdist psutil rich safetensors \
-		$$($(PYTHON) -c "import numpy" 2>/dev/null || echo numpy)
-	PYTHONPATH=build/gpu $(PYTHON) scripts/gpu_report.py
+	$(PYTHON) scripts/gpu_report.py
+
+gpu-budget: .venv/.installed gpu-tools
+	@$(BIN)/python scripts/gpu_budget.py
+
+gpu-tools: .venv/.tools
+	@[ "$$(uname -s)" != Linux ] || $(BIN)/python scripts/gpu_tools.py
 
 compile-kernels: .venv/.tools .venv/.installed
 	$(BIN)/python scripts/compile_kernels.py

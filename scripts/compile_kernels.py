@@ -51,7 +51,7 @@ SAMPLE: list[Request] = [
     ("gfx942", "pack3", 64, "bfloat16", "decode"),
     ("sm_86", "pack5", 64, "bfloat16", "prompt"),
     ("sm_75", "pack6", 64, "float16", "decode"),
-    ("sm_89", MIX, 128, "bfloat16", "decode"),
+    ("sm_89", MIX, 64, "bfloat16", "decode"),
 ]
 
 

@@ -1,6 +1,6 @@
-"""Runs the Triton kernels' tests and the attention benchmark on this machine's first GPU, and writes one report.
+"""Runs `kvpack doctor` and then the GPU kernels' tests on this machine's first GPU, and writes one report.
 
-It runs from a checkout, and builds nothing.
+It runs from a checkout, and builds nothing. Only if small packages are missing does it need a network.
 """
 
 import argparse
@@ -10,20 +10,22 @@ import signal
 import subprocess
 import sys
 import time
+from importlib import invalidate_caches
 from importlib.util import find_spec
 from pathlib import Path
 from typing import NamedTuple
 
 ROOT = Path(__file__).resolve().parents[1]
-REPORT_VERSION = 1
-TOTAL_SECONDS = 450
-BENCH_SECONDS = 130  # kept for the benchmark, however long the tests take
+TITLE, REPORT_VERSION = "# kvpack GPU report", 1
+TOTAL_SECONDS = 1200
+LEAST_SECONDS = 120
 GRACE_SECONDS = 10
 MAX_WORKERS = 8
 WORKER_BYTES = 2**30  # of the card's memory, mostly for a CUDA context
-FORMATS = ("bfloat16", "fp8_e4m3", "int8", "nvfp4", "pack4", "pack2")
-CONTEXTS = "256,1024,2048,4096,8192,32768"
-SEQUENCE_BYTES = 1.6 * 2**30  # what the benchmark holds for one sequence of the longest context
+PACKAGES = ROOT / "build" / "gpu"
+#: module -> package
+NEEDED = {name: name for name in ("pytest", "numpy", "psutil", "rich", "safetensors", "packaging")}
+NEEDED |= {"xdist": "pytest-xdist", "yaml": "pyyaml"}
 
 
 class Outcome(NamedTuple):
@@ -35,7 +37,7 @@ class Outcome(NamedTuple):
 
 def run(title: str, arguments: list[str], seconds: float) -> Outcome:
     """Out of time, the program is interrupted first, so that pytest still says what it found."""
-    paths = os.pathsep.join(filter(None, [str(ROOT / "src"), os.environ.get("PYTHONPATH")]))
+    paths = os.pathsep.join(filter(None, [str(ROOT / "src"), str(PACKAGES), os.environ.get("PYTHONPATH")]))
     environment = os.environ | {"PYTHONPATH": paths, "OMP_NUM_THREADS": "1", "COLUMNS": "120", "NO_COLOR": "1"}
     print(f"{title}, for at most {seconds:.0f} s ...", file=sys.stderr)
     start, streams = time.monotonic(), {"stdout": subprocess.PIPE, "stderr": subprocess.STDOUT, "text": True}
@@ -67,19 +69,25 @@ def _stop(process: subprocess.Popen) -> str:
 def pytest_arguments(free_bytes: int) -> list[str]:
     workers = max(min(len(os.sched_getaffinity(0)), free_bytes // WORKER_BYTES // 2, MAX_WORKERS), 1)
     parallel = ["-n", str(workers), "--dist", "worksteal"] if find_spec("xdist") else []
-    selection = ["tests/triton_backend", "--ignore", "tests/triton_backend/test_compile.py", "-m", "not slow"]
+    selection = ["tests/cuda_backend/test_sweep.py", "tests/triton_backend", "-m", "not slow"]
+    selection += ["--ignore", "tests/triton_backend/test_compile.py"]
     return ["-m", "pytest", *selection, *parallel, "-q", "-rfEs", "--tb=short", "--maxfail", "40"]
 
 
-def bench_arguments(free_bytes: int) -> list[str]:
-    batch = next((size for size in (16, 8, 4, 2) if size * SEQUENCE_BYTES < free_bytes), 1)
-    formats = [word for name in FORMATS for word in ("--kv-cache-dtype", name)]
-    return ["-m", "kvpack", "bench", "--device", "cuda", "--batch", str(batch), "--context", CONTEXTS, *formats]
+def install_missing() -> None:
+    """Into build/gpu. Without a network, whatever can run still does."""
+    PACKAGES.mkdir(parents=True, exist_ok=True)
+    sys.path.append(str(PACKAGES))
+    if missing := [package for module, package in NEEDED.items() if find_spec(module) is None]:
+        pip = [sys.executable, "-m", "pip", "install", "--quiet", "--retries", "0", "--target", str(PACKAGES)]
+        if subprocess.run([*pip, *missing]).returncode:
+            print(f"Cannot install {', '.join(missing)}. Going on without.", file=sys.stderr)
+        invalidate_caches()
 
 
 def describe_card() -> tuple[dict[str, str], int]:
     """Facts for the report, and the free memory. Raises ValueError if the kernels cannot run compiled here."""
-    if missing := [name for name in ("torch", "triton", "pytest") if find_spec(name) is None]:
+    if missing := [name for name in ("torch", "triton") if find_spec(name) is None]:
         raise ValueError(
             f"{sys.executable} lacks {' and '.join(missing)}. Name another, as in: make test-gpu PYTHON=..."
         )
@@ -112,7 +120,7 @@ def _commit() -> str:
 
 def report(facts: dict[str, str], outcomes: list[Outcome]) -> str:
     lines = [
-        f"# kvpack GPU report, version {REPORT_VERSION}",
+        f"{TITLE}, version {REPORT_VERSION}",
         "",
         *(f"- {name}: {fact}" for name, fact in facts.items()),
     ]
@@ -129,17 +137,24 @@ def main() -> int:
     )
     args = parser.parse_args()
     deadline = time.monotonic() + args.seconds
-    if args.seconds < 2 * BENCH_SECONDS:
-        parser.error(f"--seconds must be at least {2 * BENCH_SECONDS}, not {args.seconds:g}.")
+    if args.seconds < LEAST_SECONDS:
+        parser.error(f"--seconds must be at least {LEAST_SECONDS}, not {args.seconds:g}.")
     try:
         facts, free_bytes = describe_card()
+        if args.output.exists() and not args.output.read_bytes().startswith(TITLE.encode()):
+            raise ValueError(f"'{args.output}' is not a GPU report, so it is not replaced. Name another --output.")
         args.output.write_text(report(facts, []))
     except (ValueError, OSError) as error:
         parser.error(str(error))
 
+    install_missing()
     outcomes: list[Outcome] = []
-    for title, arguments, kept in (("Tests", pytest_arguments, BENCH_SECONDS), ("Benchmark", bench_arguments, 0)):
-        outcomes.append(run(title, arguments(free_bytes), deadline - kept - time.monotonic()))
+    parts = (
+        ("Doctor", ["-m", "kvpack", "doctor", "--device", "cuda"], 0.6),
+        ("Tests", pytest_arguments(free_bytes), 1),
+    )
+    for title, arguments, share in parts:
+        outcomes.append(run(title, arguments, share * (deadline - time.monotonic())))
         args.output.write_text(report(facts, outcomes))
     print(report(facts, outcomes))
     print(f"This report is in {args.output}. Please send it to us, whatever it says.", file=sys.stderr)

@@ -124,6 +124,12 @@ def test_extreme_inputs_give_finite_results(name):
     assert all(out.isfinite().all() for out in outs) and (outs[0] == 0).all()
 
 
+@pytest.mark.skipif(DEVICE.type != "cuda", reason="it would take the interpreter minutes")
+@pytest.mark.parametrize("name", ["pack4", "fp8_e4m3", "int8"])
+def test_a_long_context_in_the_shape_of_an_8b_model(name):
+    check_attend(filled(name, [32768, 5000], 8, 128), [torch.randn(32, 1, 128) for _ in range(2)])
+
+
 def test_a_page_beyond_four_gibibytes():
     method = filled("int8", [1]).kv.keys.method
     size = method.page_bytes(64, "keys")

@@ -1,6 +1,7 @@
 """The parts of `make test-gpu` that need no GPU."""
 
 import sys
+from argparse import Namespace
 from importlib import import_module
 from importlib.machinery import ModuleSpec
 from pathlib import Path
@@ -13,7 +14,6 @@ from torch.nn.functional import scaled_dot_product_attention
 from kvpack.bench import gpu
 from kvpack.bench.attention import Case, CaseResult, Timing
 from kvpack.cli.bench_tables import print_break_even
-from kvpack.cli.main import build_parser
 
 
 def result(context, ms):
@@ -88,14 +88,13 @@ def test_a_program_that_runs_out_of_time_is_stopped(script):
     assert script.run("Tests", ["-c", "import time; time.sleep(3600)"], 0.1).verdict == "ran out of time"
 
 
-@pytest.mark.parametrize(("free_gib", "batch"), [(79, 16), (15, 8), (3, 1)])
-def test_the_benchmark_fits_the_card(script, free_gib, batch, monkeypatch):
-    from kvpack.bench import attention
-    from kvpack.methods import LayerFormat
-
-    args = build_parser("bench").parse_args(script.bench_arguments(free_gib * 2**30)[2:])
-    assert args.batch == [batch]
-    monkeypatch.setattr(attention, "free_bytes", lambda device: free_gib * 2**30)
-    monkeypatch.setattr(attention, "cold_bytes", lambda device: 2**24)
-    formats = [LayerFormat.parse(name) for name in args.kv_cache_dtype]
-    attention.check_case(Case(32, 8, 128, max(args.context), batch, 1), formats, torch.device("cpu"))
+def test_nothing_is_installed_unless_it_is_missing(script, monkeypatch, tmp_path):
+    commands = []
+    monkeypatch.setattr(script, "PACKAGES", tmp_path)
+    monkeypatch.setattr(sys, "path", [*sys.path])
+    monkeypatch.setattr(script.subprocess, "run", lambda words: commands.append(words) or Namespace(returncode=1))
+    script.install_missing()
+    assert not commands
+    monkeypatch.setitem(script.NEEDED, "an_absent_module", "its-package")
+    script.install_missing()
+    assert commands[0][-2:] == [str(tmp_path), "its-package"]

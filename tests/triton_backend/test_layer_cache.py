@@ -78,8 +78,8 @@ def test_a_saved_cache_continues_on_another_backend(name, starts_on_triton, tmp_
     assert relative_error(*outs) < 0.025  # what the CPU kernels promise below 8 bits
     for ours, theirs in zip(cache.dequantize(), loaded.dequantize(), strict=True):
         torch.testing.assert_close(ours[:, :, :64].cpu(), theirs[:, :, :64].cpu())
-        # Only the CPU shapes its rounding, so the new page's keys are two roundings of the same rows.
-        assert relative_error(ours.cpu(), theirs.cpu()) < (0.25 if name == "pack3" else 1e-3)
+        # Both shape the new page alike, but one flipped tie changes the rest of its row.
+        assert relative_error(ours.cpu(), theirs.cpu()) < (0.03 if name == "pack3" else 1e-3)
 
 
 @pytest.mark.skipif(INTERPRETED, reason="needs a GPU")

@@ -122,7 +122,7 @@ def test_exact_rows_may_lie_apart():
 def test_unpacked_rows_are_what_the_codecs_read(name, width):
     rig = filled(name, [10, 230], 6 if name == EVERY_WIDTH else 2, width, dtype=torch.float32)
     rig.describe([torch.empty(1, 0)] * 2, writing=False)
-    kernels = bind(GuardedKernels(rig.kv).move(rig.kv)).eager
+    kernels = bind(GuardedKernels(rig.kv).move(rig.kv))
     for first, last in ((0, 230), (70, 131)):
         for rows, wanted in zip(kernels.unpack(1, first, last, torch.float32), rig.stored(1), strict=True):
             assert rows.device.type == DEVICE.type and relative_error(rows.cpu(), wanted[:, first:last]) < 1e-5

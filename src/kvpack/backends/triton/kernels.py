@@ -5,7 +5,8 @@ from torch import Tensor
 
 from kvpack.backends.call import AttentionOptions, PagedKV
 from kvpack.backends.triton import operators
-from kvpack.backends.triton.prepared import PreparedKernels
+from kvpack.backends.triton.choosing import Chooser
+from kvpack.backends.trust.trial import PROMPT
 
 
 class TritonKernels:
@@ -13,7 +14,7 @@ class TritonKernels:
 
     def __init__(self, kv: PagedKV) -> None:
         check_layout(kv)
-        self.eager, self.memory = PreparedKernels(kv), operators.Memory.of(kv)
+        self.chooser, self.memory = Chooser(kv), operators.Memory.of(kv)
         self._shaping = None if kv.frozen is None else kv.frozen.shaping
         self._encodes_when_full = kv.encodes_when_full
 
@@ -21,20 +22,23 @@ class TritonKernels:
         if torch.compiler.is_compiling():
             operators.attend_operator(*self.memory, q, None, None, out, lse, ahead, *options, self._shaping)
         else:
-            self.eager.attend(q, out, lse, options, ahead)
+            self.chooser.kernels_for(q).attend(q, out, lse, options, ahead)
 
     def store(self, k: Tensor, v: Tensor, q: Tensor | None) -> None:
         if torch.compiler.is_compiling():
             operators.store_operator(*self.memory, k, v, q, self._shaping, self._encodes_when_full)
         else:
-            self.eager.store(k, v, q)
+            self.chooser.kernels_for(k if q is None else q, q is not None).store(k, v, q)
 
     def step(self, q: Tensor, k: Tensor, v: Tensor, out: Tensor, options: AttentionOptions) -> None:
         if torch.compiler.is_compiling():
             operators.attend_operator(*self.memory, q, k, v, out, None, True, *options, self._shaping)
             self.store(k, v, q)
         else:
-            self.eager.step(q, k, v, out, options)
+            self.chooser.kernels_for(q).step(q, k, v, out, options)
+
+    def unpack(self, index: int, first: int, last: int, dtype: torch.dtype) -> tuple[Tensor, Tensor]:
+        return self.chooser.kernels_of(dtype, 0, PROMPT).unpack(index, first, last, dtype)
 
 
 def check_layout(kv: PagedKV) -> None:

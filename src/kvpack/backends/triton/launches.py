@@ -30,6 +30,7 @@ DECODE_TOKENS = 8
 class Card(NamedTuple):
     architecture: Architecture
     processors: int
+    capability: int | None = None  # of an NVIDIA card: 90 for sm_90
 
 
 class Tensors(NamedTuple):
@@ -56,6 +57,13 @@ class Launch(NamedTuple):
         return self.leading(tensors) + self.fixed
 
 
+def decode_tokens(batch: int, tokens: int, sequences: int) -> int | None:
+    """About how many tokens each sequence has, or None if one of them may have a long chunk."""
+    if tokens <= DECODE_TOKENS or batch * tokens <= sequences:
+        return max(_divide_up(batch * tokens, max(sequences, batch, 1)), 1)
+    return None
+
+
 class Attention:
     """The launches that attend for calls of one shape."""
 
@@ -65,7 +73,7 @@ class Attention:
         batch, heads, self.tokens, _ = like.q.shape
         self.sequences, self.kv_heads = len(kv.sequences), kv.keys.kv_heads
         self.group = heads // self.kv_heads
-        self.is_decode = self.tokens <= DECODE_TOKENS or batch * self.tokens <= self.sequences
+        self.is_decode = decode_tokens(batch, self.tokens, self.sequences) is not None
         self.queries = _divide_up(batch * self.tokens, max(self.sequences, batch)) * self.group
 
         padded = max(self.keys.format.padded.value, self.values.format.padded.value)
@@ -240,7 +248,8 @@ def register_limit(card: Card) -> dict[str, int]:
 
 def _write_options(card: Card) -> dict[str, Any]:
     # A fused multiply-add rounds once where the codecs round twice.
-    return {"num_warps": 8, "num_stages": 1, "enable_fp_fusion": False, **register_limit(card)}
+    warps = card.architecture.write_warps
+    return {"num_warps": warps, "num_stages": 1, "enable_fp_fusion": False, **register_limit(card)}
 
 
 def _is_wide(*formats: Format) -> bool:

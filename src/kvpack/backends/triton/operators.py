@@ -9,7 +9,7 @@ import torch
 from torch import Tensor
 
 from kvpack.backends.call import AttentionOptions, FrozenStatistics, PagedKV, Pool
-from kvpack.backends.triton.prepared import PreparedKernels
+from kvpack.backends.triton.choosing import Chooser
 from kvpack.methods import LayerFormat
 
 
@@ -37,13 +37,13 @@ class Memory(NamedTuple):
         pools = (keys.pages, values.pages, keys.scale, values.scale, keys.exact, values.exact)
         return cls(*names, *pools, *statistics, kv.block_table, kv.sequences)
 
-    def bind(self, key_width: int, value_width: int, shaping: Tensor | None, when_full: bool) -> PreparedKernels:
+    def chooser(self, key_width: int, value_width: int, shaping: Tensor | None, when_full: bool) -> Chooser:
         layer = LayerFormat.parse(f"{self.key_format}/{self.value_format}")
         frozen = None if shaping is None or self.balance is None else FrozenStatistics(self.balance, shaping)
         keys = Pool(layer.keys, key_width, self.key_pages, self.key_scale, self.key_exact)
         values = Pool(layer.values, value_width, self.value_pages, self.value_scale, self.value_exact)
         running = (None, None) if frozen else (self.balance, self.moment)
-        return PreparedKernels(
+        return Chooser(
             PagedKV(
                 keys, values, self.block_table, self.sequences, *running, frozen=frozen, encodes_when_full=when_full
             )
@@ -80,7 +80,11 @@ def attend(
     pools = (key_format, value_format, key_pages, value_pages, key_scale, value_scale, key_exact, value_exact)
     memory = Memory(*pools, balance, moment, block_table, sequences)
     options = AttentionOptions(scale, window, chunk, softcap, sinks)
-    memory.bind(q.shape[3], out.shape[3], shaping, False).attend(q, out, lse, options, ahead, k, v)
+    kernels = memory.chooser(q.shape[3], out.shape[3], shaping, False).kernels_for(q)
+    if k is None or v is None:
+        kernels.attend(q, out, lse, options, ahead)
+    else:
+        kernels.attend_with_chunk(q, k, v, out, options, lse)
 
 
 def store(
@@ -104,7 +108,8 @@ def store(
 ) -> None:
     pools = (key_format, value_format, key_pages, value_pages, key_scale, value_scale, key_exact, value_exact)
     memory = Memory(*pools, balance, moment, block_table, sequences)
-    memory.bind(k.shape[3], v.shape[3], shaping, encodes_when_full).store(k, v, q)
+    chooser = memory.chooser(k.shape[3], v.shape[3], shaping, encodes_when_full)
+    chooser.kernels_for(k if q is None else q, q is not None).store(k, v, q)
 
 
 # The kernels take any strides but the last, so inductor must not be free to choose them.

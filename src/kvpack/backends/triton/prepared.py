@@ -7,6 +7,8 @@ import torch
 from torch import Tensor
 
 from kvpack.backends.call import AttentionOptions, PagedKV
+from kvpack.backends.cuda.program import Variant
+from kvpack.backends.cuda.sweep import Settings, Sweep, warps_for
 from kvpack.backends.triton.launches import Attention, Tensors, store_launches, unpack_launch
 from kvpack.backends.triton.runner import Launcher, card_of, on_device
 
@@ -22,25 +24,22 @@ class Plan(NamedTuple):
 class PreparedKernels:
     """No call waits for the device or reads a tensor's values on the host, so each can be captured in a CUDA graph."""
 
-    def __init__(self, kv: PagedKV) -> None:
-        self.kv, self.device = kv, kv.sequences.device
+    def __init__(self, kv: PagedKV, with_cuda: bool = False) -> None:
+        """`with_cuda` lets the CUDA kernel sweep the pages in decode steps."""
+        self.kv, self.with_cuda, self.device = kv, with_cuda, kv.sequences.device
         self.card = card_of(self.device)
         self._plans: dict[Hashable, Plan] = {}
         running = kv.frozen is None and kv.moment is not None
         self._shaping_size = len(kv.sequences) * kv.keys.kv_heads * kv.keys.width**2 if running else 0
 
-    def attend(
-        self,
-        q: Tensor,
-        out: Tensor,
-        lse: Tensor | None,
-        options: AttentionOptions,
-        ahead: bool,
-        k: Tensor | None = None,
-        v: Tensor | None = None,
+    def attend(self, q: Tensor, out: Tensor, lse: Tensor | None, options: AttentionOptions, ahead: bool) -> None:
+        self._call(Tensors(q, None, None, out, lse, _dense(options.sinks)), options, ahead, stores=False)
+
+    def attend_with_chunk(
+        self, q: Tensor, k: Tensor, v: Tensor, out: Tensor, options: AttentionOptions, lse: Tensor | None
     ) -> None:
-        """With `k` and `v`, the queries also see that exact chunk, which is not stored."""
-        self._call(Tensors(q, k, v, out, lse, _dense(options.sinks)), options, ahead, stores=False)
+        """A step that stores nothing."""
+        self._call(Tensors(q, k, v, out, lse, _dense(options.sinks)), options, True, stores=False)
 
     def store(self, k: Tensor, v: Tensor, q: Tensor | None) -> None:
         self._call(Tensors(q, k, v), AttentionOptions(), True, stores=True)
@@ -80,13 +79,28 @@ class PreparedKernels:
         if like.out is None:
             return Plan([Launcher(launch) for launch in store_launches(self.card, self.kv, like)])
         attention = Attention(self.card, self.kv, like, options, ahead)
-        splits = attention.own_splits()
-        sweep = Launcher(attention.attend_pages(splits))
+        if self.with_cuda and attention.is_decode:
+            sweep, splits = _cuda_sweep(attention)
+        else:
+            splits = attention.own_splits()
+            sweep = Launcher(attention.attend_pages(splits))
         rest = attention.rest_of_step(splits) if stores else [attention.finish_attention(splits)]
         return Plan([sweep, *map(Launcher, rest)], attention.workspace_size(splits))
 
     def _scratch(self, size: int) -> Tensor | None:
         return torch.empty(size, dtype=torch.float32, device=self.device) if size else None
+
+
+def _cuda_sweep(attention: Attention) -> tuple[Callable[[Tensors], None], int]:
+    """A launcher in place of `attend_pages`, and its number of splits."""
+    card, kv, q = attention.card, attention.kv, attention.like.q
+    assert card.capability is not None
+    variant, warps = Variant.of(kv, q.dtype, card.capability), warps_for(attention.queries)
+    splits = attention.splits_for(attention.sequences * attention.kv_heads * warps, variant.resident_warps)
+    reach = (attention.after_stored, attention.window, attention.chunk, card.architecture.least_share)
+    settings = Settings(attention.scale, attention.softcap, attention.tokens, attention.group, *reach)
+    sweep = Sweep(variant, kv, q, settings, warps, splits)
+    return lambda given: sweep(given.q, given.workspace), splits
 
 
 def _dense(sinks: Tensor | None) -> Tensor | None:

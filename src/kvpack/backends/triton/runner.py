@@ -27,8 +27,9 @@ def card_of(device: torch.device) -> Card:
     if INTERPRETED:
         return Card(INTERPRETER, processors=2)
     properties = torch.cuda.get_device_properties(device)
-    name = properties.gcnArchName.split(":")[0] if torch.version.hip else f"sm_{properties.major}{properties.minor}"
-    return Card(architecture_named(name), properties.multi_processor_count)
+    capability = None if torch.version.hip else 10 * properties.major + properties.minor
+    name = f"sm_{capability}" if capability else properties.gcnArchName.split(":")[0]
+    return Card(architecture_named(name), properties.multi_processor_count, capability)
 
 
 def on_device(device: torch.device) -> AbstractContextManager[object]:

@@ -101,7 +101,10 @@ def _describe_checks(devices: Iterable[Device]) -> str:
     listed = ", ".join(name for name in architectures if name in COMPILED_FOR)
     others = ", ".join(name for name in architectures if name not in COMPILED_FOR)
     compiled = f"compiled for {listed or 'other architectures'}" + (f" (not for {others})" if others else "")
-    return f"The triton kernels were {compiled} and interpreted, but never run on a GPU, so no speed is claimed."
+    return (
+        f"The GPU kernels were {compiled} and interpreted, but never run on a GPU, so no speed is claimed. "
+        "They are checked against torch on first use."
+    )
 
 
 def _describe_speed(deployment: Deployment, spec: CacheSpec, launch: Launch) -> None:
@@ -116,7 +119,8 @@ def _describe_speed(deployment: Deployment, spec: CacheSpec, launch: Launch) -> 
         old = next((device for device in deployment.rig.kinds if device.before_ampere), None)
         if old and quantized:
             launch.warnings.append(
-                f"On {old} Triton uses no tensor cores: the kernels save memory and may be slower than 16 bits."
+                f"On {old} only decoding with int8 or a pack format uses integer products. Otherwise the kernels "
+                "save memory and may be slower than 16 bits."
             )
     if "cpu" in used and deployment.instruction_set == "portable" and quantized:
         launch.warnings.append("This CPU has no vector kernels: a quantized cache saves memory but is slow here.")

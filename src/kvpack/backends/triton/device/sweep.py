@@ -6,6 +6,7 @@ import triton
 import triton.language as tl
 
 from kvpack.backends.triton.device.arguments import (
+    BY_HEAD,
     PAGE,
     SINKS,
     Format,
@@ -80,7 +81,9 @@ def sweep_pages(
             origin = tl.where(turn < open_from, turn, turn + count) * tile
             running = _add_tile(running, reader, operands, plain, keys, values, origin, first, last, tile)
     else:
-        for index in tl.range(begin_at, end, num_stages=stages):
+        # Hoisted out of the loop, the addresses of six widths on each side would not fit the registers.
+        mixed: tl.constexpr = keys.format.bits == BY_HEAD or values.format.bits == BY_HEAD
+        for index in tl.range(begin_at, end, num_stages=stages, disable_licm=mixed):
             running = _add_tile(running, reader, operands, plain, keys, values, index * tile, first, last, tile)
     return normalize(running, head_gain(values, sequence), values.format)
 

@@ -57,7 +57,9 @@ def write_side(
     end_page = tl.where(last > first, (last + PAGE - 1) // PAGE, first_page)
     pages_with_old_tokens = (sequence.length + PAGE - 1) // PAGE - first_page
     share = tl.maximum((end_page - first_page + writers - 1) // writers, pages_with_old_tokens)
-    for page in range(first_page + writer * share, tl.minimum(first_page + (writer + 1) * share, end_page)):
+    begin = first_page + writer * share
+    # Nothing is hoisted out of this loop or the one over tiles: it would only be spilled.
+    for page in tl.range(begin, tl.minimum(begin + share, end_page), disable_licm=True):
         _write_page(pool, chunk, statistics, shaping, sequence, blocks, page * PAGE, first, tile)
 
     if pool.format.family == "pack":  # noqa: SIM102  (the outer test is made at compile time)
@@ -91,7 +93,7 @@ def _write_page(
             mean = narrow(page_mean(pool, chunk, sequence, origin, tile), tl.float16).to(tl.float32)
             tl.store(after_codes(page, pool.format, tl.float16) + PAGE + channels, mean.to(tl.float16), real)
 
-    for index in range(kept // tile, PAGE // tile):
+    for index in tl.range(kept // tile, PAGE // tile, disable_licm=True):
         slot = tl.full((), tile, tl.int32) * index
         positions = origin + slot + tl.arange(0, tile)
         rows = unencoded_rows(pool, chunk, sequence, positions)
