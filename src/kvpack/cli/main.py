@@ -30,6 +30,7 @@ COMMANDS = {
     "eval": "Measure what cache formats cost in quality",
     "calibrate": "Measure a model's cache scales and head statistics",
     "tune": "Find the smallest mix of formats within a quality budget",
+    "doctor": "Check and time this machine's kernels",
 }
 RUN_MODELS = ("generate", "bench", "eval", "calibrate", "tune")
 #: These hand the flags that they do not know to an engine.
