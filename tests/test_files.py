@@ -27,6 +27,8 @@ def test_text_reads_the_same_however_it_was_saved(tmp_path, encoding, newline):
     ("text", "encoding"),
     [
         ("café", "cp1252"),
+        ("“Quoted” ¿qué? €5", "cp1252"),
+        ("Crème brûlée, naïve café " + "abcdefghij " * 60, "cp1252"),
         ("plain text " * 3000 + "naïve", "cp1252"),
         ("Příliš žluťoučký kůň úpěl ďábelské ódy a běžel přes řeku domů.", "cp1250"),
         ("Это первое предложение. Это второе предложение.", "cp1251"),

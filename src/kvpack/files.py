@@ -50,15 +50,21 @@ def _decode_other(data: bytes, source: str) -> str:
     from charset_normalizer import from_bytes
 
     matches = from_bytes(data, preemptive_behaviour=False)
-    if (best := matches.best()) is None or "\0" in str(best):
-        raise ValueError(f"'{source}' holds binary data, or text in an unknown encoding. Save it as UTF-8.")
-    if best.bom:
+    best = matches.best()
+    if best is not None and best.bom and "\0" not in str(best):
         return str(best).removeprefix("\ufeff")
-    equals = [each for each in matches if (each.chaos, each.coherence) == (best.chaos, best.coherence)]
-    fitting = {name for each in equals for name in each.could_be_from_charset}
-    encoding = next((name for name in _USUAL_ENCODINGS if name in fitting), best.encoding)
-    logger.warning("'%s' is not UTF-8; reading it as %s. Save it as UTF-8 if that is wrong.", source, encoding)
-    return data.decode(encoding)
+    fitting = [name for each in matches if best and each.chaos <= best.chaos for name in each.could_be_from_charset]
+    # A few accents in one line are too few for statistics.
+    if len(data) < 64 and sum(byte >= 128 for byte in data) < len(data) / 2:
+        fitting.append("cp1252")
+    for encoding in sorted(fitting, key=lambda name: name not in _USUAL_ENCODINGS):
+        with suppress(UnicodeDecodeError):
+            if "\0" not in (text := data.decode(encoding)):
+                logger.warning(
+                    "'%s' is not UTF-8; reading it as %s. Save it as UTF-8 if that is wrong.", source, encoding
+                )
+                return text
+    raise ValueError(f"'{source}' holds binary data, or text in an unknown encoding. Save it as UTF-8.")
 
 
 def cache_folder() -> Path:

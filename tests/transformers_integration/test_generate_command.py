@@ -337,3 +337,12 @@ def test_a_prompt_cache_is_refused_once_the_rotation_has_changed(folder, run, tm
     config["rope_parameters"] |= {"rope_type": "yarn", "factor": 4.0, "original_max_position_embeddings": 256}
     (model / "config.json").write_text(json.dumps(config))
     assert "rope_type was 'default'" in run(*words, code=2).err
+
+
+def test_a_saved_mix_keeps_its_name_and_its_widths(folder, document, report, tmp_path):
+    words = (folder(), "--prompt-file", document, "--prompt-cache", tmp_path / "cache", "--prompt", "Who?")
+    report(*words, "--kv-cache-dtype", "mix4")
+    document.write_text(DOCUMENT * 2)
+    for more in ((), ("--kv-cache-dtype", "mix4")):
+        later = report(*words, *more)
+        assert later["kv_cache_dtype"] == "mix4" and later["reused_tokens"] >= len(DOCUMENT)

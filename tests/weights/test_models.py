@@ -11,7 +11,7 @@ from transformers import AutoModelForCausalLM
 
 import kvpack
 from kvpack.inference.loading import load_weights
-from kvpack.inference.prompt_file import weights_fingerprint
+from kvpack.mixes.fingerprint import weights_fingerprint
 from kvpack.weights import modules, narrow_share
 from kvpack.weights.tensor import NarrowWeight
 

@@ -24,13 +24,14 @@ from kvpack.cli.prompt_limits import PromptLimits, PromptTooLong
 from kvpack.cli.terminal import Printer, stop_on_interrupt
 from kvpack.inference.compiling import compile_step
 from kvpack.inference.loading import ModelSource, open_model
+from kvpack.inference.prompt_file import SavedPrompt
 from kvpack.inference.prompts import CHUNK_TOKENS
 from kvpack.inference.session import Session, common_prefix
 from kvpack.integrations.transformers import PackedCache, enable
 from kvpack.integrations.transformers.hooks import enabled_recipe
 from kvpack.methods import is_auto
 from kvpack.notices import logger
-from kvpack.planning import is_fit
+from kvpack.planning import Plan, is_fit
 from kvpack.torch_names import DTYPES
 
 # For fewer, a progress bar would only flicker.
@@ -51,13 +52,11 @@ class Generation:
         self.file = None
         if args.prompt_cache is not None:
             self.file = PromptCache(args.prompt_cache, source)
-        saved, request = self.file and self.file.saved, args.kv_cache_dtype
+        saved = self.file.saved if self.file else None
         if saved and is_auto(args.dtype):
             source = replace(source, dtype=DTYPES.get(str(saved.facts.get("--dtype")), source.dtype))
-        if saved and (request is None or is_fit(request)):
-            request = saved.cache.plan.spec
         context = args.context or (None if args.interactive else min(tokens + args.max_new_tokens, self.limits.most))
-        plan = source.plan("auto" if request is None else request, log=True, context=context)
+        plan = _plan(source, args.kv_cache_dtype, context, saved)
         self.limits.check_memory(plan, tokens)
         if document or args.prompt:
             self.limits.room_for_answer(self.dialogue.prompt_for(self.first_question), args.max_new_tokens)
@@ -170,6 +169,14 @@ def _open_model(args: argparse.Namespace) -> ModelSource:
     if tensor and tensor > 1:
         logger.info("The %d GPUs each take some layers, not some heads: that adds memory, but no speed.", count)
     return source
+
+
+def _plan(source: ModelSource, request: str | None, context: int | None, saved: SavedPrompt | None) -> Plan:
+    """A saved prompt lends its format. For a mix, that is its name and its widths, which need no measuring again."""
+    lent = saved.cache.plan if saved else None
+    if lent and (request is None or is_fit(request) or request.strip().lower() == lent.kv_cache_dtype):
+        return replace(source.plan(lent.spec, log=True, context=context), kv_cache_dtype=lent.kv_cache_dtype)
+    return source.plan("auto" if request is None else request, log=True, context=context)
 
 
 def _reading_bar(tokens: int) -> AbstractContextManager[Callable[[int], None]]:

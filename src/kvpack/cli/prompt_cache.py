@@ -8,11 +8,12 @@ from typing import Any
 import torch
 
 from kvpack.inference.loading import ModelSource
-from kvpack.inference.prompt_file import load_prompt, save_prompt, weights_fingerprint
+from kvpack.inference.prompt_file import load_prompt, save_prompt
 from kvpack.inference.session import Session, common_prefix
 from kvpack.integrations.transformers import PackedCache
 from kvpack.integrations.transformers.layers import stock_nbytes
 from kvpack.integrations.transformers.recipe import Recipe
+from kvpack.mixes.fingerprint import weights_fingerprint
 from kvpack.notices import logger
 from kvpack.text import one_line
 

@@ -14,7 +14,6 @@ from kvpack.files import FilePath
 from kvpack.integrations.transformers.cache import PackedCache
 from kvpack.integrations.transformers.recipe import Recipe
 from kvpack.integrations.transformers.saving import cache_from_file, cache_to_file
-from kvpack.mixes.fingerprint import weights_fingerprint as weights_fingerprint
 from kvpack.planning import Plan
 from kvpack.text import one_line, quoted
 
@@ -79,7 +78,9 @@ def _settings(plan: Plan) -> dict[str, str]:
 def _calibration_fingerprint(recipe: Recipe) -> str:
     digest = hashlib.sha256()
     for layer in recipe.calibration:
-        for part in (layer.key_scale, layer.value_scale, layer.balance, layer.query_moment):
+        # Frozen statistics belong to a mix. They are in the file, and so need not be measured alike again.
+        statistics = () if layer.frozen else (layer.balance, layer.query_moment)
+        for part in (layer.key_scale, layer.value_scale, *statistics):
             if part is not None:
                 digest.update(torch.as_tensor(part, dtype=torch.float32).detach().cpu().numpy().tobytes())
     return digest.hexdigest()
