@@ -10,10 +10,8 @@ from kvpack.backends.page_io import SequenceRows
 from kvpack.codecs.lanes import pack_codes
 from kvpack.codecs.statistics import (
     HeadStatistics,
-    channel_balance,
     fold_moment,
     freeze,
-    unshaped_balance,
 )
 from kvpack.methods import CacheSpec, LayerFormat
 from kvpack.pages import EXACT_ROWS, sealed_tokens
@@ -94,15 +92,13 @@ def test_pages_that_are_encoded_when_full_are_the_same_only_sooner(rows):
         assert sooner[4].any() and not later[4].any() and not sooner[5].any()
 
 
-def test_statistics_add_up_over_chunks_and_convert_for_plain_rounding(rows):
+def test_statistics_add_up_over_chunks(rows):
     queries, keys, whole = rows
     parts = HeadStatistics()
     for first, last in ((0, 64), (64, 256), (256, TOKENS)):
         parts.add(queries[:, first:last], keys[:, first:last], first)
     torch.testing.assert_close(parts.balance(), whole.balance())
     torch.testing.assert_close(parts.query_moment(), whole.query_moment(), rtol=1e-4, atol=1e-3)
-    plain = channel_balance(keys, whole.query_moment(), shaped=False)
-    torch.testing.assert_close(unshaped_balance(whole.balance(), whole.query_moment()), plain)
 
 
 def test_names():

@@ -20,13 +20,10 @@ def exact_row_indices(first: int, last: int, device: torch.device) -> Tensor:
 
 
 class SequenceRows:
-    """The keys or the values of one sequence. Rows are [kv_heads, tokens, width].
+    """The keys or the values of one sequence. Rows are [kv_heads, tokens, width]."""
 
-    Without `shaped`, running statistics only set the balance, and keys are rounded plainly.
-    """
-
-    def __init__(self, kv: PagedKV, index: int, span: Span, side: Side, shaped: bool = True) -> None:
-        self.kv, self.span, self.side, self.shaped = kv, span, side, shaped
+    def __init__(self, kv: PagedKV, index: int, span: Span, side: Side) -> None:
+        self.kv, self.span, self.side = kv, span, side
         self.pool: Pool = kv.keys if side == "keys" else kv.values
         self.blocks = kv.block_table[index].long()
         self.device = self.pool.pages.device
@@ -93,7 +90,8 @@ class SequenceRows:
             moment = self.kv.balance.new_zeros(self.pool.kv_heads, width, width)
         else:
             moment = unfold_moment(self.kv.moment[span.slot], width)
-        self.kv.balance[span.slot] = channel_balance(self._unencoded(0, RING_TOKENS, chunk), moment, self.shaped)
+        held, fitted = self.kv.balance[span.slot], channel_balance(self._unencoded(0, RING_TOKENS, chunk), moment)
+        held.copy_(torch.where(held.all(-1, keepdim=True), held, fitted))  # some heads' may have been set beforehand
 
     def _encode(self, first: int, rows: Tensor) -> None:
         last, kept = first + rows.shape[1], first % PAGE_TOKENS
@@ -102,7 +100,7 @@ class SequenceRows:
         method, context = self.pool.method, self._context(pages)
         if self.side == "keys" and self.kv.frozen is not None:
             context = replace(context, shaping=self.kv.frozen.shaping)
-        elif self.side == "keys" and self.kv.moment is not None and self.shaped:
+        elif self.side == "keys" and self.kv.moment is not None:
             context = replace(context, query_moment=unfold_moment(self.kv.moment[self.span.slot], self.pool.width))
         encoded = method.extend(self._load(pages), kept, rows, context) if kept else method.encode(rows, context)
         expected = (self.pool.pages.shape[1], len(pages), self.pool.pages.shape[2])

@@ -13,8 +13,8 @@ QUERIES_AT_ONCE = 256
 
 
 class ReferenceKernels:
-    def __init__(self, kv: PagedKV, shaped: bool = True) -> None:
-        self.kv, self.shaped = kv, shaped
+    def __init__(self, kv: PagedKV) -> None:
+        self.kv = kv
 
     def attend(self, q: Tensor, out: Tensor, lse: Tensor | None, options: AttentionOptions, ahead: bool) -> None:
         for index, span in self._active():
@@ -26,7 +26,7 @@ class ReferenceKernels:
 
     def store(self, k: Tensor, v: Tensor, q: Tensor | None) -> None:
         for index, span in self._active():
-            keys = SequenceRows(self.kv, index, span, "keys", self.shaped)
+            keys = SequenceRows(self.kv, index, span, "keys")
             if q is not None:
                 keys.observe(tokens_of(q, span))
             keys.write(tokens_of(k, span))
@@ -66,6 +66,5 @@ def _accumulate(
         result.out[:, part], result.lse[:, part] = Partial(result.out[:, part], result.lse[:, part]).merge(seen)
 
 
-def bind(kv: PagedKV, shaped: bool = True) -> ReferenceKernels:
-    """Without `shaped`, this matches a backend that does not shape its rounding by running statistics."""
-    return ReferenceKernels(kv, shaped)
+def bind(kv: PagedKV) -> ReferenceKernels:
+    return ReferenceKernels(kv)

@@ -76,6 +76,14 @@ class LayerView:
         dtype = dtype or self.config.dtype
         return self._model.read(self._layer, "keys", dtype), self._model.read(self._layer, "values", dtype)
 
+    def balance(self, sequence: int) -> Tensor | None:
+        """[kv_heads, head_dim]: what the channels of its keys are divided by, once that is fixed."""
+        store = self._model.stores[self._layer]
+        if "balance" not in store.slots:
+            return None if store.frozen is None else store.frozen.balance
+        balance = store.slots["balance"][self._model.sequences[sequence].slot]
+        return balance if balance.all() else None
+
     def _filled_lengths(self) -> list[int]:
         if not any(lengths := self.lengths):
             raise ValueError("The cache is empty. Store tokens with append() or step() first.")

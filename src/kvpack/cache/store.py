@@ -13,8 +13,10 @@ from kvpack.backends.prompt import PROMPT_TOKENS, attend_prompt, is_plain_prompt
 from kvpack.backends.selection import Backend, Request, select_backend
 from kvpack.cache.config import LayerConfig
 from kvpack.cache.memory import release_heap_holes
+from kvpack.cache.opening import overrule_opening
 from kvpack.codecs.statistics import fold_moment
 from kvpack.notices import warn_once
+from kvpack.pages import RING_TOKENS
 
 LARGE_CHUNK_BYTES = 2**22
 
@@ -87,6 +89,8 @@ class LayerStore:
         """
         kernels, spans = step.kernels.get(self) or self.bind(step), step.host_spans
         batch, heads, tokens, _ = q.shape
+        if tokens > RING_TOKENS:
+            self._look_ahead(step, k, q)
         latent = self.config.latent
         long = tokens >= PROMPT_TOKENS and not latent and selected is None
         if spans is not None and (mask is not None or (long and is_plain_prompt(q, v, spans, options))):
@@ -108,6 +112,7 @@ class LayerStore:
 
     def append(self, step: Step, k: Tensor, v: Tensor, q: Tensor | None) -> None:
         kernels = self.bind(step)
+        self._look_ahead(step, k, q)
         self.writing = True
         kernels.store(k, v, q)
 
@@ -125,6 +130,10 @@ class LayerStore:
         if self not in step.kernels:
             step.kernels[self] = self.backend.bind(self.paged(step))
         return step.kernels[self]
+
+    def _look_ahead(self, step: Step, k: Tensor, q: Tensor | None) -> None:
+        if step.host_spans is not None and "balance" in self.slots and self.config.calibration.balance is None:
+            overrule_opening(self.slots["balance"], step.host_spans, k, q if "moment" in self.slots else None)
 
     def _bind_sparse(self, step: Step) -> LatentKernels:
         if self not in step.sparse_kernels:

@@ -8,12 +8,13 @@ from torch import Tensor
 
 from kvpack.backends.call import AttentionOptions
 from kvpack.cache.config import LayerConfig
-from kvpack.cache.layer import LayerCache, LayerView
-from kvpack.calibration.exact import exact_attention, relative_error
+from kvpack.cache.layer import LayerView
+from kvpack.calibration.drift import drift_errors
+from kvpack.calibration.trial import SAMPLED_QUERIES, attention_error, query_count, trial_error
 from kvpack.methods import LayerFormat
 from kvpack.methods.spec import name_layers
 from kvpack.notices import logger
-from kvpack.pages import SINK_TOKENS
+from kvpack.pages import RING_TOKENS, SINK_TOKENS
 
 # Errors are relative to the size of a layer's attention output. On SmolLM2 and GPT-2, the worst layer stays under 0.15
 # in fp8_e4m3, 0.35 in pack2 and 0.5 in nvfp4. Between these two limits, it takes a known cause to raise the alarm.
@@ -30,8 +31,6 @@ REMEDIES = ("pack4", "pack8", "bfloat16", "float32")
 SHORTEST_PROMPT = 8
 #: A prompt of this length settles the matter. After a shorter one, a prompt twice as long is checked again.
 CONCLUSIVE_PROMPT = 256
-SAMPLED_QUERIES = 16
-TRIAL_TOKENS = 1024
 
 _LARGEST_CODE = {"fp8_e4m3": 448.0, "fp8_e5m2": 57344.0, "nvfp4": 6 * 448.0, "float16": 65504.0}
 
@@ -45,13 +44,15 @@ class Failure:
 
 
 class RuinCheck:
-    """Watches the first chunks of one model's `layers`, and warns at most once."""
+    """Watches the first chunks of one model's `layers`, and later ones for drift. It warns at most once of each."""
 
     def __init__(self, layers: Iterable[int]) -> None:
         self._last_layer = max(layers, default=-1)
         self._due_at: float = SHORTEST_PROMPT
         self._failures: dict[int, Failure] = {}
         self._measured_tokens = 0
+        self._drifted: dict[int, tuple[float, float]] = {}
+        self._watches_drift = self._last_layer >= 0
 
     @torch.no_grad()
     def observe(
@@ -64,27 +65,43 @@ class RuinCheck:
         padding: Sequence[int] | None = None,
     ) -> None:
         """Call this right after `cache.step(q, k, v, options, padding=padding)`. It changes nothing in the cache."""
-        if q.shape[2] < self._due_at:
+        if q.shape[2] < min(self._due_at, RING_TOKENS if self._watches_drift else torch.inf):
             return
         row = min(range(len(padding)), key=padding.__getitem__) if padding else 0
         tokens = q.shape[2] - (padding[row] if padding else 0)
+        chunk = [x[row : row + 1, :, -tokens:] for x in (q, k, v)]
+        if self._watches_drift and tokens >= RING_TOKENS:
+            self._check_drift(cache, row, chunk, options)
         if tokens < self._due_at or cache.lengths[row] != tokens:
             return
-        chunk = [x[row : row + 1, :, -tokens:] for x in (q, k, v)]
         if _can_lose(cache.config) and _is_real(chunk[2]):
             self._measured_tokens = tokens
             if tokens < CONCLUSIVE_PROMPT and (
                 cache.config.format.keys.exact_rows or cache.config.format.values.exact_rows
             ):
-                error = _trial_error(cache.config, chunk, options)
+                error = trial_error(cache.config, chunk, options)
             else:
-                out = cache.attend(q[:, :, -_query_count(tokens) :], options)[row : row + 1]
-                error = _error(out, chunk, options)
+                out = cache.attend(q[:, :, -query_count(tokens) :], options)[row : row + 1]
+                error = attention_error(out, chunk, options)
             if error > HELD_ERROR and ((cause := _cause(cache.config, chunk)) or error > RUINOUS_ERROR):
                 remedies = _remedies(cache.config, chunk, options)
                 self._failures[cache.config.layer] = Failure(cache.config.format.name, error, cause, remedies)
         if cache.config.layer == self._last_layer:
             self._conclude()
+
+    def _check_drift(self, cache: LayerView, row: int, chunk: Sequence[Tensor], options: AttentionOptions) -> None:
+        balance = cache.balance(row) if _is_real(chunk[2]) else None
+        if balance is not None and (errors := drift_errors(cache.config, balance, chunk, options)):
+            self._drifted[cache.config.layer] = errors
+        if cache.config.layer == self._last_layer and self._drifted:
+            self._watches_drift = False
+            held, possible = max(self._drifted.values())
+            logger.warning(
+                "By token %d, the keys in %s are unlike those that set their channel balance: attention is off by up "
+                "to %.0f%%, where %.0f%% is possible. Run `kvpack tune` or `kvpack calibrate` on text like this, or "
+                "use pack8.",
+                *(cache.lengths[row], name_layers(self._drifted), 100 * held, 100 * possible),
+            )
 
     def _conclude(self) -> None:
         failures, self._failures = self._failures, {}
@@ -108,44 +125,11 @@ def _is_real(v: Tensor) -> bool:
     return bool(rows.diff(dim=2).norm() > 0.05 * rows.norm())
 
 
-def _query_count(tokens: int) -> int:
-    return min(SAMPLED_QUERIES, tokens // 2)
-
-
-def _error(out: Tensor, chunk: Sequence[Tensor], options: AttentionOptions) -> float:
-    q, k, v = chunk
-    exact = exact_attention(q[:, :, -out.shape[2] :], k, v, options)
-    if not exact.isfinite().all():
-        return 0.0  # the model's own fault
-    return relative_error(out, exact) if out.isfinite().all() else float("inf")
-
-
-def _trial_error(config: LayerConfig, chunk: Sequence[Tensor], options: AttentionOptions) -> float:
-    """The error in a scratch cache. A short chunk is repeated, until most of it has left the exact rows."""
-    tokens = chunk[0].shape[2]
-    positions = torch.arange(max(min(tokens, TRIAL_TOKENS), CONCLUSIVE_PROMPT), device=chunk[0].device)
-    q, k, v = (
-        x[:, :, torch.where(positions < tokens, positions, (positions - len(positions)) % tokens)] for x in chunk
-    )
-    cache = LayerCache(
-        config.format,
-        config.kv_heads,
-        config.key_dim,
-        config.dtype,
-        device=q.device,
-        value_dim=config.value_dim,
-        layer=config.layer,
-        calibration=config.calibration,
-    )
-    cache.append(k, v, queries=q)
-    return _error(cache.attend(q[:, :, -_query_count(tokens) :], options), (q, k, v), options)
-
-
 def _remedies(config: LayerConfig, chunk: Sequence[Tensor], options: AttentionOptions) -> dict[str, float]:
     errors = {}
     for entry in map(LayerFormat.parse, REMEDIES):
         if entry != config.format and not entry.why_not(config.key_dim, config.value_dim):
-            errors[entry.name] = _trial_error(replace(config, format=entry), chunk, options)
+            errors[entry.name] = trial_error(replace(config, format=entry), chunk, options)
     return {name: error for name, error in errors.items() if error <= HELD_ERROR}
 
 
@@ -160,7 +144,7 @@ def _cause(config: LayerConfig, chunk: Sequence[Tensor]) -> str | None:
         if method.static_scale and (peak < SMALLEST_PEAK).any():
             return "a static scale that is far too large"
     if config.format.keys.statistics:
-        return None
+        return "a key offset past float16's range" if k.mean(1).abs().max() > _LARGEST_CODE["float16"] else None
     spread, offset = torch.std_mean(k[:, SINK_TOKENS:], 1)
     doubt = 2 if k.shape[1] < 4 * SHORTEST_PROMPT else 1
     shares_scales = not config.format.keys.name.startswith("fp8")

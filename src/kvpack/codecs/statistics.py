@@ -31,7 +31,7 @@ def page_means(rows: Tensor, positions: Tensor) -> Tensor:
 
 def channel_balance(first_keys: Tensor, query_moment: Tensor, shaped: bool = True) -> Tensor:
     """The balance that a sequence's first keys [heads, tokens, width] call for. The kernels take two pages."""
-    return balance_for(centred_power(first_keys), query_moment, shaped)
+    return balance_for(centred_power(first_keys), query_moment.diagonal(dim1=-2, dim2=-1), shaped)
 
 
 def centred_power(keys: Tensor, first_position: int = 0) -> Tensor:
@@ -45,25 +45,28 @@ def centred_power(keys: Tensor, first_position: int = 0) -> Tensor:
     return ((pages - means) * counted).square().sum((1, 2))
 
 
-def balance_for(key_power: Tensor, query_moment: Tensor, shaped: bool = True) -> Tensor:
-    """Factors [heads, width] that even out the channels of keys / balance and queries * balance.
+def query_power(queries: Tensor, kv_heads: int) -> Tensor:
+    """[heads, tokens, width] -> [kv_heads, width]: the diagonal of their moment, without the sinks."""
+    return finite_or_zero(queries[:, SINK_TOKENS:]).float().square().sum(1).unflatten(0, (kv_heads, -1)).sum(1)
+
+
+def balance_for(keys: Tensor, queries: Tensor, shaped: bool = True) -> Tensor:
+    """From each channel's power, factors [heads, width] that even out keys / balance and queries * balance.
 
     Plain rounding errs least if keys and queries share the unevenness equally. Shaped rounding profits from uneven
-    queries, so there they are left with most of it. With a zero moment, nothing is shaped and the keys alone decide.
+    queries, so there they are left with most of it. Without queries, nothing is shaped and the keys alone decide.
     """
-    key_power = _relative_power(key_power, KEY_POWER_FLOOR)
-    diagonal = query_moment.diagonal(dim1=-2, dim2=-1)
-    query_power, total = _relative_power(diagonal, QUERY_POWER_FLOOR), diagonal.sum(-1, keepdim=True)
+    total = queries.sum(-1, keepdim=True)
     will_shape = (total > 0) & total.isfinite() & shaped
-    return torch.where(will_shape, key_power ** (3 / 8) / query_power ** (1 / 16), (key_power / query_power) ** (1 / 4))
+    keys, queries = _relative_power(keys, KEY_POWER_FLOOR), _relative_power(queries, QUERY_POWER_FLOOR)
+    return torch.where(will_shape, keys ** (3 / 8) / queries ** (1 / 16), (keys / queries) ** (1 / 4))
 
 
-def unshaped_balance(balance: Tensor, query_moment: Tensor) -> Tensor:
-    """Measured balances are always those for shaped rounding. This is their twin for a backend that rounds plainly."""
-    diagonal = query_moment.diagonal(dim1=-2, dim2=-1)
-    query_power, total = _relative_power(diagonal, QUERY_POWER_FLOOR), diagonal.sum(-1, keepdim=True)
-    key_power = (balance * query_power ** (1 / 16)) ** (8 / 3)
-    return torch.where((total > 0) & total.isfinite(), (key_power / query_power) ** (1 / 4), balance)
+def balance_loss(key_power: Tensor, balance: Tensor, other: Tensor) -> Tensor:
+    """[heads]: about how many times the squared error of scores is higher with `balance` than with `other`."""
+    # The step follows the balanced keys' mean power, and shaping leaves the queries' geometric mean to meet it.
+    one, two = ((key_power / each**2).mean(-1) * (2 * each.log()).mean(-1).exp() for each in (balance, other))
+    return one / two
 
 
 def damped(query_moment: Tensor, share: float) -> Tensor:
@@ -77,11 +80,9 @@ def shaping_factors(balance: Tensor, query_moment: Tensor) -> Tensor:
     return factor_moment(basis.mT @ damped(query_moment, CHANNEL_DAMPING) @ basis)
 
 
-def freeze(balance: Tensor, query_moment: Tensor, shaped: bool = True) -> tuple[Tensor, Tensor]:
+def freeze(balance: Tensor, query_moment: Tensor) -> tuple[Tensor, Tensor]:
     """The tensors of a `FrozenStatistics`, from a measured balance [heads, width] and moment [heads, width, width]."""
     balance, query_moment = balance.float().contiguous(), query_moment.float()
-    if not shaped:
-        return unshaped_balance(balance, query_moment), query_moment.new_zeros(query_moment.shape)
     return balance, shaping_factors(balance, query_moment)
 
 
@@ -102,7 +103,8 @@ class HeadStatistics:
 
     def balance(self, query_moment: Tensor | None = None) -> Tensor:
         """[kv_heads, width], for rounding that is shaped by the queries seen, or else by `query_moment`."""
-        return balance_for(self._key_power, self._moment if query_moment is None else query_moment)
+        moment = self._moment if query_moment is None else query_moment
+        return balance_for(self._key_power, moment.diagonal(dim1=-2, dim2=-1))
 
     def query_moment(self) -> Tensor:
         """[kv_heads, width, width]: q q^T, summed over each group's heads and averaged over the tokens."""
