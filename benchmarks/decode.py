@@ -19,6 +19,8 @@ from kvpack.methods import LayerFormat, available_methods
 from kvpack.plotting import COLORS, figure
 
 FORMATS = [LayerFormat(method, method) for method in available_methods() if method.kernel_format and method.bits <= 16]
+# 4 bits on average over 8 KV heads, spread as a measured mix spreads them: most to a few heads' keys.
+UNEVEN = LayerFormat.parse("pack8+6+5+5+4+4+3+3/pack4+4+4+3+3+3+3+2")
 CONTEXTS, GROUPS, HEAD_SIZES, BATCHES = (512, 4096, 32768), (1, 3, 4, 8), (64, 128, 256), (1, 8)
 # Few KV heads give torch's form and ours the least work per call, so fixed costs weigh most.
 GRID_KV_HEADS = 2
@@ -27,16 +29,16 @@ FAST_FORMS = [(name, flash) for name, flash in ggml_peer.FORMS if name == "f16" 
 PLOTTED = ("pack4", "pack8", "fp8_e4m3", "bfloat16", "torch bfloat16", "llama.cpp q8_0", "llama.cpp q4_0")
 
 
-def measure(case: Case, forms: list[tuple[str, bool]], rounds: int) -> CaseResult:
+def measure(case: Case, formats: list[LayerFormat], forms: list[tuple[str, bool]], rounds: int) -> CaseResult:
     peers = partial(ggml_peer.peers, forms=forms)
-    return measure_case(case, FORMATS, torch.bfloat16, torch.device("cpu"), rounds, peers)
+    return measure_case(case, formats, torch.bfloat16, torch.device("cpu"), rounds, peers)
 
 
-def grid(threads: int, rounds: int, contexts: list[int]) -> None:
-    speedups: dict[str, list[tuple[float, str]]] = {layer_format.name: [] for layer_format in FORMATS}
-    for context, group, head_dim, batch in itertools.product(contexts, GROUPS, HEAD_SIZES, BATCHES):
+def grid(formats: list[LayerFormat], threads: int, rounds: int, contexts: list[int], batches: list[int]) -> None:
+    speedups: dict[str, list[tuple[float, str]]] = {layer_format.name: [] for layer_format in formats}
+    for context, group, head_dim, batch in itertools.product(contexts, GROUPS, HEAD_SIZES, batches):
         case = Case(group * GRID_KV_HEADS, GRID_KV_HEADS, head_dim, context, batch, threads)
-        result = measure(case, FAST_FORMS, rounds)
+        result = measure(case, formats, FAST_FORMS, rounds)
         where = f"{case.shape}, {context:,} tokens, batch {batch}, against {result.fastest_peer}"
         print(where, *(f"{timing.speedup:.2f}" for timing in result.formats), flush=True)
         for timing in result.formats:
@@ -76,15 +78,24 @@ def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--grid", action="store_true")
     parser.add_argument("--context", type=int, action="append")
+    parser.add_argument("--batch", type=int, action="append", help="with --grid")
+    parser.add_argument("--format", type=LayerFormat.parse, action="append")
     parser.add_argument("--threads", type=int, default=2)
     parser.add_argument("--rounds", type=int, default=9)
     parser.add_argument("--plot", metavar="FILE", help="draw the last context")
     args = parser.parse_args()
     print(f"{processor_name()}, {instruction_set()} kernels, torch {torch.__version__}")
     if args.grid:
-        return grid(args.threads, args.rounds, args.context or list(CONTEXTS))
+        return grid(
+            args.format or FORMATS,
+            args.threads,
+            args.rounds,
+            args.context or list(CONTEXTS),
+            args.batch or list(BATCHES),
+        )
     for context in args.context or CONTEXTS[1:]:
-        print_case(result := measure(Case(32, 8, 128, context, 1, args.threads), ggml_peer.FORMS, args.rounds))
+        case = Case(32, 8, 128, context, 1, args.threads)
+        print_case(result := measure(case, args.format or [*FORMATS, UNEVEN], ggml_peer.FORMS, args.rounds))
     if args.plot:
         plot(args.plot, result)
 

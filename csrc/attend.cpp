@@ -11,6 +11,8 @@ namespace {
 // Up to 8 threads the split does not depend on their number, and so neither does the rounding of the result.
 constexpr int kLeastTasks = 16;
 constexpr int kTasksPerThread = 2;
+// The last quarter of the work comes in tasks of a quarter the size, so that the threads finish together.
+constexpr int kTailShare = 4;
 // Fewer pages would not pay for rotating the queries and the output.
 constexpr int kLeastPagesPerTask = 32;
 // In query rows times pages. Less is done before a second thread has woken up.
@@ -57,12 +59,14 @@ void attend(const Kernels& kernels, const Call& call, int threads) {
   // By bytes, because heads may differ in bits.
   const int64_t task_bytes = bytes / std::max(kLeastTasks, kTasksPerThread * threads) + 1;
 
+  int64_t bytes_left = bytes;
   const size_t row_floats = partial_floats(call.kv.values.width);
   size_t partial_count = 0;
   std::vector<Task> tasks;
   for (Job& job : jobs) {
     const int most_parts = (job.pages + kLeastPagesPerTask / 2) / kLeastPagesPerTask;
-    job.parts = std::max(1, std::min(most_parts, static_cast<int>((job.bytes + task_bytes / 2) / task_bytes)));
+    const int64_t size = (bytes_left -= job.bytes) < bytes / kTailShare ? task_bytes / kTailShare + 1 : task_bytes;
+    job.parts = std::max(1, std::min(most_parts, static_cast<int>((job.bytes + size / 2) / size)));
     job.partials = partial_count;
     if (job.parts > 1) partial_count += job.parts * job.tile.rows * row_floats;
     for (int part = 0; part < job.parts; part++) tasks.push_back({static_cast<int>(&job - jobs.data()), part});

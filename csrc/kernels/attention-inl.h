@@ -3,17 +3,14 @@
 
 #include "isa.h"
 #include "kernels/rotation-inl.h"
-#include "kernels/stages-inl.h"
+#include "kernels/softmax-inl.h"
 
 namespace kvpack::KVPACK_ISA {
 
-// The errors that a query in bytes leaves in the scores average out over many tokens, but not where one token holds
-// much of the attention. A page is heavy, and gets the low digit too, if a token has over 2^-5 of the weight seen
-// before it.
-constexpr float kHeavyShareBits = 5;
-// How far, in bits, scores may exceed `top` before the sums are rescaled.
-constexpr float kHeadroomBits = 8;
-constexpr float kLowestScore = -3e38f;
+struct AttentionScratch {
+  PageRow page_rows[kRunPages * kBlockRows];
+  Query queries[kTileRows];
+};
 
 // Turns the query into weights for keys that are integers.
 inline void round_query(const PagedKV& kv, const Tile& tile, Query& query) {
@@ -31,7 +28,7 @@ inline void round_query(const PagedKV& kv, const Tile& tile, Query& query) {
     for (const Digit digit : {kHigh, kLow}) round_query_to_bytes(rotated, width, format.bits, query.rounded[digit]);
     return;
   }
-  Rounded<kMaxWidth>& words = query.rounded[kHigh];
+  RoundedQuery& words = query.rounded[kHigh];
   const Floats step = step_for_query<Weights::kWords>(numbers, width), inverse = inverse_of(step);
   words.step = step[0];
   if (format.family != Family::kFp4) {
@@ -39,8 +36,8 @@ inline void round_query(const PagedKV& kv, const Tile& tile, Query& query) {
     return;
   }
   for (int c = 0, index = 0; c < width; c += format.scale_block, index++) {
-    query.block_offsets[index] =
-        kE2M1Zero * round_query_to_words(numbers + c, format.scale_block, inverse, words.slots + c);
+    const float sum = round_query_to_words(numbers + c, format.scale_block, inverse, words.slots + c);
+    query.block_offsets[index] = sum == sum ? -kE2M1Zero * int32_t(sum) : 0;
   }
 }
 
@@ -48,125 +45,69 @@ inline void begin_query(const Call& call, const Tile& tile, int row, Query& quer
   const PagedKV& kv = call.kv;
   const Span& span = kv.spans[tile.sequence];
   const int group = int(call.q.heads / kv.kv_heads), width = kv.keys.width;
-  query.top = query.alarm = kLowestScore, query.total = Floats{};
+  query.top = query.alarm = kLowestScore, query.total = query.zero_point = Floats{};
   query.signal = splat(kLeastSignal), query.known_signal = query.noise = 0;
   query.visible = visible_to(call, span, row / group);
   for (int c = 0; c < kv.values.width; c += kLanes)
     store(query.sum + c, Floats{}), store(query.rotated_sum + c, Floats{});
   load_row(call.q.type, row_of(call.q, span, tile.head * group + row % group, row / group), width, query.plain);
+#ifdef KVPACK_BFLOAT_DOTS
+  if (reads_as_bfloats(format_of(kv.keys, tile.head), width)) round_query_to_bfloats(width, query);
+#endif
   const Floats scale = splat(call.options.scale * kLog2E);
   for (int c = 0; c < width; c += kLanes) store(query.plain + c, load<Floats>(query.plain + c) * scale);
 }
 
-// Caps and masks a page's scores, and returns the largest of each lane.
-KVPACK_INLINE Floats finish_scores(Query& query, int base, float softcap) {
-  const Range visible{query.visible.first - base, query.visible.last - base};
-  if (softcap != 0 || visible.first > 0 || visible.last < kPageTokens) {
-    for (int i = 0; i < kPageVectors; i++) {
-      Floats scores = load<Floats>(query.scores + i * kLanes);
-      if (softcap != 0) scores = softcap * tanh(scores * (1 / softcap));
-      store(query.scores + i * kLanes, lanes_within(i, visible) ? scores : splat(-kInfinity));
+KVPACK_INLINE void attend_run(const Call& call, const Side& keys, const Side& values, const Run& run,
+                              const Block& block, int rows, bool prefetches) {
+  keys.read(run, block, rows);
+  review_scores(call, keys, run, block, rows);
+  const bool precise = values.format().bits >= 8 || !values.has_codes(run.first_page);
+  for (int page = 0; page < run.pages; page++) {
+    const int later = run.first_page + page + kEndsAhead;
+    for (int r = 0; r < rows; r++) {
+      if (prefetches && r == 0) keys.prefetch_end(later);
+      if (prefetches && r == rows / 2) values.prefetch_end(later);
+      precise ? weigh<true>(block.queries[r], block.rows_of(page)[r])
+              : weigh<false>(block.queries[r], block.rows_of(page)[r]);
     }
   }
-  Floats even = load<Floats>(query.scores), odd = load<Floats>(query.scores + kLanes);
-  KVPACK_UNROLL
-  for (int i = 2; i < kPageVectors; i += 2) {
-    even = max(even, load<Floats>(query.scores + i * kLanes));
-    odd = max(odd, load<Floats>(query.scores + (i + 1) * kLanes));
-  }
-  return max(even, odd);
-}
-
-// The score of a token that would make the present page heavy.
-KVPACK_INLINE float heavy_score(const Query& query) {
-  const float total_bits = Ints(sum_lanes(query.total))[0] * 0x1p-23f - 127;  // log2, to within 0.09
-  return query.top + total_bits - kHeavyShareBits;
-}
-
-inline void raise_top(Query& query, float top, int value_width) {
-  const Floats decay = exp2(splat(query.top - top));
-  for (int c = 0; c < value_width; c += kLanes) {
-    store(query.sum + c, load<Floats>(query.sum + c) * decay);
-    store(query.rotated_sum + c, load<Floats>(query.rotated_sum + c) * decay);
-  }
-  const Floats squared = decay * decay;
-  query.signal = fma(query.signal, squared, splat(kLeastSignal)), query.noise *= squared[0], query.known_signal = 0;
-  query.total *= decay, query.top = top;
-}
-
-// Turns the scores into weights.
-template <bool kPrecise>
-KVPACK_INLINE void weigh(Query& query) {
-  const float top = query.top;
-  Floats total = query.total;
-  KVPACK_UNROLL
-  for (int i = 0; i < kPageVectors; i++) {
-    const Floats weights = exp2<kPrecise>(load<Floats>(query.scores + i * kLanes) - top);
-    store(query.scores + i * kLanes, weights);
-    total += weights;
-  }
-  query.total = total;
-}
-
-// For a page that raised an alarm: refines its scores where it is heavy, and brings `top` and `alarm` up to date.
-KVPACK_STAGE inline void review_page(const Call& call, const Side& keys, int page, Range range,
-                                     const Floats* lane_peaks, Query* queries, int rows) {
-  float peaks[kBlockRows], limits[kBlockRows];
-  Range heavy{rows, 0};
-  for (int r = 0; r < rows; r++) {
-    peaks[r] = max_lanes(lane_peaks[r])[0], limits[r] = heavy_score(queries[r]);
-    if (peaks[r] > limits[r]) heavy = {min(heavy.first, r), r + 1};
-  }
-  if (heavy.first < heavy.last && has_query_digits(keys.format()) && keys.has_codes(page)) {
-    const float softcap = call.options.softcap * kLog2E;
-    // Capped scores cannot be corrected, so they are made again.
-    if (softcap != 0) keys.read(page, page, range, queries + heavy.first, heavy.last - heavy.first);
-    keys.add_low_digit(page, range, queries + heavy.first, heavy.last - heavy.first);
-    for (int r = heavy.first; r < heavy.last; r++) {
-      peaks[r] = max_lanes(finish_scores(queries[r], page * kPageTokens, softcap))[0];
-    }
-  }
-  for (int r = 0; r < rows; r++) {
-    if (peaks[r] > queries[r].top) raise_top(queries[r], peaks[r], call.kv.values.width);
-    queries[r].alarm = min(limits[r], queries[r].top + kHeadroomBits);
-  }
-}
-
-KVPACK_INLINE void attend_page(const Call& call, const Side& keys, const Side& values, int page, int next,
-                               Query* queries, int rows) {
-  const int base = page * kPageTokens;
-  const Range range{max(queries[0].visible.first - base, 0), min(queries[rows - 1].visible.last - base, kPageTokens)};
-  if (range.first >= range.last) return;
-
-  keys.read(page, next, range, queries, rows);
-  Floats peaks[kBlockRows], excess = {};
-  for (int r = 0; r < rows; r++) {
-    peaks[r] = finish_scores(queries[r], base, call.options.softcap * kLog2E);
-    excess = max(peaks[r] - queries[r].alarm, excess);
-  }
-  if (max_lanes(excess)[0] > 0) review_page(call, keys, page, range, peaks, queries, rows);
-  const bool precise = values.format().bits >= 8 || !values.has_codes(page);
-  for (int r = 0; r < rows; r++) precise ? weigh<true>(queries[r]) : weigh<false>(queries[r]);
-  values.read(page, next, range, queries, rows);
+  values.read(run, block, rows);
 }
 
 inline void attend(const Call& call, const Tile& tile, int first_page, int last_page, float* partial, void* scratch) {
   const PagedKV& kv = call.kv;
-  const Side keys(call, true, tile.sequence, tile.head), values(call, false, tile.sequence, tile.head);
-  Query* const queries = static_cast<Query*>(scratch);
+  const Side keys(call, true, tile.sequence, tile.head, last_page),
+      values(call, false, tile.sequence, tile.head, last_page);
+  auto& [page_rows, queries] = *static_cast<AttentionScratch*>(scratch);
+  for (int i = 0; i < kEndsAhead; i++) keys.prefetch_end(first_page + i);
   for (int r = 0; r < tile.rows; r++) {
     begin_query(call, tile, tile.first_row + r, queries[r]);
     if (keys.has_codes(first_page) && !has_float_rows(kv.keys.family)) round_query(kv, tile, queries[r]);
   }
+  for (int i = 0; i < kEndsAhead; i++) values.prefetch_end(first_page + i);
 
-  for (int page = first_page; page < last_page; page++) {
+  // Pages go together if they are all codes, and all blocks see all of them.
+  const Range key_codes = keys.coded_positions(), value_codes = values.coded_positions();
+  const int first_whole = max(max(key_codes.first, value_codes.first), queries[tile.rows - 1].visible.first);
+  const int last_whole = min(min(key_codes.last, value_codes.last), queries[0].visible.last);
+  for (int page = first_page, pages; page < last_page; page += pages) {
+    const int base = page * kPageTokens;
+    pages = base < first_whole ? 1 : max(min(min(last_whole / kPageTokens, last_page) - page, kRunPages), 1);
     for (int r = 0; r < tile.rows; r += kBlockRows) {
-      attend_page(call, keys, values, page, min(page + 1, last_page - 1), queries + r, min(kBlockRows, tile.rows - r));
+      const int rows = min(kBlockRows, tile.rows - r);
+      const Range range{max(queries[r].visible.first - base, 0),
+                        min(queries[r + rows - 1].visible.last - base, kPageTokens)};
+      if (range.first < range.last)
+        attend_run(call, keys, values, {page, pages, range}, {queries + r, page_rows}, rows, r == 0);
     }
   }
 
   const int width = kv.values.width;
   for (Query* query = queries; query < queries + tile.rows; query++, partial += partial_floats(width)) {
+    float* const coded_sum = kv.values.family == Family::kPack ? query->rotated_sum : query->sum;
+    const Floats zero_point = sum_lanes(query->zero_point);
+    for (int c = 0; c < width; c += kLanes) store(coded_sum + c, load<Floats>(coded_sum + c) - zero_point);
     if (kv.values.family == Family::kPack && values.has_codes(first_page)) unrotate(query->rotated_sum, width);
     for (int c = 0; c < width; c += kLanes)
       store(partial + c, load<Floats>(query->sum + c) + load<Floats>(query->rotated_sum + c));

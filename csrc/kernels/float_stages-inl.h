@@ -20,15 +20,20 @@ struct FloatRows {
 
 // Sets the scores in the rows' range, and leaves the others.
 template <Dtype kDtype, int kRows>
-KVPACK_STAGE void score_floats(const FloatRows& source, Query* queries) {
+KVPACK_STAGE void score_floats(const FloatRows& source, const Block block) {
+  Query* const queries = block.queries;
   const FloatRows rows = source;  // a copy cannot change with the stores below
   constexpr int kTokens = kRows <= 2 ? 4 : kAccumulators / kBlockRows;
   const Range range = rows.range;
   const int width = rows.width;
   uintptr_t ahead = rows.ahead;
   for (int i = range.first / kLanes; i * kLanes < range.last; i++) {
-    Floats products[kRows][kLanes];
+    Floats products[kRows][kLanes / kTokens];
     for (int lane = 0; lane < kLanes; lane += kTokens) {
+      if (i * kLanes + lane >= range.last || i * kLanes + lane + kTokens <= range.first) {
+        for (int r = 0; r < kRows; r++) products[r][lane / kTokens] = Floats{};
+        continue;
+      }
       const uint8_t* sources[kTokens];
       KVPACK_UNROLL
       for (int t = 0; t < kTokens; t++)
@@ -48,19 +53,20 @@ KVPACK_STAGE void score_floats(const FloatRows& source, Query* queries) {
         }
       }
       KVPACK_UNROLL
-      for (int j = 0; j < kRows * kTokens; j++)
-        products[j / kTokens][lane + j % kTokens] = sums[j / kTokens][j % kTokens];
+      for (int r = 0; r < kRows; r++) products[r][lane / kTokens] = combine_each<kTokens>(sums[r], Add{});
     }
     const Ints inside = lanes_within(i, range);
     for (int r = 0; r < kRows; r++) {
-      float* scores = queries[r].scores + i * kLanes;
-      store(scores, inside ? sum_each(products[r]) * rows.scale : load<Floats>(scores));
+      float* scores = block.page_rows[r].scores + i * kLanes;
+      const Floats sums = combine_each<kLanes / kTokens, kTokens>(products[r], Add{});
+      store(scores, inside ? sums * rows.scale : load<Floats>(scores));
     }
   }
 }
 
 template <Dtype kDtype, int kRows>
-KVPACK_STAGE void sum_floats(const FloatRows& source, Query* queries) {
+KVPACK_STAGE void sum_floats(const FloatRows& source, const Block block) {
+  Query* const queries = block.queries;
   const FloatRows rows = source;  // a copy cannot change with the stores below
   constexpr int kFitting = kAccumulators / (kStripVectors * (kRows == 3 ? 4 : kRows)),
                 kMost = kFitting < 4 ? kFitting : 4;
@@ -80,7 +86,7 @@ KVPACK_STAGE void sum_floats(const FloatRows& source, Query* queries) {
         KVPACK_UNROLL
         for (int j = 0; j < kRows * kVectors; j++) {
           const int r = j / kVectors, v = j % kVectors;
-          add_product(sums[r][v], values[v], splat(queries[r].scores[token]));
+          add_product(sums[r][v], values[v], splat(block.page_rows[r].scores[token]));
         }
       }
       KVPACK_UNROLL

@@ -18,97 +18,132 @@ KVPACK_INLINE void load_block_scales(BlockScale kind, const uint8_t* bytes, Floa
   load_strip<Dtype::kBFloat16>(reinterpret_cast<const uint8_t*>(&bfloats), 0, out);
 }
 
-KVPACK_INLINE void load_block_scales(const IntegerPage& page, int block, PageFloats& out) {
-  const uint8_t* const bytes = page.scales() + block * kPageTokens;
+KVPACK_INLINE void load_block_scales(const IntegerRun& run, int page, int block, PageFloats& out) {
+  const uint8_t* const bytes = run.scales(page) + block * kPageTokens;
   KVPACK_UNROLL
   for (int token = 0; token < kPageTokens; token += kStrip)
-    load_block_scales(page.format.block_scale, bytes + token, out + token / kLanes);
+    load_block_scales(run.format.block_scale, bytes + token, out + token / kLanes);
 }
 
 // Sets all 64 scores. These keys are neither balanced nor rotated, so a query in bytes would be too coarse.
 template <int kRows>
-KVPACK_STAGE void score_fp4(const IntegerPage& page, Digit, Query* queries) {
+KVPACK_STAGE void score_fp4(const IntegerRun& run, Digit, const Block block) {
   constexpr int kVectors = lane_vectors(kRows), kStride = 4 * kPageTokens;
-  const int block = page.format.scale_block;
-  page.prefetch_scales(kPageTokens * page.width / block);
-  Floats scores[kRows][kPageVectors] = {};
-  uintptr_t ahead = page.ahead;
-  for (int channel = 0, index = 0; channel < page.width; channel += block, index++) {
-    Floats scales[kPageVectors];
-    load_block_scales(page, index, scales);
-    for (int first = 0; first < kPageVectors; first += kVectors) {
-      LaneDots<4, Weights::kWords, kRows, kVectors, true> dots;
-      dots.add(page.codes + channel / 8 * kStride + 4 * kLanes * first, kStride,
-               queries->rounded[kHigh].slots + channel, block / 4, ahead);
-      KVPACK_UNROLL
-      for (int i = 0; i < kRows * kVectors; i++) {
-        const int r = i / kVectors, v = first + i % kVectors;
-        scores[r][v] =
-            fma(to_floats(dots.sums[r][i % kVectors]) - queries[r].block_offsets[index], scales[v], scores[r][v]);
+  const int channels = run.format.scale_block, width = run.width;
+  const Query* const queries = block.queries;
+  for (int page = 0; page < run.pages; page++) {
+    Floats scores[kRows][kPageVectors] = {};
+    const uint8_t* const codes = run.codes[page];
+    Ahead ahead = run.ahead[page];
+    for (int channel = 0, index = 0; channel < width; channel += channels, index++) {
+      PageFloats scales;
+      load_block_scales(run, page, index, scales);
+      for (int first = 0; first < kPageVectors; first += kVectors) {
+        LaneDots<Query, 4, Weights::kWords, kRows, kVectors, true> dots;
+        KVPACK_UNROLL
+        for (int i = 0; i < kRows * kVectors; i++)
+          dots.sums[i / kVectors][i % kVectors] = splat_bits(queries[i / kVectors].block_offsets[index]);
+        dots.add(codes + channel / 8 * kStride + 4 * kLanes * first, kStride, queries->rounded[kHigh].slots + channel,
+                 channels / 4, ahead);
+        KVPACK_UNROLL
+        for (int i = 0; i < kRows * kVectors; i++) {
+          const int r = i / kVectors, v = first + i % kVectors;
+          scores[r][v] = fma(to_floats(dots.sums[r][i % kVectors]), scales[v], scores[r][v]);
+        }
       }
     }
-  }
-  for (int r = 0; r < kRows; r++) {
-    const float unit = queries[r].rounded[kHigh].step * page.static_scale / 2;
-    for (int v = 0; v < kPageVectors; v++) store(queries[r].scores + v * kLanes, scores[r][v] * unit);
+    for (int r = 0; r < kRows; r++) {
+      const float unit = queries[r].rounded[kHigh].step * run.static_scale / 2;
+      for (int v = 0; v < kPageVectors; v++) store(block.rows_of(page)[r].scores + v * kLanes, scores[r][v] * unit);
+    }
   }
 }
 
 // Each block of channels has its own weights, the probabilities times its scales, but all share one step.
+struct Fp4Weights {
+  alignas(64) uint32_t slots[kPageTokens / 4];
+};
+
+// `run` is one page, and `scales` has those of each of its blocks of channels.
 template <Digit kDigit, int kRows>
-KVPACK_STAGE void sum_fp4_digit(const IntegerPage& page, const PageFloats* scales, const PageSteps<kRows>& steps,
-                                Query* queries) {
+KVPACK_STAGE void sum_fp4_digit(const IntegerRun& run, const PageFloats* scales, const Block block) {
   constexpr Weights kWeights = Weights::kUnsignedBytes;
-  using Dots = LaneDots<4, kWeights, kRows, 16 / kLanes, true>;
-  const int block = page.format.scale_block, width = page.width;
+  using Dots = LaneDots<Fp4Weights, 4, kWeights, kRows, 16 / kLanes, true>;
+  const int channels = run.format.scale_block, width = run.width, blocks = width / channels;
+  const PageRow* const rows = block.rows_of(0);
   float units[kRows];
   const float* dithers[kRows];
+  PageFloats shares[kRows];  // the probabilities, in steps
   KVPACK_UNROLL
   for (int r = 0; r < kRows; r++) {
-    units[r] = queries[r].probabilities[kHigh].step * page.static_scale / (kDigit == kLow ? 2 * kLowUnits : 2);
-    dithers[r] = steps.has_low_digit[r] ? kDither.none : page.dither;
+    units[r] = rows[r].step * run.static_scale / 2, dithers[r] = kDither.of(run.first_page, kDigit, rows[r]);
+    for (int i = 0; i < kPageVectors; i++)
+      shares[r][i] = load<Floats>(rows[r].scores + i * kLanes) * rows[r].inverse_step;
   }
-  uintptr_t ahead = page.ahead;
-  for (int first = 0; first < width; first += block, scales++) {
+  Fp4Weights weights[kMaxWidth / 16][kRows];
+  Four offsets[kMaxWidth / 16];
+  for (int index = 0; index < blocks; index++) {
     Uints sums[kRows];
     KVPACK_UNROLL
     for (int r = 0; r < kRows; r++) {
-      sums[r] = round_probabilities<kWeights>(queries[r], kDigit, *scales, steps.inverse[r], dithers[r]);
+      sums[r] = round_probabilities<kWeights, kDigit>([&](int i) { return shares[r][i]; },
+                                                      [&](int i) { return scales[index][i]; }, dithers[r],
+                                                      weights[index][r].slots);
     }
-    const Floats offsets = float{kE2M1Zero} * to_floats(reduce_rows(sums, Add{})) - Dots::kMissing;
-    for (int channel = first; channel < first + block; channel += 16) {
-      Dots dots;
-      dots.add(page.codes + 4 * channel, 4 * width, queries->probabilities[kDigit].slots, kPageTokens / 4, ahead);
-      KVPACK_UNROLL
-      for (int i = 0; i < kRows * 16 / kLanes; i++) {
-        const int r = i % kRows, v = i / kRows;
-        float* sum = queries[r].sum + channel + v * kLanes;
-        store(sum, fma(to_floats(dots.sums[r][v]) - offsets[r], splat(units[r]), load<Floats>(sum)));
-      }
+    offsets[index] = float{kE2M1Zero} * first_four(to_floats(reduce_rows(sums, Add{}))) - Dots::kMissing;
+  }
+  Ahead ahead = run.ahead[0];
+  for (int channel = 0; channel < width; channel += 16) {
+    const int index = channel >> __builtin_ctz(channels);
+    Dots dots;
+    dots.add(run.codes[0] + 4 * channel, 4 * width, weights[index][0].slots, kPageTokens / 4, ahead);
+    KVPACK_UNROLL
+    for (int i = 0; i < kRows * 16 / kLanes; i++) {
+      const int r = i % kRows, v = i / kRows;
+      float* sum = block.queries[r].sum + channel + v * kLanes;
+      store(sum, fma(to_floats(dots.sums[r][v]) - offsets[index][r], splat(units[r]), load<Floats>(sum)));
     }
   }
 }
 
-template <int kRows>
-KVPACK_STAGE void sum_fp4(const IntegerPage& page, Query* queries) {
-  const int blocks = page.width / page.format.scale_block;
-  page.prefetch_scales(kPageTokens * blocks);
-  PageFloats scales[kMaxWidth / 16], largest = {}, mean = {};
-  const Floats share = splat(1.f / blocks);
-  for (int index = 0; index < blocks; index++) {
-    load_block_scales(page, index, scales[index]);
-    page.hide_outside_range(scales[index]);
-    KVPACK_UNROLL
-    for (int v = 0; v < kPageVectors; v++) {
-      largest[v] = Floats(max(Uints(largest[v]), Uints(scales[index][v])));
-      mean[v] = fma(scales[index][v], share, mean[v]);
+// Of one page.
+struct Fp4Scales {
+  PageFloats by_block[kMaxWidth / 16], largest, mean;
+
+  KVPACK_STAGE explicit Fp4Scales(const IntegerRun& run) {
+    const int blocks = run.width / run.format.scale_block;
+    const Floats share = splat(1.f / blocks);
+    PageFloats most = {}, average = {};
+    for (int index = 0; index < blocks; index++) {
+      PageFloats scales;
+      load_block_scales(run, 0, index, scales);
+      run.hide_outside_range(scales);
+      KVPACK_UNROLL
+      for (int v = 0; v < kPageVectors; v++) {
+        by_block[index][v] = scales[v];
+        most[v] = Floats(max(Uints(most[v]), Uints(scales[v]))), average[v] = fma(scales[v], share, average[v]);
+      }
     }
+    for (int v = 0; v < kPageVectors; v++) largest[v] = most[v], mean[v] = average[v];
   }
-  PageSteps<kRows> steps;
-  choose_steps<Weights::kUnsignedBytes>(queries, largest, mean, peak_per_lane_sum(2 * kE2M1Zero), steps);
-  sum_fp4_digit<kHigh>(page, scales, steps, queries);
-  for (int r = 0; r < kRows; r++) {
-    if (steps.has_low_digit[r]) sum_fp4_digit<kLow, 1>(page, scales, {{steps.inverse[r]}, {false}}, queries + r);
+};
+
+inline void sum_fp4_low_digit(const IntegerRun& page, const Block& row) {
+  sum_fp4_digit<kLow, 1>(page, Fp4Scales(page).by_block, row);
+}
+
+template <int kRows>
+KVPACK_STAGE void sum_fp4(const IntegerRun& run, const Block block) {
+  for (int index = 0; index < run.pages; index++) {
+    const IntegerRun page = run.only(index);
+    const Block rows = block.from(index, 0);
+    const Fp4Scales scales(page);
+    choose_steps<Weights::kUnsignedBytes, kRows>(rows.queries, rows.rows_of(0), scales.largest, scales.mean,
+                                                 peak_per_lane_sum(2 * kE2M1Zero));
+    bool low_digits = false;
+    for (int r = 0; r < kRows; r++) low_digits |= assign_low_digits(rows.from(0, r), 1);
+    sum_fp4_digit<kHigh, kRows>(page, scales.by_block, rows);
+    if (low_digits) for_each_low_digit(page, rows, kRows, sum_fp4_low_digit);
   }
 }
 

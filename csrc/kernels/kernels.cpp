@@ -5,7 +5,7 @@
 namespace kvpack::KVPACK_ISA {
 
 union Scratch {
-  Query queries[kTileRows];
+  AttentionScratch attention;
   EncodeScratch encoding;
   float observed[kObservedAtOnce * kMaxWidth];
 };

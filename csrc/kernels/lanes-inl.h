@@ -67,8 +67,18 @@ KVPACK_INLINE Uints unpack_quad(const uint8_t* words, int64_t stride, int quad) 
   }
 }
 
-// Dot products of kRows weight rows with kVectors vectors of lanes.
-template <int kBits, Weights kWeights, int kRows, int kVectors, bool kE2M1 = false>
+// The dot products ask for this many quarters of the next page's codes, and the softmax for the rest, so that memory is
+// busy all the time.
+constexpr int quarters_read_ahead(int bits, bool e2m1) { return bits == 8 || e2m1 ? 4 : 3; }
+
+// The pages that the dot products prefetch, at the pace at which they read their own.
+struct Ahead {
+  uintptr_t far;   // from memory into the second-level cache
+  uintptr_t near;  // and from there into the first. Asking memory for that at once is much slower.
+};
+
+// Dot products of kRows weight rows with kVectors vectors of lanes. The weights of consecutive rows are one Row apart.
+template <class Row, int kBits, Weights kWeights, int kRows, int kVectors, bool kE2M1 = false>
 struct LaneDots {
   static constexpr bool kWidens = kNarrowSums && kWeights != Weights::kWords;
   static constexpr int kRunQuads = (kWidens && kWeights == Weights::kSignedBytes ? run_channels(kBits) : kMaxWidth) / 4;
@@ -76,19 +86,19 @@ struct LaneDots {
   // Sums of unsigned weights use all 16 bits by starting at the most negative number.
   static constexpr uint32_t kStart = kWidens && kWeights == Weights::kUnsignedBytes ? 0x80008000 : 0;
   static constexpr int kHalves = kWeights == Weights::kWords ? 2 : 1;
-  // The weights of consecutive rows are one Query apart.
-  static constexpr size_t kRowStride = sizeof(Query);
 
   Uints sums[kRows][kVectors] = {};
 
   // `quads` is not zero.
-  KVPACK_INLINE void add(const uint8_t* codes, int64_t stride, const uint32_t* slots, int quads, uintptr_t& ahead) {
+  KVPACK_INLINE void add(const uint8_t* codes, int64_t stride, const uint32_t* slots, int quads, Ahead& ahead) {
     const auto add_run = [&](int count) __attribute__((always_inline)) {
       Uints run[kRows][kVectors];
       begin(run);
       const uint32_t* const end = slots + kSlots * count;
       do {
-        read_ahead<group_words(kBits) * kVectors * kLanes * 4>(ahead);
+        constexpr int kQuarter = group_words(kBits) * kVectors * kLanes;
+        read_ahead<kQuarter * quarters_read_ahead(kBits, kE2M1)>(ahead.far);
+        if (kBits < 8) read_ahead<4 * kQuarter, kFirstLevel>(ahead.near);
         add_quads<0, group_quads(kBits)>(run, codes, stride, slots);
         codes += group_words(kBits) * stride;
         slots += kSlots * group_quads(kBits);
@@ -105,7 +115,7 @@ struct LaneDots {
     constexpr int kHalf = kPageTokens / 2;
     KVPACK_UNROLL
     for (int v = 0; v < kVectors; v++, token += kLanes) {
-      LaneDots<kBits, kWeights, kRows, 1> one;
+      LaneDots<Row, kBits, kWeights, kRows, 1> one;
       Uints run[kRows][1];
       one.begin(run);
       if (token < kHalf) one.template add_quads<0, 4>(run, codes + 4 * token, 4 * kHalf, slots);
@@ -118,7 +128,8 @@ struct LaneDots {
 
   KVPACK_INLINE void begin(Uints (&run)[kRows][kVectors]) {
     KVPACK_UNROLL
-    for (int i = 0; i < kRows * kVectors; i++) run[i / kVectors][i % kVectors] = splat_bits(kStart);
+    for (int i = 0; i < kRows * kVectors; i++)
+      run[i / kVectors][i % kVectors] = kWidens ? splat_bits(kStart) : sums[i / kVectors][i % kVectors];
   }
 
   template <int kFirst, int kCount>
@@ -137,7 +148,7 @@ struct LaneDots {
         KVPACK_UNROLL
         for (int r = 0; r < kRows; r++) {
           const Uints weights =
-              splat_bits(load<uint32_t>(reinterpret_cast<const char*>(slots + kSlots * quad + half) + r * kRowStride));
+              splat_bits(load<uint32_t>(reinterpret_cast<const char*>(slots + kSlots * quad + half) + r * sizeof(Row)));
           KVPACK_UNROLL
           for (int v = 0; v < kVectors; v++) {
             if constexpr (kWeights == Weights::kWords) {
@@ -157,7 +168,7 @@ struct LaneDots {
       Uints& sum = sums[i / kVectors][i % kVectors];
       const Uints part = run[i / kVectors][i % kVectors];
       if (kWidens) dot_words(sum, part, splat_bits(0x00010001));
-      if (!kWidens) sum += part;
+      if (!kWidens) sum = part;
     }
   }
 

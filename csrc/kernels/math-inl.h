@@ -46,12 +46,27 @@ KVPACK_INLINE Floats to_floats(Uints x) { return __builtin_convertvector(Ints(x)
 KVPACK_INLINE Uints truncate(Floats x) { return Uints(__builtin_convertvector(x, Ints)); }
 KVPACK_INLINE Floats nearest(Floats x) { return x + kRounder - kRounder; }
 KVPACK_INLINE Floats finite_or_zero(Floats x) { return abs(x) < kInfinity ? x : Floats{}; }
-KVPACK_INLINE void prefetch(uintptr_t address) { __builtin_prefetch(reinterpret_cast<const void*>(address), 0, 2); }
+// Numbers that wait for the end of an inner loop would otherwise take its registers.
+template <class Array>
+KVPACK_INLINE void keep_in_memory(Array& array) {
+  asm("" : "+m"(array));
+}
+
+enum CacheLevel { kSecondLevel = 2, kFirstLevel = 3 };  // as __builtin_prefetch numbers them
+
+template <CacheLevel kLevel = kSecondLevel>
+KVPACK_INLINE void prefetch(uintptr_t address) {
+  __builtin_prefetch(reinterpret_cast<const void*>(address), 0, kLevel);
+}
+
+KVPACK_INLINE void prefetch_bytes(const uint8_t* first, int count) {
+  for (int at = 0; at < count; at += 64) prefetch(uintptr_t(first) + at);
+}
 
 // Called for each kBytes that are read of one page, this asks memory for the next page at the same pace.
-template <int kBytes>
+template <int kBytes, CacheLevel kLevel = kSecondLevel>
 KVPACK_INLINE void read_ahead(uintptr_t& ahead) {
-  for (int at = 0; at < kBytes; at += 64) prefetch(ahead + at);
+  for (int at = 0; at < kBytes; at += 64) prefetch<kLevel>(ahead + at);
   ahead += kBytes;
 }
 
@@ -114,15 +129,17 @@ struct Interleave {
   static constexpr int source(int i) { return (kCrossed ? i ^ kDistance : i) + (i & kDistance ? kLanes : 0); }
 };
 
-// Lane i combines those lanes of vectors[i % kCount] that are in the same group of kCount lanes as itself.
-template <int kCount, class Vector, class Combine>
+// Lane i combines those lanes of vectors[i % kCount] that are in the same group of kCount lanes as itself. The vectors
+// may themselves be such results, of kDone vectors each.
+template <int kCount, int kDone = 1, class Vector, class Combine>
 KVPACK_INLINE Vector combine_each(const Vector* vectors, const Combine& combine) {
   if constexpr (kCount == 1) {
     return vectors[0];
   } else {
-    constexpr int kHalf = kCount / 2;
-    const Vector a = combine_each<kHalf>(vectors, combine), b = combine_each<kHalf>(vectors + kHalf, combine);
-    return combine(shuffle<Interleave<kHalf, false>>(a, b), shuffle<Interleave<kHalf, true>>(a, b));
+    constexpr int kHalf = kCount / 2, kDistance = kHalf * kDone;
+    const Vector a = combine_each<kHalf, kDone>(vectors, combine);
+    const Vector b = combine_each<kHalf, kDone>(vectors + kHalf, combine);
+    return combine(shuffle<Interleave<kDistance, false>>(a, b), shuffle<Interleave<kDistance, true>>(a, b));
   }
 }
 
@@ -152,6 +169,10 @@ KVPACK_INLINE Vector reduce_rows(const Vector (&rows)[kRows], const Combine& com
   if constexpr (kLanes > 8) x = combine(x, shuffle<Swap<8 % kLanes>>(x, x));
   return x;
 }
+
+// A number for each of up to 4 rows.
+using Four = float __attribute__((vector_size(16)));
+KVPACK_INLINE Four first_four(Floats x) { return load<Four>(&x); }
 
 // 2^x for x < 64, to 2e-7 or, if not precise, 8e-5. Below 2^-63 it is exactly zero, so slow subnormals never arise.
 template <bool kPrecise = true>

@@ -3,17 +3,18 @@
 
 #include "kernels/float_stages-inl.h"
 #include "kernels/fp4_stages-inl.h"
+#include "kernels/fp8_stages-inl.h"
 
 namespace kvpack::KVPACK_ISA {
 
 struct IntegerStages {
-  void (*score)(const IntegerPage&, Digit, Query*);
-  void (*sum)(const IntegerPage&, Query*);
+  void (*score)(const IntegerRun&, Digit, Block);
+  void (*sum)(const IntegerRun&, Block);
 };
 
 struct FloatStages {
-  void (*score)(const FloatRows&, Query*);
-  void (*sum)(const FloatRows&, Query*);
+  void (*score)(const FloatRows&, Block);
+  void (*sum)(const FloatRows&, Block);
 };
 
 // Each table is indexed by the number of rows, less one.
@@ -63,81 +64,115 @@ inline const FloatStages* float_stages(Dtype dtype) {
 // Whether a query meets these keys as bytes, and so has a low digit.
 constexpr bool has_query_digits(const Format& keys) { return keys.family == Family::kPack && keys.bits < 8; }
 
+// How many pages ahead memory is asked for codes, and for the ends of pages, which a whole run needs at its start.
+constexpr int kPagesAhead = 4, kEndsAhead = 6;
+
 // The keys or the values of one sequence and head. Ranges count from the start of a page.
 class Side {
  public:
-  Side(const Call& call, bool keys, int sequence, int head)
-      : kv_(call.kv),
+  // No page from `end_page` on will be read.
+  Side(const Call& call, bool keys, int sequence, int head, int end_page)
+      : call_(call),
+        kv_(call.kv),
         pool_(keys ? kv_.keys : kv_.values),
         chunk_(keys ? call.k : call.v),
         span_(kv_.spans[sequence]),
         format_(format_of(pool_, head)),
         integer_stages_(integer_stages(format_)),
         keys_(keys),
-        sequence_(sequence),
         head_(head),
         sinks_(has_exact_rows(pool_) ? min(kSinkTokens, span_.length) : 0),
         coded_(max(coded_before(pool_, span_), sinks_)),
-        scale_(has_static_scale(format_) ? pool_.scale[head] : 1) {}
+        end_page_(coded_ > sinks_ ? min(end_page, (coded_ + kPageTokens - 1) / kPageTokens) : 0),
+        scale_(has_static_scale(format_) ? pool_.scale[head] : 1),
+        blocks_(kv_.block_table + int64_t{sequence} * kv_.table_width),
+        pages_(pool_.pages + pool_.heads[head].offset) {}
 
   const Format& format() const { return format_; }
-  bool has_codes(int page) const { return max(page * kPageTokens, sinks_) < coded_; }
+  bool has_codes(int page) const { return page < end_page_; }
+  Range coded_positions() const { return {sinks_, coded_}; }
 
-  // Scores the keys, or sums the values, of the tokens in `range`. `next` is the page that will be read after this one.
-  KVPACK_INLINE void read(int page, int next, Range range, Query* queries, int rows) const {
+  // Asks memory for what the stages do not read ahead of themselves: the end of a page's codes, and its scales.
+  KVPACK_INLINE void prefetch_end(int page) const {
+    if (!integer_stages_ || !has_codes(page)) return;
+    const int quarters = quarters_read_ahead(format_.bits, format_.family == Family::kFp4);
+    const int first = code_bytes(format_, pool_.width) / 4 * quarters;
+    prefetch_bytes(codes_of(page) + first, page_bytes(format_, pool_.width, keys_) - first);
+  }
+
+  // Scores the keys, or sums the values, of the tokens in the run's range.
+  KVPACK_INLINE void read(const Run& run, const Block& block, int rows) const {
     // The codes come first, because the integer stages set all 64 scores.
-    const Range coded = within(range, page, sinks_, coded_);
-    if (coded.first < coded.last) read_codes(page, has_codes(next) ? next : page, coded, kHigh, queries, rows);
-    if (coded.last - coded.first < kPageTokens) read_exact(page, range, queries, rows);
+    const Range coded = within(run, sinks_, coded_);
+    if (coded.first < coded.last) read_codes({run.first_page, run.pages, coded}, kHigh, block, rows);
+    if (coded.last - coded.first < kPageTokens) read_exact(run, block, rows);
   }
 
   // Corrects the scores that `read` set from codes, if the query has digits.
-  void add_low_digit(int page, Range range, Query* queries, int rows) const {
-    const Range coded = within(range, page, sinks_, coded_);
-    if (coded.first < coded.last) read_codes(page, page, coded, kLow, queries, rows);
+  void add_low_digit(const Run& run, const Block& block, int rows) const {
+    const Range coded = within(run, sinks_, coded_);
+    if (coded.first < coded.last) read_codes({run.first_page, run.pages, coded}, kLow, block, rows);
   }
 
  private:
-  // The part of `range` that lies between two positions.
-  static Range within(Range range, int page, int first, int last) {
-    return {max(first - page * kPageTokens, range.first), min(last - page * kPageTokens, range.last)};
+  // The part of the run's range that lies between two positions.
+  static Range within(const Run& run, int first, int last) {
+    const int base = run.first_page * kPageTokens;
+    return {max(first - base, run.range.first), min(last - base, run.range.last)};
   }
 
-  KVPACK_INLINE void read_codes(int page, int next, Range tokens, Digit digit, Query* queries, int rows) const {
-    const uint8_t* codes = page_of(kv_, pool_, sequence_, head_, page);
-    const uintptr_t ahead = uintptr_t(page_of(kv_, pool_, sequence_, head_, next));
+  const uint8_t* codes_of(int page) const { return pages_ + blocks_[page] * pool_.block_stride; }
+
+  KVPACK_STAGE void read_codes(const Run& run, Digit digit, const Block& block, int rows) const {
+    const auto later = [&](int page) { return uintptr_t(codes_of(min(run.first_page + page, end_page_ - 1))); };
+    const uint8_t* codes[kRunPages];
+    Ahead ahead[kRunPages];
+    for (int i = 0; i < run.pages; i++)
+      codes[i] = codes_of(run.first_page + i), ahead[i] = {later(i + kPagesAhead), later(i + 1)};
     if (integer_stages_) {
-      const IntegerPage integers{format_, pool_.width, scale_, codes, tokens, ahead, kDither.of_page(page)};
+      const IntegerRun integers{run, format_, pool_.width, scale_, codes, ahead};
       for (int r = 0; r < rows; r += kIntegerRows) {
         const IntegerStages& stages = integer_stages_[min(rows - r, kIntegerRows) - 1];
-        keys_ ? stages.score(integers, digit, queries + r) : stages.sum(integers, queries + r);
+        keys_ ? stages.score(integers, digit, block.from(0, r)) : stages.sum(integers, block.from(0, r));
       }
-    } else {
-      const int stride = pool_.width * format_.bits / 8;
-      const float unit = format_.dtype == Dtype::kFp8E4M3 ? scale_ * kE4M3Factor : scale_;
-      read_floats(format_.dtype, {pool_.width, tokens, codes + tokens.first * stride, stride, unit, ahead}, queries,
-                  rows);
+      return;
+    }
+#ifdef KVPACK_BFLOAT_DOTS
+    if (run.range.last - run.range.first == kPageTokens && reads_as_bfloats(format_, pool_.width)) {
+      const float scale = keys_ ? scale_ * call_.options.scale * kLog2E : scale_;
+      const int digits = call_.q.type == Dtype::kBFloat16 ? 1 : 2;
+      for (int i = 0; i < run.pages; i++) {
+        read_fp8(keys_, {format_.dtype, pool_.width, digits, codes[i], scale, ahead[i].near}, block.from(i, 0), rows);
+      }
+      return;
+    }
+#endif
+    const int stride = pool_.width * format_.bits / 8;
+    const float unit = format_.dtype == Dtype::kFp8E4M3 ? scale_ * kE4M3Factor : scale_;
+    for (int i = 0; i < run.pages; i++) {
+      const FloatRows source{pool_.width, run.range, codes[i] + run.range.first * stride, stride, unit, ahead[i].near};
+      read_floats(format_.dtype, source, block.from(i, 0), rows);
     }
   }
 
-  // The sinks, the ring and the new chunk.
-  void read_exact(int page, Range range, Query* queries, int rows) const {
-    const int base = page * kPageTokens, width = pool_.width;
-    for (const Range tokens : {within(range, page, 0, sinks_), within(range, page, coded_, span_.length)}) {
+  // The sinks, the ring and the new chunk. The run is one page.
+  KVPACK_STAGE void read_exact(const Run& run, const Block& block, int rows) const {
+    const int base = run.first_page * kPageTokens, width = pool_.width;
+    for (const Range tokens : {within(run, 0, sinks_), within(run, coded_, span_.length)}) {
       if (tokens.first >= tokens.last) continue;
       const uint8_t* first = exact_row_of(pool_, span_, head_, base + tokens.first);
       const uintptr_t ahead = after_exact(base + tokens.first);
-      read_floats(pool_.exact.type, {width, tokens, first, pool_.exact.token_stride, 1, ahead}, queries, rows);
+      read_floats(pool_.exact.type, {width, tokens, first, pool_.exact.token_stride, 1, ahead}, block, rows);
     }
-    if (const Range tokens = within(range, page, span_.length, INT32_MAX); tokens.first < tokens.last) {
+    if (const Range tokens = within(run, span_.length, INT32_MAX); tokens.first < tokens.last) {
       const uint8_t* first = row_of(chunk_, span_, head_, base + tokens.first - span_.length);
-      read_floats(chunk_.type, {width, tokens, first, chunk_.token_stride, 1, uintptr_t(first)}, queries, rows);
+      read_floats(chunk_.type, {width, tokens, first, chunk_.token_stride, 1, uintptr_t(first)}, block, rows);
     }
   }
 
-  void read_floats(Dtype dtype, const FloatRows& source, Query* queries, int rows) const {
+  void read_floats(Dtype dtype, const FloatRows& source, const Block& block, int rows) const {
     const FloatStages& stages = float_stages(dtype)[rows - 1];
-    keys_ ? stages.score(source, queries) : stages.sum(source, queries);
+    keys_ ? stages.score(source, block) : stages.sum(source, block);
   }
 
   // While exact keys are scored their values are fetched, and while those are summed, the next page's keys.
@@ -148,6 +183,7 @@ class Side {
     return uintptr_t(exact_row_of(exists ? other : pool_, span_, head_, exists ? next : position));
   }
 
+  const Call& call_;
   const PagedKV& kv_;
   const Pool& pool_;
   const Tensor& chunk_;
@@ -155,9 +191,12 @@ class Side {
   const Format& format_;
   const IntegerStages* const integer_stages_;
   const bool keys_;
-  const int sequence_, head_;
+  const int head_;
   const int sinks_, coded_;  // the positions between these two are read from codes
+  const int end_page_;       // of the coded pages that will be read
   const float scale_;
+  const int32_t* const blocks_;
+  const uint8_t* const pages_;
 };
 
 }  // namespace kvpack::KVPACK_ISA

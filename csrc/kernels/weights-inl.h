@@ -68,15 +68,17 @@ inline Floats step_for_query_bytes(const float* numbers, int width, int bits) {
 }
 
 // One digit, for codes of `bits` bits. What it leaves out remains in `numbers`.
-inline void round_query_to_bytes(float* numbers, int width, int bits, Rounded<kMaxWidth>& out) {
-  using LaneBytes = uint8_t __attribute__((vector_size(kLanes)));
+inline void round_query_to_bytes(float* numbers, int width, int bits, RoundedQuery& out) {
   const Floats plain_step = step_for_query_bytes(numbers, width, bits), inverse = inverse_of(plain_step);
   Floats sum = {}, energy = {}, along = {};
+  Uints bytes[kMaxWidth / kLanes];
   for (int c = 0; c < width; c += kLanes) {
     const Floats steps = load<Floats>(numbers + c) * inverse, whole = nearest(steps);
-    store(out.slots + c / 4, __builtin_convertvector(truncate(whole), LaneBytes));
+    bytes[c / kLanes] = truncate(whole) & 0xFF;
     sum += whole, energy = fma(steps, steps, energy), along = fma(steps, whole, along);
   }
+  for (int i = width / kLanes; i % 4; i++) bytes[i] = Uints{};
+  for (int c = 0; c < width; c += 4 * kLanes) store(out.slots + c / 4, pack_bytes(bytes + c / kLanes));
   // The keys that score highest lie along the query, so the step is corrected until no error does.
   energy = sum_lanes(energy), along = sum_lanes(along);
   const Floats step = along > 0 ? plain_step * (energy / along) : plain_step;
@@ -120,22 +122,14 @@ struct Dither {
   constexpr Dither() {
     for (uint32_t i = 0; i < kPages + kPageTokens; i++) sequence[i] = ((i * 0x9E3779B9u >> 24) + 0.5f) / 256;
   }
-  const float* of_page(int page) const { return sequence + page % kPages; }
+  // A high digit that a low one will follow takes none.
+  const float* of(int page, Digit digit, const PageRow& row) const {
+    return digit == kHigh && row.has_low_digit ? none : sequence + unsigned(page) % kPages;
+  }
 };
 constexpr Dither kDither;
 
 using PageFloats = Floats[kPageVectors];
-
-// Adds a page's noise to the query's, unless that is too much.
-KVPACK_INLINE bool affords_noise(Query& query, float noise) {
-  noise += query.noise;
-  if (__builtin_expect(noise > query.known_signal, 0)) {
-    query.known_signal = sum_lanes(query.signal)[0];
-    if (noise > query.known_signal) return false;
-  }
-  query.noise = noise;
-  return true;
-}
 
 // With kNarrowSums, how far a lane's sum of weights raises the peak that sets the step.
 constexpr float peak_per_lane_sum(int largest_code) {
@@ -143,16 +137,10 @@ constexpr float peak_per_lane_sum(int largest_code) {
   return largest_weight(Weights::kUnsignedBytes) * step_per_sum(kPageTokens, largest_code, UINT16_MAX) * half_of_lanes;
 }
 
-template <int kRows>
-struct PageSteps {
-  alignas(64) float inverse[kLanes];  // by row
-  bool has_low_digit[kRows];
-};
-
-// Sets each row's step. `largest` and `typical` are each token's scales, which differ if it has several.
+// Sets each row's step for one page. `largest` and `typical` are each token's scales, which differ if it has several.
 template <Weights kWeights, int kRows>
-KVPACK_INLINE void choose_steps(Query* queries, const PageFloats& largest, const PageFloats& typical,
-                                float peak_per_sum, PageSteps<kRows>& out) {
+KVPACK_INLINE void choose_steps(Query* queries, PageRow* rows, const PageFloats& largest, const PageFloats& typical,
+                                float peak_per_sum) {
   constexpr bool kBytes = kWeights != Weights::kWords;
   Uints peaks[kRows];  // weights are never negative, and as bits NaN is the largest
   KVPACK_UNROLL
@@ -160,45 +148,67 @@ KVPACK_INLINE void choose_steps(Query* queries, const PageFloats& largest, const
     Floats sum = {}, signal = queries[r].signal;
     KVPACK_UNROLL
     for (int i = 0; i < kPageVectors; i++) {
-      const Floats probability = load<Floats>(queries[r].scores + i * kLanes), weight = probability * largest[i];
+      const Floats probability = load<Floats>(rows[r].scores + i * kLanes), weight = probability * largest[i];
       peaks[r] = i ? max(peaks[r], Uints(weight)) : Uints(weight), sum = i ? sum + weight : weight;
       signal = fma(probability * typical[i], probability * typical[i], signal);
     }
     if (kBytes && kNarrowSums) peaks[r] = max(peaks[r], Uints(sum * peak_per_sum));
     if (kBytes) queries[r].signal = signal;
   }
-  const Floats steps = Floats(reduce_rows(peaks, Larger{})) * (1 / largest_weight(kWeights));
-  const Floats normal_steps = at_least(1e-18f, steps), noise = normal_steps * normal_steps * kNoisePerSquaredStep;
-  store(out.inverse, inverse_of(steps));
+  const Four peak = first_four(Floats(reduce_rows(peaks, Larger{})));
+  const Four steps = peak * (1 / largest_weight(kWeights)), inverse = 1 / max(Four{} + 1e-36f, steps);
+  const Four normal_steps = max(Four{} + 1e-18f, steps), noise = normal_steps * normal_steps * kNoisePerSquaredStep;
   KVPACK_UNROLL
   for (int r = 0; r < kRows; r++) {
-    queries[r].probabilities[kHigh].step = steps[r];
-    out.has_low_digit[r] = kBytes && !affords_noise(queries[r], noise[r]);
+    rows[r].step = steps[r], rows[r].inverse_step = inverse[r];
+    rows[r].noise = kBytes ? noise[r] : 0, rows[r].has_low_digit = false;
   }
 }
 
-// Returns the weights, added up lane by lane. A high digit that a low one will follow takes no dither.
-template <Weights kWeights>
-KVPACK_INLINE Uints round_probabilities(Query& query, Digit digit, const PageFloats& scales, float inverse_step,
-                                        const float* dither) {
+// Gives a low digit to the pages of a run whose noise this row cannot afford. Returns whether there are any.
+KVPACK_INLINE bool assign_low_digits(const Block& row, int pages) {
+  Query& query = *row.queries;
+  float noise = query.noise;
+  for (int page = 0; page < pages; page++) noise += row.rows_of(page)->noise;
+  if (noise > query.known_signal) query.known_signal = sum_lanes(query.signal)[0];
+  const bool any = noise > query.known_signal;
+  for (int left = pages; left && noise > query.known_signal; left--) {
+    PageRow* loudest = row.rows_of(0);
+    for (int page = 1; page < pages; page++) {
+      if (row.rows_of(page)->noise > loudest->noise) loudest = row.rows_of(page);
+    }
+    loudest->has_low_digit = true, loudest->noise = 0;
+    noise = query.noise;
+    for (int page = 0; page < pages; page++) noise += row.rows_of(page)->noise;
+  }
+  query.noise = noise;
+  return any;
+}
+
+// Rounds weight(i) * factor(i), which is in steps, and returns lanes that add up to the sum of the weights.
+template <Weights kWeights, Digit kDigit, class Weight, class Factor>
+KVPACK_INLINE Uints round_probabilities(const Weight& weight, const Factor& factor, const float* dither,
+                                        uint32_t* slots) {
+  constexpr bool kSumsBytes = kWeights != Weights::kWords && !kNarrowSums;
   Uints weights[kPageVectors], sum = {};
   KVPACK_UNROLL
   for (int i = 0; i < kPageVectors; i++) {
-    const Floats weight = load<Floats>(query.scores + i * kLanes) * scales[i],
-                 shift = load<Floats>(dither + i * kLanes);
-    if (digit == kHigh) {
-      weights[i] = truncate(fma(weight, splat(inverse_step), shift));
+    const Floats shift = load<Floats>(dither + i * kLanes);
+    if constexpr (kDigit == kHigh) {
+      weights[i] = truncate(fma(weight(i), factor(i), shift));
     } else {
-      const Floats steps = weight * inverse_step;
+      const Floats steps = weight(i) * factor(i);
       weights[i] = truncate(fma(steps - to_floats(truncate(steps)), splat(kLowUnits), shift));
     }
-    sum += weights[i];
+    if (!kSumsBytes) sum += weights[i];
   }
-  uint32_t* const slots = query.probabilities[digit].slots;
   KVPACK_UNROLL
   for (int i = 0; i < kPageVectors; i++) {
     if (kWeights == Weights::kWords) store_words(slots + i * kLanes, weights[i]);
-    if (kWeights != Weights::kWords && i % 4 == 0) store(slots + i * kLanes / 4, pack_bytes(weights + i));
+    if (kWeights == Weights::kWords || i % 4) continue;
+    const Uints bytes = pack_bytes(weights + i);
+    store(slots + i * kLanes / 4, bytes);
+    if (kSumsBytes) dot_bytes<false>(sum, splat_bits(0x01010101), bytes);
   }
   return sum;
 }

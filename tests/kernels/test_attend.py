@@ -55,7 +55,7 @@ def test_many_queries_are_causal(bind, name, dtype):
     "options",
     [
         AttentionOptions(window=1),
-        AttentionOptions(window=200),
+        AttentionOptions(window=400),
         AttentionOptions(chunk=170),
         AttentionOptions(scale=0.3, softcap=2.0),
         AttentionOptions(window=70, sinks=torch.tensor([-2.0, 0.0, 4.0, 9.0])),
@@ -63,10 +63,10 @@ def test_many_queries_are_causal(bind, name, dtype):
     ids=["self", "window", "chunk", "softcap", "sinks"],
 )
 def test_options(bind, name, options):
-    check_attend(filled(bind, name, [345, 20]), name, [torch.randn(4, 9, 64), torch.randn(4, 2, 64)], options)
+    check_attend(filled(bind, name, [665, 20]), name, [torch.randn(4, 9, 64), torch.randn(4, 2, 64)], options)
 
 
-@pytest.mark.parametrize("name", ["pack8", "pack6", "pack4", "pack2", "mxfp4"])
+@pytest.mark.parametrize("name", ["fp8_e4m3", "pack8", "pack6", "pack4", "pack2", "mxfp4"])
 def test_split_contexts_from_flat_to_peaked_attention(bind, name):
     rig = filled(bind, name, [6000], kv_heads=1)
     for sharpness in (0.0, 0.3, 1.0, 2.0, 3.0, 5.0, 12.0):
@@ -104,7 +104,7 @@ def test_the_largest_codes_under_the_largest_weights_do_not_overflow(bind, name,
         check_attend(rig, name, [sign * 0.3 * width**0.5 * along / (along * key).sum()])
 
 
-@pytest.mark.parametrize("name", ["pack8", "pack6", "pack4", "int8", "nvfp4", "mxfp4"])
+@pytest.mark.parametrize("name", ["fp8_e4m3", "pack8", "pack6", "pack4", "int8", "nvfp4", "mxfp4"])
 @pytest.mark.parametrize("shared", [0, 1], ids=["noise", "common part"])
 def test_one_token_or_one_value_dominates_each_page(bind, name, shared):
     """The others' weights are then a fraction of one rounding step, in every page alike."""
@@ -123,6 +123,22 @@ def test_one_token_or_one_value_dominates_each_page(bind, name, shared):
     (out,), _ = rig.attend([q])
     wanted, _ = exact_attention(q, *rig.stored(), 8191)
     assert max(map(relative_error, out, wanted)) < allowed_error(name)
+
+
+@pytest.mark.parametrize("name", ["fp8_e4m3", "fp8_e5m2"])
+@pytest.mark.parametrize("dtype", [torch.float32, torch.bfloat16])
+def test_every_finite_fp8_code_is_read_exactly(bind, name, dtype):
+    """Each head has one code in all its keys and values, with a query that makes the score 1."""
+    codes = torch.arange(256, dtype=torch.uint8)
+    numbers = codes.view(torch.float8_e4m3fn if name == "fp8_e4m3" else torch.float8_e5m2).float()
+    rows = numbers[numbers.isfinite() & (numbers != 0)][:, None, None].expand(-1, 64, 64)
+    rig = Rig(bind, name, len(rows), 64, 64, dtype=dtype)
+    rig.kv.keys.scale[:] = rig.kv.values.scale[:] = 1
+    rig.store([rows], [rows])
+    q = (1 / (8 * rows[:, :1])).to(dtype)
+    (out,), (lse,) = rig.attend([q])
+    torch.testing.assert_close(out, rows[:, :1], rtol=1e-5, atol=0)
+    torch.testing.assert_close(lse.double(), exact_attention(q, rows, rows, 63)[1], rtol=1e-5, atol=0)
 
 
 def test_heads_of_different_widths_are_split_by_their_bytes(bind):

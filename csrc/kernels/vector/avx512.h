@@ -37,7 +37,6 @@ KVPACK_INLINE Uints e2m1_levels(Uints codes) {
 KVPACK_INLINE Floats at_least(float floor, Floats x) {
   return _mm512_maskz_max_ps(kAllLanes, _mm512_set1_ps(floor), x);
 }
-KVPACK_INLINE void add_product(Floats& sum, Floats a, Floats b) { sum = fma(a, b, sum); }
 
 KVPACK_INLINE Uints pack_bytes(const Uints* four) {
   const __m512i low = _mm512_packs_epi32(__m512i(four[0]), __m512i(four[1]));
@@ -46,14 +45,44 @@ KVPACK_INLINE Uints pack_bytes(const Uints* four) {
   return Uints(_mm512_maskz_permutexvar_epi32(kAllLanes, __m512i(order), _mm512_packus_epi16(low, high)));
 }
 
+// The accumulating instructions are spelled out, because GCC otherwise copies the sums between registers in each round.
+#ifdef __AVX512F__
+#define KVPACK_ACCUMULATE(instruction, intrinsic, sum, a, b) asm(instruction " %2, %1, %0" : "+v"(sum) : "v"(a), "v"(b))
+#else
+#define KVPACK_ACCUMULATE(instruction, intrinsic, sum, a, b) \
+  sum = Uints(intrinsic(__m512i(sum), __m512i(a), __m512i(b)))
+#endif
+
+KVPACK_INLINE void add_product(Floats& sum, Floats a, Floats b) { sum = fma(a, b, sum); }
+
 template <bool kSigned>
 KVPACK_INLINE void dot_bytes(Uints& sum, Uints codes, Uints weights) {
-  sum = Uints(kSigned ? _mm512_dpbusd_epi32(__m512i(sum), __m512i(codes), __m512i(weights))
-                      : _mm512_dpbusd_epi32(__m512i(sum), __m512i(weights), __m512i(codes)));
+  KVPACK_ACCUMULATE("vpdpbusd", _mm512_dpbusd_epi32, sum, kSigned ? codes : weights, kSigned ? weights : codes);
 }
 
 KVPACK_INLINE void dot_words(Uints& sum, Uints a, Uints b) {
-  sum = Uints(_mm512_dpwssd_epi32(__m512i(sum), __m512i(a), __m512i(b)));
+  KVPACK_ACCUMULATE("vpdpwssd", _mm512_dpwssd_epi32, sum, a, b);
 }
+
+// These instructions are beyond the set, and may run only if has_fast_bfloat_dots(). As assembly they need no flags.
+#ifdef __AVX512F__
+#define KVPACK_BFLOAT_DOTS
+
+// Only AMD's processors, because only on those has the gain over fused multiply-adds been measured.
+KVPACK_INLINE bool has_fast_bfloat_dots() {
+  return __builtin_cpu_is("amd") && __builtin_cpu_supports("avx512bf16") && __builtin_cpu_supports("avx512vbmi");
+}
+
+// Adds to each lane the dot product of its two pairs of bfloat16 numbers.
+KVPACK_INLINE void dot_bfloats(Floats& sum, Uints a, Uints b) {
+  asm("vdpbf16ps %2, %1, %0" : "+v"(sum) : "v"(a), "v"(b));
+}
+
+// Picks from 128 bytes by the low 7 bits of each index.
+KVPACK_INLINE Bytes look_up(Bytes first, Bytes second, Bytes indices) {
+  asm("vpermi2b %2, %1, %0" : "+v"(indices) : "v"(first), "v"(second));
+  return indices;
+}
+#endif
 
 }  // namespace kvpack::KVPACK_ISA

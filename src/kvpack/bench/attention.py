@@ -169,8 +169,8 @@ def _packed(layer_format: LayerFormat, case: Case, q: Tensor, k: Tensor, v: Tens
 
 
 def _payload(layer_format: LayerFormat, case: Case) -> float:
-    page = layer_format.keys.page_bytes(case.head_dim, "keys") + layer_format.values.page_bytes(case.head_dim, "values")
-    return page * case.batch * case.kv_heads * case.context / PAGE_TOKENS
+    block = layer_format.block_bytes(case.kv_heads, case.head_dim, case.head_dim)
+    return block * case.batch * case.context / PAGE_TOKENS
 
 
 def layer_count(layer_bytes: float, device: torch.device) -> int:
