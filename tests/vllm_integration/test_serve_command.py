@@ -95,3 +95,12 @@ def test_a_missing_or_untested_vllm_is_named(command, started, tmp_path, monkeyp
     (tmp_path / "scripts/vllm").unlink()
     assert "pip install 'vllm>=0.35.0,<0.36'" in command("plain --devices H100")[2]
     assert not started
+
+
+def test_a_mix_is_measured_before_vllm_starts_and_on_one_machine_only(command, started, monkeypatch):
+    monkeypatch.setattr("kvpack.mixes.checkpoints.measure_mix", lambda plan: started.append(plan.kv_cache_dtype))
+    assert command("plain --devices H100 --kv-cache-dtype mix4 --dry-run")[0] == 0 and not started
+    code, _, err = command("plain --devices 2xH100 --kv-cache-dtype mix4 --nnodes 2")
+    assert code == 2 and "kvpack tune" in err and not started
+    command("plain --devices H100 --kv-cache-dtype mix4")
+    assert started[0] == "mix4" and started[1][1][3:] == ["--kv-cache-dtype", "mix4"]

@@ -4,9 +4,7 @@ A shared page must mean the same to every request. So it is encoded in the step 
 frozen for the whole model. Its owner goes on reading it from the exact rows for one more page.
 """
 
-from collections.abc import Callable
 from dataclasses import replace
-from importlib.resources import files
 
 import torch
 from torch import Tensor
@@ -16,9 +14,6 @@ from kvpack.cache.config import LayerConfig
 from kvpack.cache.store import LayerStore
 from kvpack.codecs.statistics import freeze
 from kvpack.pages import PAGE_TOKENS
-
-#: How much text the statistics are measured on, and in passages of what length.
-SAMPLE_TOKENS, PASSAGE_TOKENS = 1024, 256
 
 
 def shared_spans(slots: Tensor, first_exact: Tensor, lengths: Tensor, offsets: Tensor, drafts: int) -> Tensor:
@@ -51,14 +46,6 @@ def replace_statistics(store: LayerStore, balance: Tensor, query_moment: Tensor)
         query_moment = torch.zeros_like(query_moment)
     for held, new in zip(store.frozen, freeze(balance, query_moment), strict=True):
         held.copy_(new)
-
-
-def sample_passages(encode: Callable[[str], list[int]], longest: int) -> list[list[int]]:
-    """Built-in text to measure the statistics on, so that no request's data enters them."""
-    length = min(PASSAGE_TOKENS, longest)
-    count = -(-SAMPLE_TOKENS // length)
-    text = (files("kvpack") / "evaluation/texts/search.txt").read_text(encoding="utf-8").replace("\f", "\n")
-    return [encode(text[index * (len(text) // count) :][: 16 * length])[:length] for index in range(count)]
 
 
 def heads_of_rank(kv_heads: int, rank: int, ranks: int) -> slice:

@@ -25,7 +25,7 @@ from kvpack.file_kinds import CALIBRATION, CALIBRATION_KEY
 from kvpack.files import atomic_path
 from kvpack.json_files import read_json_object
 from kvpack.planning.result import Plan
-from kvpack.text import one_line, quoted
+from kvpack.text import quoted
 
 FORMAT_VERSION = 1
 MAX_FILE_BYTES = 512 * 2**20
@@ -72,18 +72,6 @@ def _read_fields(path: str | os.PathLike[str], source: str) -> dict[str, Any]:
         return lowered(json.loads(text))
     except (ValueError, RecursionError):
         raise ValueError(f"The header of {source} is damaged. Run `kvpack calibrate` again.") from None
-
-
-def read_head_statistics(path: str | os.PathLike[str]) -> dict[int, tuple[Tensor, Tensor]]:
-    """Each layer's balance and query moment, for a worker whose engine has checked the file against its plan."""
-    document = _read_fields(path, source := f"the calibration file '{one_line(path)}'")
-    layers = {
-        index: _read_layer(lowered(entry), int(shape[0]), int(shape[1]), f"of layer {index} in {source}")
-        for index, (shape, entry) in enumerate(zip(document["cache_shapes"], document["layers"], strict=True))
-        if shape
-    }
-    pairs = {index: (layer.balance, layer.query_moment) for index, layer in layers.items()}
-    return {index: (one, other) for index, (one, other) in pairs.items() if one is not None and other is not None}
 
 
 def read_document(path: str | os.PathLike[str], source: str, plan: Plan) -> dict[str, Any]:

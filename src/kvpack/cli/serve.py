@@ -13,7 +13,7 @@ from kvpack.integrations.vllm.plugin import TESTED_RANGE, why_not_vllm
 from kvpack.notices import logger
 from kvpack.planning import Plan, is_fit, plan
 from kvpack.planning.engines import ENGINES
-from kvpack.planning.engines.vllm_pack import BACKEND, CALIBRATION_KEY
+from kvpack.planning.engines.vllm_pack import BACKEND, CALIBRATION_KEY, apart_refusal
 from kvpack.text import one_line
 
 EXAMPLE = "kvpack serve Qwen/Qwen3-8B --kv-cache-dtype pack4 --host 127.0.0.1"
@@ -55,13 +55,16 @@ def run(args: argparse.Namespace) -> None:
     devices = args.devices or (
         cards and [f"cuda:{index}" for index in str(cards).strip("[]").replace(",", " ").split()]
     )
-    if not args.devices and str(_value_of(args.rest, "--nnodes", "-n") or saved.get("nnodes", 1)) != "1":
+    several_machines = str(_value_of(args.rest, "--nnodes", "-n") or saved.get("nnodes", 1)) != "1"
+    if several_machines and not args.devices:
         raise ValueError("With --nnodes, give every machine the same --devices for the whole cluster, such as 16xH100.")
     options["kv_cache_dtype"] = options["kv_cache_dtype"] or "auto"
     given = {name: str(_value_of(args.rest, _flag(name)) or saved.get(name) or "") for name in _DEMANDS.values()}
     if is_fit(options["kv_cache_dtype"]):
         options |= {option: _count(name, given[name]) for option, name in _DEMANDS.items()}
     decided = plan(args.model, devices, engine="vllm", without=args.without, log=False, **options)
+    if several_machines and decided.spec.needs_measuring:
+        raise ValueError(apart_refusal(decided.kv_cache_dtype))
 
     flags = _flags(decided, args, chooses_backend="attention_backend" in saved)
     for flag in (_flag(name) for name, value in given.items() if value and _flag(name) in flags):
@@ -77,6 +80,10 @@ def run(args: argparse.Namespace) -> None:
         print(line)
     else:
         program = _find_vllm(decided)
+        if decided.spec.needs_measuring:
+            from kvpack.mixes.checkpoints import measure_mix
+
+            measure_mix(decided)  # vLLM then finds it stored
         ours = command[: len(command) - len(args.rest)]  # the others may hold an API key
         logger.info("Running %s%s", " ".join(map(shell_word, ours)), " and your other arguments" * bool(args.rest))
         os.execv(program, command)

@@ -13,12 +13,15 @@ from engines import (
     reported,
     worker_of,
 )
+from support.measuring import save_with_tokenizer
 from twins import random_tokens, twin
 
 import kvpack
 from kvpack.cache.config import LayerCalibration
+from kvpack.calibration import load_calibration
 from kvpack.calibration.file import write_calibration
 from kvpack.methods import write_plan_file
+from kvpack.mixes.checkpoints import stored_mix
 
 
 def with_and_without_a_hit(llm, model, length=300):
@@ -37,6 +40,19 @@ def test_a_plan_file_with_formats_by_layer_side_and_head_and_a_calibration(tmp_p
         stores = list(worker_of(llm).stores.values())
         assert [store.config.format.name for store in stores] == ["pack8", "int8/pack8", "float16", "pack8/pack8+6"]
         assert all(torch.equal(stores[index].frozen.balance, known[index].balance) for index in (0, 3))
+        assert with_and_without_a_hit(llm, model) == [0, 256]
+
+
+@pytest.mark.slow
+def test_a_mix_is_measured_first_and_brings_its_statistics(tmp_path):
+    model = twin(tmp_path, "qwen3")
+    save_with_tokenizer(model, tmp_path)
+    with engine(tmp_path, "mix7.5") as llm:
+        spec = stored_mix(kvpack.plan(tmp_path, "cpu", "mix7.5"))
+        known = load_calibration(kvpack.plan(tmp_path, "cpu", spec))
+        for index, store in enumerate(worker_of(llm).stores.values()):
+            assert store.config.format == spec.for_layer(index)
+            assert torch.equal(store.frozen.balance, known[index].balance)
         assert with_and_without_a_hit(llm, model) == [0, 256]
 
 

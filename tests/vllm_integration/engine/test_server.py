@@ -38,7 +38,8 @@ def address(tmp_path):
         port = probe.getsockname()[1]
     flags = (
         f"--devices cpu --kv-cache-dtype pack4 --dtype float32 --host 127.0.0.1 --port {port} --enforce-eager "
-        f"--max-model-len 512 --max-num-seqs {AT_ONCE} --kv-cache-memory-bytes 256M --num-gpu-blocks-override 30"
+        f"--max-model-len 512 --max-num-seqs {AT_ONCE} --kv-cache-memory-bytes 256M "
+        "--block-size 64 --num-gpu-blocks-override 210"
     )
     log, address = tmp_path / "server.log", f"http://127.0.0.1:{port}"
     with log.open("w") as output:

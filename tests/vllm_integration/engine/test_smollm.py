@@ -2,9 +2,14 @@
 
 import pytest
 import torch
-from engines import SMOL, TEXT, distributions, divergences, engine
-from transformers import AutoTokenizer
+from engines import SMOL, TEXT, distributions, divergences, engine, exact_distributions
+from transformers import AutoModelForCausalLM, AutoTokenizer
 from vllm import SamplingParams
+
+from kvpack.evaluation.evaluate import Candidate, compare
+from kvpack.methods import CacheSpec
+from kvpack.mixes.tasks import TASKS, joint_trial
+from kvpack.mixes.text import encoder_of
 
 pytestmark = pytest.mark.real_model
 
@@ -39,3 +44,27 @@ def test_pack4_is_three_times_closer_than_fp8(passages):
         error = divergences(exact, rows).mean()
         print(f"with hits of {expected} tokens: pack4 {error:.6f}, fp8 {fp8:.6f}")
         assert hits == [expected] * len(passages) and error < fp8 / 3
+
+
+@pytest.mark.slow
+def test_mix4_recalls_as_under_transformers():
+    model = AutoModelForCausalLM.from_pretrained(SMOL, dtype=torch.float32)
+    encode = encoder_of(AutoTokenizer.from_pretrained(SMOL))
+    text = encode(TEXT.read_text(encoding="utf-8"))
+    trials = [joint_trial(text[2000 * seed :][: 1025 + 96], 96, encode, seed) for seed in range(2)]
+    [expected] = compare(model, trials, [Candidate(CacheSpec.parse("mix4"))])[1]
+    tails = [tail for trial in trials for tail in trial.tails]
+    cases = [(trial.prompt, [*tail.tokens, 0]) for trial in trials for tail in trial.tails]
+    exact = exact_distributions(model, cases)
+    with engine(SMOL, "mix4", max_model_len=2048, max_num_seqs=len(cases), kv_cache_memory_bytes=2**28) as llm:
+        runs = [distributions(llm, cases, skip_reading_prefix_cache=alone) for alone in (True, False)]
+    assert [set(hits) for _, hits in runs] == [{0}, {1024}]
+    ratios = {}
+    for rows, hits in runs:
+        errors = [divergences([one], [other])[1:] for one, other in zip(exact, rows, strict=True)]
+        for task in TASKS:
+            own = [error[tail.scored] for error, tail in zip(errors, tails, strict=True) if tail.task == task]
+            served, plain = torch.cat(own).mean().item(), expected.tasks[task].kl_mean.value
+            print(f"{task}, with hits of {hits[0]} tokens: {served:.5f} in vLLM, {plain:.5f} under transformers")
+            ratios[task, hits[0]] = served / plain
+    assert max(ratios.values()) < 1.5

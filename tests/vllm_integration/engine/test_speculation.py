@@ -4,7 +4,17 @@ import json
 
 import pytest
 import torch
-from engines import CLOSE, divergences, engine, exact_distributions, generate, metric, reported, worker_of
+from engines import (
+    CLOSE,
+    distributions,
+    divergences,
+    engine,
+    exact_distributions,
+    generate,
+    metric,
+    reported,
+    worker_of,
+)
 from twins import random_tokens, text_config, twin
 
 DRAFTS = 3
@@ -12,29 +22,38 @@ RANDOM_DRAFT = {"draft_load_config": {"load_format": "dummy"}}
 
 
 @torch.no_grad()
-def narrow_twin(folder, family):
+def narrow_twin(folder, family, **changes):
     """It mostly picks among three tokens, so that even a random draft is often right."""
-    model = twin(folder, family)
+    model = twin(folder, family, **changes)
     model.lm_head.weight[:8] *= 0.05
     model.lm_head.weight[11:] *= 0.05
     model.save_pretrained(folder)
     return model
 
 
-def check_drafts(llm, model, tokens=12, close=CLOSE):
+def answer_with_drafts(llm, tokens=12):
     """The second request is a prefix hit, and both cross into a new page, with drafts on either side of its start."""
     block = llm.llm_engine.vllm_config.cache_config.block_size
     text = random_tokens(335) + torch.randint(8, 11, (40,)).tolist()
-    for prompt, hit in ((text, 0), (text + random_tokens(3), 375 // block * block)):
-        [output] = generate(llm, [prompt], [{"max_tokens": tokens, "logprobs": -1}])
-        answer = list(output.outputs[0].token_ids)
-        [exact] = exact_distributions(model, [(prompt, answer)])
-        assert divergences([exact], reported([output])).max() < close
-        assert (exact.max(-1).values - exact[range(tokens), answer]).max() < 5 * close  # the same token, ties aside
-        assert output.num_cached_tokens == hit
+    prompts, settings = (text, text + random_tokens(3)), [{"max_tokens": tokens, "logprobs": -1}]
+    outputs = [generate(llm, [prompt], settings)[0] for prompt in prompts]
+    assert [output.num_cached_tokens for output in outputs] == [0, 375 // block * block]
     accepted, drafted = (metric(llm, f"spec_decode_num_{kind}_tokens") for kind in ("accepted", "draft"))
     print(f"{accepted} of {drafted} drafts accepted")
-    return accepted, drafted
+    cases = [(output.prompt_token_ids, list(output.outputs[0].token_ids)) for output in outputs]
+    return cases, reported(outputs), accepted / drafted
+
+
+def assert_plain(cases, served, plain):
+    assert divergences(plain, served).max() < CLOSE
+    for (_, answer), rows in zip(cases, plain, strict=True):
+        assert (rows.max(-1).values - rows[range(len(answer)), answer]).max() < 5 * CLOSE  # the same token, ties aside
+
+
+def share_accepted(llm, model):
+    cases, served, share = answer_with_drafts(llm)
+    assert_plain(cases, served, exact_distributions(model, cases))
+    return share
 
 
 def speculating(folder, name, method, options=(), **settings):
@@ -45,15 +64,22 @@ def speculating(folder, name, method, options=(), **settings):
 def test_mtp_on_a_hybrid(tmp_path):
     model = narrow_twin(tmp_path, "qwen3.5")
     with speculating(tmp_path, "pack8", "mtp", **RANDOM_DRAFT) as llm:
-        accepted, drafted = check_drafts(llm, model)
-        formats = [store.config.format.name for store in worker_of(llm).stores.values()]
-    assert formats == ["pack8", "pack8", "float32"] and 0 < accepted < drafted
+        assert [store.config.format.name for store in worker_of(llm).stores.values()] == ["pack8", "pack8", "float32"]
+        assert 0 < share_accepted(llm, model) < 1
 
 
 @pytest.mark.slow
-@pytest.mark.parametrize("method", ["eagle", "eagle3", "ngram_gpu"])
+def test_mtp_on_a_latent(tmp_path):
+    model = narrow_twin(tmp_path, "deepseek", num_nextn_predict_layers=1)
+    with speculating(tmp_path, "pack8", "mtp", **RANDOM_DRAFT) as llm:
+        assert share_accepted(llm, model) < 1
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("method", ["eagle", "eagle3", "ngram", "ngram_gpu", "suffix"])
 def test_other_drafts(tmp_path, method):
-    model, settings = narrow_twin(tmp_path / "target", "qwen3"), {"prompt_lookup_max": 2, "prompt_lookup_min": 1}
+    model = narrow_twin(tmp_path / "target", "qwen3")
+    settings = {"prompt_lookup_max": 2, "prompt_lookup_min": 1} if method.startswith("ngram") else {}
     if method.startswith("eagle"):
         layers = {"eagle_config": {"eagle_aux_hidden_state_layer_ids": [0, 1]}}
         text_config("llama", num_hidden_layers=1, architectures=["LlamaForCausalLM"], **layers).save_pretrained(
@@ -61,8 +87,7 @@ def test_other_drafts(tmp_path, method):
         )
         settings = {"model": str(tmp_path), **RANDOM_DRAFT}
     with speculating(tmp_path / "target", "pack8", method, {"block_size": 64}, **settings) as llm:
-        accepted, drafted = check_drafts(llm, model)
-    assert 0 < accepted < drafted
+        assert 0 < share_accepted(llm, model) < 1
 
 
 @pytest.mark.slow
@@ -70,8 +95,7 @@ def test_a_draft_model_reads_its_own_cache_right(tmp_path):
     """The draft is the model itself, unquantized, so only the format's rounding can make it wrong."""
     model = twin(tmp_path, "qwen3")
     with speculating(tmp_path, "pack8", "draft_model", model=str(tmp_path)) as llm:
-        accepted, drafted = check_drafts(llm, model)
-    assert accepted > 0.7 * drafted
+        assert share_accepted(llm, model) > 0.7
 
 
 @pytest.mark.slow
@@ -89,5 +113,12 @@ def test_a_hybrid_with_a_directive_mtp_and_two_ranks(tmp_path, monkeypatch, card
     monkeypatch.setenv("STAND_IN_CAPABILITIES", cards)
     with speculating(tmp_path, name, "mtp", {"tensor_parallel_size": 2, "dtype": "float16"}, **RANDOM_DRAFT) as llm:
         assert llm.llm_engine.vllm_config.cache_config.cache_dtype == stored
-        accepted, drafted = check_drafts(llm, model)
-    assert 0 < accepted < drafted
+        cases, served, share = answer_with_drafts(llm)
+        block = llm.llm_engine.vllm_config.cache_config.block_size
+    if name == "auto":
+        plain = exact_distributions(model, cases)
+    else:
+        with engine(tmp_path, name, dtype="float16", block_size=block) as llm:
+            plain = [distributions(llm, [case])[0][0] for case in cases]
+    assert_plain(cases, served, plain)
+    assert 0 < share < 1

@@ -86,7 +86,7 @@ def reported(outputs):
     ]
 
 
-def distributions(llm, cases):
+def distributions(llm, cases, **options):
     """For each case, log-probabilities [answer, vocabulary] and the length of its prefix hit."""
     runner, seen = worker_of(llm).model_runner, defaultdict(dict)
     sampler = runner.sampler
@@ -99,7 +99,7 @@ def distributions(llm, cases):
 
     sampler.__class__ = Recording
     try:
-        outputs = force(llm, cases)
+        outputs = force(llm, cases, **options)
     finally:
         sampler.__class__ = Recording.__base__
     rows = [

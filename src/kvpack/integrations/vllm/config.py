@@ -12,6 +12,7 @@ import torch
 
 from kvpack.backends.selection import BACKENDS
 from kvpack.calibration import load_calibration
+from kvpack.calibration.file import statistics_fields
 from kvpack.integrations.vllm.plugin import logger
 from kvpack.methods.builtin import PACK_METHODS
 from kvpack.pages import PAGE_TOKENS
@@ -32,17 +33,15 @@ class ServedLayer(NamedTuple):
     format: str
     backend: str
     kv_heads: int
+    key_dim: int
     key_scale: list[float]  # one number, or one for each KV head
     value_scale: list[float]
+    #: From a calibration file, a plan file or a mix. Without them, the workers measure their own.
+    statistics: dict[str, str] | None = None
 
 
 def served_layers(config: Any) -> dict[int, ServedLayer]:
     return {int(index): ServedLayer(*layer) for index, layer in config.additional_config[LAYERS_KEY].items()}
-
-
-def calibration_file(config: Any) -> str | None:
-    path = config.additional_config.get(CALIBRATION_KEY)
-    return str(path) if path else None
 
 
 def prepare(arguments: Any, config: Any, plan: Plan) -> None:
@@ -60,13 +59,18 @@ def prepare(arguments: Any, config: Any, plan: Plan) -> None:
         if BACKENDS[name].device_type != "cpu":
             logger.warning("kvpack's %s kernels have never run on a GPU. Check the output before you rely on it.", name)
 
-    known, layers = load_calibration(plan, calibration=(path := calibration_file(config))), {}
+    path = config.additional_config.get(CALIBRATION_KEY)
+    known, layers = load_calibration(plan, calibration=str(path) if path else None), {}
     for layer, entry, backend in stored:
         own = known[layer.index]
         if path and entry.keys.statistics and own.balance is None:
             raise ValueError(f"'{path}' has no head statistics. Run `kvpack calibrate` without --scales-only.")
         scales = [torch.as_tensor(scale).flatten().tolist() for scale in (own.key_scale, own.value_scale)]
-        layers[str(layer.index)] = [entry.name, backend, layer.geometry.kv_heads, *scales]
+        statistics = None
+        if entry.keys.statistics and own.balance is not None and own.query_moment is not None:
+            statistics = statistics_fields(own.balance, own.query_moment)
+        shape = layer.geometry
+        layers[str(layer.index)] = [entry.name, backend, shape.kv_heads, shape.key_dim, *scales, statistics]
 
     shapes = [(layer.geometry, entry) for layer, entry, _ in stored]
     tokens = block_tokens(shapes, config.model_config.dtype.itemsize, plan.pipeline_parallel_size)

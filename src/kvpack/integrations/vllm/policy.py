@@ -5,13 +5,15 @@ Under `--kv-cache-dtype auto`, it drops a checkpoint's directive that the plan r
 
 import os
 from collections.abc import Mapping
+from dataclasses import replace
 from typing import Any
 
 from kvpack.integrations.vllm.plugin import logger
+from kvpack.mixes.checkpoints import measure_mix
 from kvpack.planning import Plan, plan
 from kvpack.planning.detection import detect_devices
 from kvpack.planning.devices import Device, parse_devices
-from kvpack.planning.engines.vllm_pack import BACKEND
+from kvpack.planning.engines.vllm_pack import BACKEND, apart_refusal
 
 SWITCH = "KVPACK_VLLM_POLICY"
 
@@ -46,7 +48,13 @@ def plugin_plan(request: Any, arguments: Any, model_config: Any, platform: Any) 
     decided = plan_for(arguments, model_config, platform, request)
     if decided.backend != BACKEND:
         raise ValueError(f"vLLM stores {decided.kv_cache_dtype} by itself. Pass: {' '.join(decided.engine_args)}")
-    return decided
+    if not decided.spec.needs_measuring:
+        return decided
+    if is_configured_apart(arguments):
+        raise ValueError(apart_refusal(decided.kv_cache_dtype))
+    facts = plan(model_config.model, "cpu", "float32", revision=model_config.revision, log=False).checkpoint
+    measured = plan_for(arguments, model_config, platform, measure_mix(replace(decided, checkpoint=facts)))
+    return replace(measured, kv_cache_dtype=decided.kv_cache_dtype)
 
 
 def _layers_would_quantize(config: Any) -> bool:

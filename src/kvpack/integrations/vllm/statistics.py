@@ -1,7 +1,8 @@
-"""Fixes the head statistics that all requests share: from a calibration file, or by reading some text."""
+"""Fixes the head statistics that all requests share: those that came with the plan, or else from some text."""
 
 from collections.abc import Callable
 from contextlib import nullcontext
+from functools import partial
 from typing import Any
 
 import torch
@@ -11,15 +12,18 @@ from vllm.tokenizers import cached_tokenizer_from_config
 from vllm.v1.core.sched.output import NewRequestData, SchedulerOutput
 from vllm.v1.worker.extensible_kv_cache import ensure_kv_cache_blocks
 
-from kvpack.cache.shared_pages import heads_of_rank, replace_statistics, sample_passages
-from kvpack.calibration.file import read_head_statistics
+from kvpack.cache.shared_pages import heads_of_rank, replace_statistics
+from kvpack.calibration.file import read_statistics
 from kvpack.codecs.statistics import HeadStatistics
-from kvpack.integrations.vllm.config import calibration_file, served_layers
+from kvpack.integrations.vllm.config import served_layers
 from kvpack.integrations.vllm.plugin import logger
 from kvpack.methods import LayerFormat
+from kvpack.mixes.text import search_passages
 
 #: A first chunk reads nothing that is stored, so all its parts can go to one block. Recurrent layers skip block 0.
 SCRATCH_BLOCK = 1
+#: How much text is read, and in passages of what length. No request's data enters the statistics.
+SAMPLE_TOKENS, PASSAGE_TOKENS = 1024, 256
 
 Execute = Callable[[SchedulerOutput], Any]  # the stock worker's `execute_model`
 
@@ -27,14 +31,13 @@ Execute = Callable[[SchedulerOutput], Any]  # the stock worker's `execute_model`
 @torch.inference_mode()
 def fix(worker: Any, execute: Execute) -> None:
     config = worker.vllm_config
-    if path := calibration_file(config):
-        known, ranks = read_head_statistics(path), config.parallel_config.tensor_parallel_size
-        for store in worker.stores.values():
-            if store.frozen is not None:
-                balance, moment = known[store.config.layer]
-                heads = heads_of_rank(len(balance), get_tensor_model_parallel_rank(), ranks)
-                replace_statistics(store, balance[heads], moment[heads])
-    elif _are_measured(config):
+    served, ranks = served_layers(config), config.parallel_config.tensor_parallel_size
+    for store in worker.stores.values():
+        layer = served[store.config.layer]
+        if layer.statistics and (known := read_statistics(layer.statistics, layer.kv_heads, layer.key_dim)):
+            heads = heads_of_rank(layer.kv_heads, get_tensor_model_parallel_rank(), ranks)
+            replace_statistics(store, *(tensor[heads] for tensor in known))
+    if _unknown_layers(config):
         if config.load_config.load_format == "dummy":
             logger.warning("kvpack measures the heads on dummy weights, and again when real ones are loaded.")
         ensure_kv_cache_blocks(worker.model_runner, SCRATCH_BLOCK + 1)
@@ -43,7 +46,7 @@ def fix(worker: Any, execute: Execute) -> None:
 
 def renew(worker: Any, execute: Execute, step: SchedulerOutput, pages_in_use: bool) -> None:
     """Before the first step that admits a request after the weights have changed."""
-    if not _are_measured(worker.vllm_config):
+    if not _unknown_layers(worker.vllm_config):
         return
     if pages_in_use or worker.parallel_config.data_parallel_size > 1:  # replicas may have to take their steps together
         why = "pages that were encoded with them are in use" if pages_in_use else "of data parallelism"
@@ -56,15 +59,18 @@ def renew(worker: Any, execute: Execute, step: SchedulerOutput, pages_in_use: bo
         pool.blocks[SCRATCH_BLOCK] = kept
 
 
-def _are_measured(config: Any) -> bool:
-    formats = (LayerFormat.parse(layer.format) for layer in served_layers(config).values())
-    return not calibration_file(config) and any(entry.keys.statistics for entry in formats)
+def _unknown_layers(config: Any) -> set[int]:
+    layers = served_layers(config).items()
+    return {
+        index for index, layer in layers if LayerFormat.parse(layer.format).keys.statistics and not layer.statistics
+    }
 
 
 def _measure(worker: Any, execute: Execute, finished: set[str]) -> None:
     """Runs passages through the worker as vLLM's own warm-up does, so every rank takes the same steps."""
-    runner = worker.model_runner
-    watched = {name: worker.attention_layers[name].impl for name, store in worker.stores.items() if store.frozen}
+    runner, unknown = worker.model_runner, _unknown_layers(worker.vllm_config)
+    names = [name for name, store in worker.stores.items() if store.config.layer in unknown]
+    watched = {name: worker.attention_layers[name].impl for name in names}
     for attention in watched.values():
         attention.observer = HeadStatistics()
     runner.kv_connector.set_disabled(True)
@@ -85,13 +91,14 @@ def _measure(worker: Any, execute: Execute, finished: set[str]) -> None:
 def _passages(config: Any) -> list[list[int]]:
     model, drafts = config.model_config, config.speculative_config
     room = config.scheduler_config.max_num_batched_tokens - (drafts.max_num_new_slots_for_drafting if drafts else 0)
-    longest = min(model.max_model_len - 1, room)
+    length = min(PASSAGE_TOKENS, model.max_model_len - 1, room)
+    count = -(-SAMPLE_TOKENS // length)
     if (tokenizer := cached_tokenizer_from_config(model)) is not None:
         logger.info("kvpack measures the heads on built-in text.")
-        return sample_passages(tokenizer.encode, longest)
+        start = [token for token in tokenizer.encode("a")[:1] if token == tokenizer.bos_token_id]
+        return search_passages(partial(tokenizer.encode, add_special_tokens=False), length, count, start)
     logger.warning("kvpack has no tokenizer, so it measures the heads on random tokens. A calibration is better.")
-    generator, vocabulary = torch.Generator().manual_seed(0), model.get_vocab_size()
-    return sample_passages(lambda text: torch.randint(vocabulary, (len(text),), generator=generator).tolist(), longest)
+    return torch.randint(model.get_vocab_size(), (count, length), generator=torch.Generator().manual_seed(0)).tolist()
 
 
 def _step(worker: Any, request: str, tokens: list[int]) -> SchedulerOutput:

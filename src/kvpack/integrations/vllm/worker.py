@@ -57,7 +57,7 @@ class PackWorker(Base):
         index, latent, dtype = extract_layer_index(name), isinstance(layer, MLAAttention), layer.act_dtype
         dims = (layer.kv_lora_rank, layer.qk_rope_head_dim) if latent else (layer.head_size, layer.head_size_v)
         if layer.is_draft_layer:
-            served = ServedLayer(str(dtype).removeprefix("torch."), "auto", layer.num_kv_heads, [1.0], [1.0])
+            served = ServedLayer(str(dtype).removeprefix("torch."), "auto", layer.num_kv_heads, dims[0], [1.0], [1.0])
             rank, ranks = 0, 1
         elif served := served_layers(self.vllm_config).get(index):
             rank, ranks = get_tensor_model_parallel_rank(), self.parallel_config.tensor_parallel_size
@@ -65,7 +65,9 @@ class PackWorker(Base):
             raise refusal(f"this model's layer {name}, which stores nothing by its config")
         shares = [heads_of_rank(served.kv_heads, other, ranks) for other in range(ranks)]
         formats = [LayerFormat.parse(served.format).for_heads(heads) for heads in shares]
-        scales = [torch.tensor(scale).expand(served.kv_heads)[shares[rank]] for scale in served[-2:]]
+        scales = [
+            torch.tensor(one).expand(served.kv_heads)[shares[rank]] for one in (served.key_scale, served.value_scale)
+        ]
         known = LayerCalibration(scales[0], scales[1])
         config = LayerConfig(formats[rank], layer.num_kv_heads, *dims, dtype, index, None, known, latent)
         backend = backend_on(config, self.device) if layer.is_draft_layer else BACKENDS[served.backend]

@@ -52,7 +52,15 @@ def pack_launch(deployment: Deployment, spec: CacheSpec) -> Launch:
     on_cpu = deployment.rig.devices[0].vendor == "cpu"
     kernels = "C++ kernels" if on_cpu else "GPU kernels, which have never run on a GPU"
     note = f"The format comes from kvpack's plugin, which uses its {kernels}. Install kvpack beside every vLLM."
-    return Launch(BACKEND, ["--kv-cache-dtype", spec.name], notes=[note], layer_backends=backends)
+    name = spec.plan_file if spec.statistics and spec.plan_file else spec.name  # only the file has the statistics
+    return Launch(BACKEND, ["--kv-cache-dtype", name], notes=[note], layer_backends=backends)
+
+
+def apart_refusal(mix: str) -> str:
+    return (
+        f"Each machine would measure {mix} by itself, and their widths could differ. "
+        "Run `kvpack tune` once, and give every machine its plan file."
+    )
 
 
 def _obstacles(deployment: Deployment) -> Iterator[str]:
