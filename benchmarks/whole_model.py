@@ -26,10 +26,11 @@ from kvpack.backends.isa import instruction_set, processor_name
 from kvpack.cli.output import format_bytes, print_json, print_table, print_text
 
 MODEL = "HuggingFaceTB/SmolLM2-135M-Instruct"
-SETTINGS = [Setting(weights, *form) for weights in ("f16", "bf16") for form in ggml_peer.FORMS]
+SETTINGS = [Setting("f16", *form) for form in ggml_peer.FORMS]
 QUANTIZED = ("q8_0", "q4_0")
-# Every setting decodes a few tokens. The fastest few then take part in all rounds, so that noise picks no weak peer.
-TRIAL_TOKENS, FINALISTS = 6, 3
+# Every setting decodes a few tokens. The fastest two then take part in all rounds, so that noise picks no weak peer, and
+# so does the first with bfloat16 weights.
+TRIAL_TOKENS, FINALISTS = 4, 2
 QUESTION = "And then"
 MODES = {"kvpack generate": [], "kvpack generate --compile": ["--compile"]}
 
@@ -79,6 +80,7 @@ class Comparison:
     def measure(self, context: int, with_prompt: bool) -> dict[str, Any]:
         args, prompts = self.args, {}
         settings = sorted(SETTINGS, key=partial(self._trial, context), reverse=True)[:FINALISTS]
+        settings.append(replace(settings[0], weights="bf16"))
         saved = self.folder / f"{args.kv_cache_dtype}-{context}.safetensors"
         if with_prompt:
             saved.unlink(missing_ok=True)
@@ -147,7 +149,7 @@ def main() -> None:
     add("--kv-cache-dtype", default="pack4")
     add("--context", type=int, nargs="+", default=[64, 8000])
     add("--tokens", type=int, default=32, help="decoded in each round")
-    add("--rounds", type=int, default=9)
+    add("--rounds", type=int, default=7)
     add("--threads", type=int, default=2)
     add("--no-prompt", action="store_true", help="time no prompt, and reuse the one that an earlier run saved")
     add("--json", action="store_true")

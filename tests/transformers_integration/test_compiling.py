@@ -164,3 +164,14 @@ def test_products_fuse_only_if_their_input_stays_the_same():
     x = torch.randn(2, 1, 8)
     torch.testing.assert_close(torch.compile(function, backend=backend, fullgraph=True)(x), function(x))
     assert [len(call.args[1]) for call in calls] == [2]
+
+
+# Conv1D and learned positions; experts, which stay with torch; an embedding of its own; latent attention.
+@pytest.mark.slow
+@pytest.mark.parametrize("model_type", ["gpt2", "mixtral", "gemma3_text", "deepseek_v3"])
+def test_other_architectures(model_type):
+    model, ids = enabled(model_type), token_ids(1, 30)
+    options = {"max_new_tokens": 8, "do_sample": False, "return_dict_in_generate": True, "output_logits": True}
+    expected = model.generate(ids, **options)
+    with CompiledStep(model).as_forward():
+        torch.testing.assert_close(model.generate(ids, **options).logits, expected.logits, rtol=0, atol=1e-3)

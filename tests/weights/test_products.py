@@ -83,9 +83,12 @@ def test_a_row_does_not_depend_on_its_batch_or_the_threads():
     assert torch.equal(together, torch.stack([multiply(row, matrix, bias) for row in x]))
 
 
+@pytest.mark.parametrize("isa", runnable_instruction_sets())
+@pytest.mark.parametrize("at_once", [1000, 10_000])
 @pytest.mark.parametrize("has_bias", [False, True])
-def test_many_rows_are_multiplied_in_parts(monkeypatch, has_bias):
-    monkeypatch.setattr(products, "WIDENED_AT_ONCE", 1000)
+def test_many_rows_are_multiplied_whole_or_in_parts(monkeypatch, has_bias, at_once, isa):
+    monkeypatch.setenv("KVPACK_CPU_ISA", isa)
+    monkeypatch.setattr(products, "WIDENED_AT_ONCE", at_once)
     x, matrix, bias = operands(FEW_ROWS + 1, 48, 101)
     assert_product(multiply(x, matrix, bias if has_bias else None), x, matrix, bias * has_bias)
 

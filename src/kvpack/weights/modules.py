@@ -8,8 +8,10 @@ from typing import Any, TypeVar
 from unittest import mock
 
 import torch
+from safetensors import safe_open
 from torch import Tensor, nn
 from torch.compiler import is_compiling
+from transformers import modeling_utils
 from transformers.pytorch_utils import Conv1D
 
 from kvpack.cache.memory import release_heap_holes
@@ -93,10 +95,18 @@ def load_with_16bit_weights(load: Callable[[], Model]) -> Model:
         release_heap_holes()  # that the float32 matrices before this one have left
         return _narrowed(arena, module, name, parameter)
 
-    # transformers' reading threads would run ahead, and widen every tensor before the first is narrowed.
-    one_at_a_time = mock.patch.dict(os.environ, HF_DEACTIVATE_ASYNC_LOAD="1")
-    with one_at_a_time, nn.modules.module.register_module_parameter_registration_hook(narrow_if_loaded):
+    with (
+        # transformers' reading threads would run ahead, and widen every tensor before the first is narrowed.
+        mock.patch.dict(os.environ, HF_DEACTIVATE_ASYNC_LOAD="1"),
+        mock.patch.object(modeling_utils, "safe_open", _open_unmapped, create=True),
+        nn.modules.module.register_module_parameter_registration_hook(narrow_if_loaded),
+    ):
         return keep_16bit_weights(load())
+
+
+def _open_unmapped(*args: Any, **options: Any) -> Any:
+    """A mapped file would stay resident beside its copy until the last tensor has loaded."""
+    return safe_open(*args, **options | ({"backend": "pread"} if "backend" in options else {}))
 
 
 def narrow_share(model: nn.Module) -> float:

@@ -15,9 +15,9 @@ from kvpack.backends.isa import instruction_set
 
 NARROW_DTYPES = (torch.bfloat16, torch.float16)
 #: Up to here, the weights are widened in registers. Beyond, arithmetic outweighs reading, and torch's is faster.
-FEW_ROWS = 32
+FEW_ROWS = 64
 #: How many weights are held in float32 at once.
-WIDENED_AT_ONCE = 2**21
+WIDENED_AT_ONCE = 2**22
 
 
 @cache
@@ -36,11 +36,10 @@ def multiply(x: Tensor, matrix: Tensor, bias: Tensor | None) -> Tensor:
         raise ValueError(f"Expected float32 [..., {matrix_depth}] on the cpu, not {_described(x)}.")
     if bias is not None and not (bias.shape == (columns,) and bias.dtype is torch.float32 and bias.is_cpu):
         raise ValueError(f"Expected a float32 bias [{columns}] on the cpu, not {_described(bias)}.")
-    x, out = x.contiguous(), x.new_empty(*leading, columns)
+    x = x.contiguous()
     if (rows := x.numel() // depth) > FEW_ROWS:
-        _multiply_widened(x.view(rows, depth), matrix, bias, out.view(rows, columns))
-        return out
-    bias_address = 0 if bias is None else (bias := bias.contiguous()).data_ptr()
+        return _multiply_widened(x.view(rows, depth), matrix, bias).view(*leading, columns)
+    out, bias_address = x.new_empty(*leading, columns), 0 if bias is None else (bias := bias.contiguous()).data_ptr()
     kernel, threads = kernel_for(matrix.dtype), torch.get_num_threads()
     _native.multiply(
         kernel, threads, x.data_ptr(), out.data_ptr(), rows, depth, matrix.data_ptr(), bias_address, columns
@@ -48,12 +47,22 @@ def multiply(x: Tensor, matrix: Tensor, bias: Tensor | None) -> Tensor:
     return out
 
 
-def _multiply_widened(x: Tensor, matrix: Tensor, bias: Tensor | None, out: Tensor) -> None:
+def _multiply_widened(x: Tensor, matrix: Tensor, bias: Tensor | None) -> Tensor:
+    bias = None if bias is None else bias.detach().contiguous()
+    if matrix.numel() <= WIDENED_AT_ONCE:
+        return _float32_linear(x, matrix.float(), bias)
+    out = x.new_empty(len(x), len(matrix))
     for columns, wide in _widened_parts(matrix):
-        if bias is None:
-            torch.mm(x, wide.T, out=out[:, columns])
-        else:
-            torch.addmm(bias.detach()[columns], x, wide.T, out=out[:, columns])
+        out[:, columns] = _float32_linear(x, wide, None if bias is None else bias[columns])
+    return out
+
+
+def _float32_linear(x: Tensor, matrix: Tensor, bias: Tensor | None) -> Tensor:
+    """With AVX-512, oneDNN is a third faster on AMD's processors than MKL, which torch would take."""
+    if instruction_set() == "avx512" and torch.backends.mkldnn.is_available():
+        return torch.ops.mkldnn._linear_pointwise(x, matrix, bias, "none", [], "")
+    with torch.autocast("cpu", enabled=False):
+        return torch.nn.functional.linear(x, matrix, bias)
 
 
 def _widened_parts(matrix: Tensor) -> Iterator[tuple[slice, Tensor]]:

@@ -15,11 +15,12 @@ import torch
 from torch import Tensor
 from torch.utils._pytree import tree_map_only
 
-from kvpack.weights.products import NARROW_DTYPES, WIDENED_AT_ONCE
+from kvpack.weights.products import NARROW_DTYPES
 
 aten = torch.ops.aten
 ARENA_BYTES = 2**28
 CACHE_LINE = 64
+CHECKED_AT_ONCE = 2**17  # so many weights stay in the processor's cache
 
 
 class NarrowWeight(Tensor):
@@ -97,7 +98,7 @@ def _widened(arguments: Any) -> Any:
 
 
 def _holds(dtype: torch.dtype, values: Tensor) -> bool:
-    parts = values.reshape(-1).split(WIDENED_AT_ONCE // 16)  # a part stays in the processor's cache
+    parts = values.reshape(-1).split(CHECKED_AT_ONCE)
     return values.dtype == dtype or all(torch.equal(part.to(dtype).to(part.dtype), part) for part in parts)
 
 
