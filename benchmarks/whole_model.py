@@ -28,8 +28,8 @@ from kvpack.cli.output import format_bytes, print_json, print_table, print_text
 MODEL = "HuggingFaceTB/SmolLM2-135M-Instruct"
 SETTINGS = [Setting("f16", *form) for form in ggml_peer.FORMS]
 QUANTIZED = ("q8_0", "q4_0")
-# Every setting decodes a few tokens. The fastest two then take part in all rounds, so that noise picks no weak peer, and
-# so does the first with bfloat16 weights.
+# Every setting decodes a few tokens. The fastest two then take part in all rounds, so that noise picks no weak peer,
+# and so does the first with bfloat16 weights.
 TRIAL_TOKENS, FINALISTS = 4, 2
 QUESTION = "And then"
 MODES = {"kvpack generate": [], "kvpack generate --compile": ["--compile"]}
