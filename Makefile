@@ -42,10 +42,12 @@ gpu-tools: .venv/.tools
 
 compile-kernels: .venv/.tools .venv/.installed
 	$(BIN)/python scripts/compile_kernels.py
+	$(BIN)/python scripts/compile_latent.py
 
 bench: .venv/.tools .venv/.installed
 	PATH="$(CURDIR)/$(BIN):$$PATH" python benchmarks/decode.py --plot build/speed.png
 	$(BIN)/python benchmarks/layer.py
+	PATH="$(CURDIR)/$(BIN):$$PATH" python benchmarks/latent.py
 	$(BIN)/kvpack bench $(MODEL) --dtype float32 --threads 2 --rounds 25
 	$(BIN)/kvpack bench $(MODEL) --dtype float32 --threads 2 --context 4000 --beams 4
 

@@ -44,7 +44,7 @@ eval`."""
 FEATURES = """\
 The notes name what a model has besides full attention: `sliding` or `chunked` windows, learned `sinks`, layers with
 `shared` keys, `recurrent` layers, `cross`-attention, or MLA's `latent`. A slow model has no attention interface, or
-changes its keys or scores in a way that the kernels do not: it expands a latent, adds a bias, or selects tokens."""
+changes its keys or scores in a way that the kernels do not: it adds a bias, or splits or rounds them itself."""
 
 
 def listing(verdicts: list[Verdict]) -> list[str]:

@@ -61,7 +61,7 @@ class Expander:
         """Asked at every step, since adapters and hooks come and go."""
         if self.projection is None:
             return "the model does more to its latent than project it"
-        child = self.module._modules[self.projection.name]
+        child = getattr(self.module, self.projection.name)
         if type(child) not in (nn.Linear, NarrowLinear):
             kind = f"{type(child).__module__.partition('.')[0]}'s {type(child).__name__}"
             return f"{self.projection.name} is {kind}, and only a plain linear layer can be absorbed"
@@ -95,9 +95,9 @@ class Expander:
         if self.projection is None:
             return self.expand(latent, rotary)
         _, heads, key_width, value_width = self.projection
-        shape, like = (len(latent), heads, latent.shape[2]), {"dtype": latent.dtype, "device": latent.device}
-        keys = make_lazy(ExpandedKeys, (*shape, key_width + rotary.shape[3]), **like)
-        values = make_lazy(ExpandedValues, (*shape, value_width), **like)
+        shape, dtype, device = (len(latent), heads, latent.shape[2]), latent.dtype, latent.device
+        keys = make_lazy(ExpandedKeys, (*shape, key_width + rotary.shape[3]), dtype=dtype, device=device)
+        values = make_lazy(ExpandedValues, (*shape, value_width), dtype=dtype, device=device)
         keys.source = values.source = chunk
         keys.expansion = values.expansion = Expansion(self, latent, rotary)
         if torch.is_grad_enabled() and (latent.requires_grad or rotary.requires_grad):
@@ -115,13 +115,16 @@ class Expander:
         """[batch, heads, tokens, width] times each head's matrix: queries into the latent, or that into values."""
         assert self.projection is not None
         name, heads, key_width, _ = self.projection
-        weight, flat = self.module._modules[name].weight, rows.transpose(0, 1).flatten(1, 2)  # type: ignore[union-attr]
+        weight, flat = getattr(self.module, name).weight, rows.transpose(0, 1).flatten(1, 2)
         narrow = type(weight) is NarrowWeight
         matrices = (weight.narrow_values if narrow else weight).unflatten(0, (heads, -1))
         matrices = matrices[:, key_width:].mT if values else matrices[:, :key_width]
-        product = widening_bmm(flat.detach().float(), matrices).to(rows.dtype) if narrow else flat @ matrices
-        if narrow and torch.is_grad_enabled() and rows.requires_grad and not is_dynamo_compiling():
-            product = RefuseGradients.apply(product, rows)
+        if narrow:
+            product = widening_bmm(flat.detach().float(), matrices).to(rows.dtype)
+            if torch.is_grad_enabled() and rows.requires_grad and not is_dynamo_compiling():
+                product = RefuseGradients.apply(product, rows)
+        else:  # torch is twice as fast with the weights as they lie in memory
+            product = (matrices.mT @ flat.mT).mT if values else flat @ matrices
         return product.unflatten(1, (len(rows), -1)).transpose(0, 1)
 
     def _attend_expanded(self, chunk: Chunk, query: Tensor, options: AttentionOptions) -> Tensor:
@@ -130,8 +133,8 @@ class Expander:
             keys, values = self.expand(chunk.keys, chunk.values)
             # torch's fused attention, whose memory is linear, needs one width for all three.
             width = max(keys.shape[3], values.shape[3])
-            padded = (pad(x, (0, width - x.shape[3])) if x.shape[3] < width else x for x in (query, keys, values))
-            out = scaled_dot_product_attention(*padded, is_causal=True, scale=options.scale_for(query.shape[3]))
+            q, k, v = (pad(x, (0, width - x.shape[3])) if x.shape[3] < width else x for x in (query, keys, values))
+            out = scaled_dot_product_attention(q, k, v, is_causal=True, scale=options.scale_for(query.shape[3]))
         chunk.batch.store_pending()
         out = out[..., : values.shape[3]]
         inputs = query, chunk.keys, chunk.values
