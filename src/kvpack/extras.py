@@ -2,13 +2,19 @@
 
 #: As in pyproject.toml.
 TRANSFORMERS_VERSIONS = ">=5.24.1,<6"
+#: Continuous batching extends private classes, so it is held to the releases that it was tested with.
+BATCHING_VERSIONS = ">=5.27.1,<5.28"
 
 
 class MissingExtra(ImportError):
     pass
 
 
-def require_transformers() -> None:
+def require_batching() -> None:
+    require_transformers(BATCHING_VERSIONS, "Continuous batching on packed pages")
+
+
+def require_transformers(versions: str = TRANSFORMERS_VERSIONS, purpose: str = "Running a model") -> None:
     # Imported here, because every command loads this module and `kvpack plan` has to answer at once.
     from importlib import metadata
 
@@ -18,8 +24,8 @@ def require_transformers() -> None:
         installed = metadata.version("transformers")
     except metadata.PackageNotFoundError:
         installed = None
-    if installed is None or not SpecifierSet(TRANSFORMERS_VERSIONS).contains(installed, prereleases=True):
+    if installed is None or not SpecifierSet(versions).contains(installed, prereleases=True):
         raise MissingExtra(
-            f"Running a model needs transformers{TRANSFORMERS_VERSIONS}, but {installed or 'none'} is installed. "
-            f"On Python 3.11 or newer, use: pip install 'transformers{TRANSFORMERS_VERSIONS}'"
+            f"{purpose} needs transformers{versions}, but {installed or 'none'} is installed. "
+            f"On Python 3.11 or newer, use: pip install 'transformers{versions}'"
         )

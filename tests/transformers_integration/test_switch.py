@@ -173,12 +173,6 @@ def test_a_plan_for_another_model_is_refused(model):
             use()
 
 
-def test_continuous_batching_is_refused(model):
-    kvpack.enable(model, "pack4")
-    with pytest.raises(ValueError, match="Continuous batching"):
-        model.generate_batch(IDS.tolist())
-
-
 def test_attention_weights_come_from_the_eager_function(model):
     model.set_attn_implementation("eager")
     expected = generate(model, IDS, output_attentions=True).attentions

@@ -86,7 +86,7 @@ class CompiledStep:
         if not self.accepts(cache, inputs):
             shapes = ", ".join(f"{name} {list(x.shape)}" for name, x in self._given.items())
             raise ValueError(f"This step takes {shapes}, after a prompt with padding only on its left.")
-        return self._run(cache, inputs)
+        return self.run(cache, inputs)
 
     def as_forward(self) -> AbstractContextManager[None]:
         """Within this block, `generate` takes this step for each token that it can."""
@@ -99,11 +99,12 @@ class CompiledStep:
             )
             if args or wants_more or not self.accepts(cache, inputs):
                 return stock(*args, **inputs)
-            return CausalLMOutputWithPast(logits=self._run(cache, inputs), cache=cache)
+            return CausalLMOutputWithPast(logits=self.run(cache, inputs), cache=cache)
 
         return _forward_replaced(self.model, forward)
 
-    def _run(self, cache: Any, inputs: Mapping[str, Any]) -> Tensor:
+    def run(self, cache: Any, inputs: Mapping[str, Any]) -> Tensor:
+        """Without the checks of a call, for a cache that has planned the step itself."""
         for name, given in self._given.items():
             given.copy_(inputs[name])
         with self._stepping(cache):
@@ -155,7 +156,7 @@ class CompiledStep:
         ours, stock = copy.deepcopy(cache), copy.deepcopy(cache)
         for later in range(2):
             inputs = self._example | {name: self._example[name] + 1 + later for name in ("input_ids", "position_ids")}
-            actual, expected = self._run(ours, inputs), self.model(**inputs, cache=stock).logits
+            actual, expected = self.run(ours, inputs), self.model(**inputs, cache=stock).logits
             if not (actual - expected).abs().max() <= TOLERANCE[self.model.dtype] * expected.abs().max():
                 raise NotCompilable("the compiled step did not give the model's own logits")
 

@@ -3,12 +3,13 @@
 from __future__ import annotations
 
 from functools import partial
-from typing import Any, NoReturn
+from typing import Any
 
 import torch
 from torch.compiler import is_dynamo_compiling
 from transformers import DynamicCache, EncoderDecoderCache
 
+from kvpack.extras import require_batching
 from kvpack.integrations.transformers import compiled
 from kvpack.integrations.transformers.cache import PackedCache
 from kvpack.integrations.transformers.enabled import STATE, Enabled
@@ -30,13 +31,13 @@ def install(model: Any, state: Enabled) -> None:
             "_prepare_cache_for_generation": _prepare_cache,
             "_valid_auto_compile_criteria": _should_compile,
             "get_compiled_call": compiled.compiled_call,
+            "init_continuous_batching": _start_batching,
         }
         if state.keeps_rope_deltas is not None:
             stand_ins["_prepare_position_ids_for_generation"] = _prepare_positions
         for name, function in stand_ins.items():
             state.override(model, name, partial(function, model))
-        for name in ("generate_batch", "init_continuous_batching"):
-            state.override(model, name, _refuse_continuous_batching)
+        state.override(model, "_cached_continuous_batching_manager", None)  # so that `disable` drops ours
     state.handles += [
         model.register_forward_pre_hook(_before_forward, with_kwargs=True),
         model.register_forward_hook(_after_forward, with_kwargs=True),
@@ -204,11 +205,11 @@ def _watch_for_scoring(state: Enabled, given: dict[str, Any]) -> None:
             state.say_once("scoring", SCORING.format(state.recipe.plan.kv_cache_dtype))
 
 
-def _refuse_continuous_batching(*args: Any, **kwargs: Any) -> NoReturn:
-    raise ValueError(
-        "Continuous batching in transformers builds its own unquantized cache. "
-        "Use generate() on a padded batch, or call kvpack.disable(model) first."
-    )
+def _start_batching(model: Any, *args: Any, **kwargs: Any) -> Any:
+    require_batching()
+    from kvpack.integrations.transformers.continuous import init_continuous_batching
+
+    return init_continuous_batching(model, *args, **kwargs)
 
 
 def _decoder_cache(cache: Any) -> Any:

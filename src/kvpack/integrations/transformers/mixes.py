@@ -99,6 +99,11 @@ def _tokenizer_of(model: Any) -> tuple[Encode | None, list[int]]:
     return None, []
 
 
+def encoder_for(model: Any) -> Encode:
+    """Its tokenizer's or, if that cannot be found, one that takes bytes for tokens."""
+    return _tokenizer_of(model)[0] or partial(_bytes_as_tokens, _vocabulary(model))
+
+
 def _vocabulary(model: Any) -> int:
     return model.config.get_text_config(decoder=True).vocab_size
 
