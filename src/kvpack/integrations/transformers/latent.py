@@ -194,6 +194,8 @@ def _is_whole_context(chunk: Chunk, options: AttentionOptions) -> bool:
     batch = chunk.batch
     if chunk.past or chunk is not batch.pending or batch.observer is not None or batch.recipe.by_token:
         return False
+    if batch.current is not None and batch.current.held:  # whoever holds the pass knows of a past
+        return False
     return batch.mask.padding is None and all(limit is None for limit in options[1:])
 
 
