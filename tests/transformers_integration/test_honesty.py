@@ -164,3 +164,13 @@ def test_the_positions_of_an_image_travel_with_its_cache(tmp_path):
     ):
         reader = new_model()
         assert_close(continued(reader, kvpack.PackedCache.load(tmp_path / "cache", reader.config)), expected)
+
+
+def test_a_cuda_fault_in_the_probe_is_reported_as_one(model, monkeypatch):
+    def fault(*_):
+        raise RuntimeError("CUDA error: an illegal memory access was encountered")
+
+    kvpack.disable(model)
+    monkeypatch.setattr("kvpack.cache.model.ModelCache.run", fault)
+    with pytest.raises(RuntimeError, match="illegal memory access"):
+        kvpack.enable(model, "pack4")

@@ -19,6 +19,7 @@ import torch
 from torch import Tensor
 
 from kvpack.backends.call import AttentionOptions
+from kvpack.backends.faults import is_cuda_fault
 from kvpack.backends.partial import Partial, attend_rows, visibility
 from kvpack.cache.checks import RefuseGradients
 from kvpack.cache.operators import HOST_TAGS, OWNERS
@@ -234,6 +235,8 @@ def _decode(model: Any, compiled: Any, **inputs: Any) -> Any:
         try:
             return compiled(**inputs)
         except Exception as error:
+            if is_cuda_fault(error):
+                raise
             # A single token can be stored twice: it overwrites no row that its own attention reads.
             output = model(**inputs)
             state.cannot_compile = True

@@ -16,6 +16,7 @@ from torch import Tensor, nn
 from transformers import AttentionInterface, AttentionMaskInterface, DynamicCache, EncoderDecoderCache
 from transformers.modeling_outputs import BaseModelOutput
 
+from kvpack.backends.faults import is_cuda_fault
 from kvpack.backends.partial import Partial, attend_rows, visibility
 from kvpack.integrations.transformers import attention, sparse
 from kvpack.integrations.transformers.cache import PackedCache
@@ -36,6 +37,8 @@ from kvpack.planning.engines.native import STOCK
 from kvpack.text import one_line
 
 PROBE_TOKENS = 4
+#: A GPU compiles and checks its kernels in the first call of each kind, which must not fall inside a graph.
+WARM_UP_TOKENS = (9, 1)
 # Scores of about this size make soft-capping and the like stand out.
 PROBE_SCORE = 20.0
 _TRACEABLE_LAYERS = ("PackedLayer", "DummyLayer", "LinearAttentionLayer")
@@ -66,7 +69,13 @@ def probe(model: Any, configs: list[Any], recipe: Recipe) -> Findings | None:
     try:
         with _probing(configs, findings):
             _run(model, cache)
+        if any(store.device.type == "cuda" for store in cache.batch.model.stores.values()):
+            warmed = PackedCache(model.config, cache.recipe)
+            for tokens in WARM_UP_TOKENS:
+                _run(model, warmed, tokens)
     except Exception as error:
+        if is_cuda_fault(error):  # the stock cache would now fail too, and hide the cause
+            raise
         try:
             _run(model, DynamicCache(config=model.config))
         except Exception:
@@ -106,8 +115,8 @@ def amended(plan: Plan, findings: Findings) -> tuple[Plan, list[str]]:
 
 
 @torch.no_grad()
-def _run(model: Any, cache: DynamicCache) -> None:
-    ids = torch.zeros(1, PROBE_TOKENS, dtype=torch.long, device=model.device if model.device.type != "meta" else "cpu")
+def _run(model: Any, cache: DynamicCache, tokens: int = PROBE_TOKENS) -> None:
+    ids = torch.zeros(1, tokens, dtype=torch.long, device=model.device if model.device.type != "meta" else "cpu")
     # Neither the hooks of an earlier `enable` nor a compiled forward must see the probe.
     forward = getattr(model.forward, "_torchdynamo_orig_callable", model.forward)
     training = [module for module in model.modules() if module.training]
