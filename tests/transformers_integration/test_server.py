@@ -57,8 +57,9 @@ def test_the_server_answers_many_at_once_and_survives_what_cannot_fit(server, fo
     def answer(prompt):
         return client.completions.create(model=folder, prompt=prompt, max_tokens=12, temperature=0).choices[0].text
 
-    with pytest.raises(openai.APIStatusError, match="holds at most 640"):
+    with pytest.raises(openai.BadRequestError) as refusal:
         answer("x" * 700)
+    assert "holds at most 640" in refusal.value.response.text
     model, tokenizer = tiny_model("llama", num_hidden_layers=2), letter_tokenizer()
     prompts = ["The same opening. " * 8 + f"Question {number}: " * number for number in range(12)]
     alone = (generate(model, torch.tensor([tokenizer(prompt).input_ids]), 12).sequences[0, -12:] for prompt in prompts)

@@ -5,7 +5,7 @@ import sysconfig
 import pytest
 from support.configs import LLAMA, modelopt, run_command, write_checkpoint
 
-from kvpack.cli import serve
+from kvpack.cli import serve_vllm
 
 
 @pytest.fixture
@@ -90,7 +90,7 @@ def test_a_refusal_starts_nothing(command, started, tmp_path, given, cause):
 
 def test_a_missing_or_untested_vllm_is_named(command, started, tmp_path, monkeypatch):
     (tmp_path / "bin").rename(tmp_path / "scripts")
-    monkeypatch.setattr(serve, "why_not_vllm", lambda: "vLLM 0.1 is too old")
+    monkeypatch.setattr(serve_vllm, "why_not_vllm", lambda: "vLLM 0.1 is too old")
     assert "0.1 is too old" in command("plain --devices H100 --kv-cache-dtype pack4")[2]
     (tmp_path / "scripts/vllm").unlink()
     assert "pip install 'vllm>=0.35.0,<0.36'" in command("plain --devices H100")[2]

@@ -24,7 +24,7 @@ BROKEN_PIPE = 141
 COMMANDS = {
     "generate": "Generate text with a quantized cache",
     "plan": "Choose the cache format and attention backend for a checkpoint, and say why",
-    "serve": "Plan for vLLM, say why, and start `vllm serve` with the right flags",
+    "serve": "Start an OpenAI-compatible endpoint on vLLM, SGLang or transformers",
     "methods": "List the cache formats",
     "bench": "Time decode attention, or a whole model, beside torch",
     "eval": "Measure what cache formats cost in quality",

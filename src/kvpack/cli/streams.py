@@ -34,9 +34,11 @@ def guarded_streams() -> Iterator[None]:
         record = make_record(*args, **kwargs)
         if record.name != logger.name:
             try:
-                record.msg, record.args = printable(_COLORS.sub("", record.getMessage())), ()
+                message = record.getMessage()
             except (TypeError, ValueError):  # logging reports a wrong format itself, later
                 return record
+            if (safe := printable(_COLORS.sub("", message))) != message:  # uvicorn's formatter needs its arguments
+                record.msg, record.args = safe, ()
         return record
 
     with ExitStack() as undo:

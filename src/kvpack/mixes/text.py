@@ -8,6 +8,7 @@ from typing import Any
 Encode = Callable[[str], list[int]]
 
 SEARCH_TEXT = Path(__file__).with_name("search.txt")
+SAMPLE_TOKENS, PASSAGE_TOKENS = 1024, 256
 
 
 def encoder_of(tokenizer: Any) -> Encode:
@@ -26,3 +27,9 @@ def search_passages(encode: Encode, length: int, count: int, start: list[int] | 
     start, tokens = start or [], encode(SEARCH_TEXT.read_text(encoding="utf-8").replace("\f", "\n"))
     endless = tokens * (2 + length // len(tokens))
     return [(start + endless[index * len(tokens) // count :])[:length] for index in range(count)]
+
+
+def sample_passages(encode: Encode, longest: int, start: list[int] | None = None) -> list[list[int]]:
+    """What a server measures its frozen statistics on, so that no request's data enters them."""
+    length = min(PASSAGE_TOKENS, longest)
+    return search_passages(encode, length, -(-SAMPLE_TOKENS // length), start)

@@ -27,7 +27,7 @@ from kvpack.mixes.measurement import Measurement
 from kvpack.mixes.reader import Attention, Continuation, Observer
 from kvpack.mixes.space import allocate, pack_methods
 from kvpack.mixes.tasks import joint_trial
-from kvpack.mixes.text import Encode, encoder_of, search_passages, start_tokens
+from kvpack.mixes.text import Encode, encoder_of, sample_passages, search_passages, start_tokens
 from kvpack.notices import logger, progress_bar
 from kvpack.planning import Plan
 from kvpack.text import one_line
@@ -99,9 +99,11 @@ def _tokenizer_of(model: Any) -> tuple[Encode | None, list[int]]:
     return None, []
 
 
-def encoder_for(model: Any) -> Encode:
-    """Its tokenizer's or, if that cannot be found, one that takes bytes for tokens."""
-    return _tokenizer_of(model)[0] or partial(_bytes_as_tokens, _vocabulary(model))
+def sample_for(model: Any) -> list[list[int]]:
+    """Passages of built-in text. Without a tokenizer, their bytes are taken for tokens."""
+    (encode, start), text_config = _tokenizer_of(model), model.config.get_text_config(decoder=True)
+    longest = getattr(text_config, "max_position_embeddings", None) or CONTEXT
+    return sample_passages(encode or partial(_bytes_as_tokens, _vocabulary(model)), longest, start)
 
 
 def _vocabulary(model: Any) -> int:

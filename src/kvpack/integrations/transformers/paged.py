@@ -13,7 +13,7 @@ import torch
 from torch import Tensor
 
 from kvpack.backends.call import AttentionOptions, Span
-from kvpack.cache.shared_pages import replace_statistics, sample_passages, shared_spans, shared_store
+from kvpack.cache.shared_pages import replace_statistics, shared_spans, shared_store
 from kvpack.cache.store import LayerStore, Step
 from kvpack.codecs.statistics import HeadStatistics
 from kvpack.integrations.transformers import mixes
@@ -194,8 +194,7 @@ def _stores(model: Any, recipe: Recipe) -> dict[int, LayerStore]:
     packed = [layer for layer in recipe.plan.layers if layer.format is not None]
     passages = [[0] * SINK_TOKENS]
     if any(layer.format.keys.statistics and recipe.calibration[layer.index].balance is None for layer in packed):  # type: ignore[union-attr]
-        longest = getattr(model.config.get_text_config(decoder=True), "max_position_embeddings", None)
-        passages = sample_passages(mixes.encoder_for(model), longest or 2**20)
+        passages = mixes.sample_for(model)
     for passage in passages:
         cache = PackedCache(model.config, mixes.unquantized_recipe(recipe.plan))
         cache.observer = observe

@@ -18,12 +18,10 @@ from kvpack.codecs.statistics import HeadStatistics
 from kvpack.integrations.vllm.config import served_layers
 from kvpack.integrations.vllm.plugin import logger
 from kvpack.methods import LayerFormat
-from kvpack.mixes.text import search_passages
+from kvpack.mixes.text import sample_passages
 
 #: A first chunk reads nothing that is stored, so all its parts can go to one block. Recurrent layers skip block 0.
 SCRATCH_BLOCK = 1
-#: How much text is read, and in passages of what length. No request's data enters the statistics.
-SAMPLE_TOKENS, PASSAGE_TOKENS = 1024, 256
 
 Execute = Callable[[SchedulerOutput], Any]  # the stock worker's `execute_model`
 
@@ -91,14 +89,16 @@ def _measure(worker: Any, execute: Execute, finished: set[str]) -> None:
 def _passages(config: Any) -> list[list[int]]:
     model, drafts = config.model_config, config.speculative_config
     room = config.scheduler_config.max_num_batched_tokens - (drafts.max_num_new_slots_for_drafting if drafts else 0)
-    length = min(PASSAGE_TOKENS, model.max_model_len - 1, room)
-    count = -(-SAMPLE_TOKENS // length)
+    longest = min(model.max_model_len - 1, room)
     if (tokenizer := cached_tokenizer_from_config(model)) is not None:
         logger.info("kvpack measures the heads on built-in text.")
         start = [token for token in tokenizer.encode("a")[:1] if token == tokenizer.bos_token_id]
-        return search_passages(partial(tokenizer.encode, add_special_tokens=False), length, count, start)
+        return sample_passages(partial(tokenizer.encode, add_special_tokens=False), longest, start)
     logger.warning("kvpack has no tokenizer, so it measures the heads on random tokens. A calibration is better.")
-    return torch.randint(model.get_vocab_size(), (count, length), generator=torch.Generator().manual_seed(0)).tolist()
+    chance = torch.Generator().manual_seed(0)
+    return sample_passages(
+        lambda text: torch.randint(model.get_vocab_size(), (len(text),), generator=chance).tolist(), longest
+    )
 
 
 def _step(worker: Any, request: str, tokens: list[int]) -> SchedulerOutput:
