@@ -198,3 +198,12 @@ def test_a_shape_that_the_kernels_lack_is_named_at_enable(sizes):
     expected, plan = logits_of(model), kvpack.enable(model)
     assert words in " ".join(plan.warnings + plan.reasons)
     assert difference(logits_of(model, plan), expected) < EXACT
+
+
+def test_a_compiled_sparse_model_is_fused_between_its_graphs():
+    model = mla("deepseek_v32")
+    expected = logits_of(model, chunks=(40, 1))
+    kvpack.enable(model, "float32")
+    with never_dequantized():
+        actual = logits_of(model, "float32", (40, 1), forward=torch.compile(model.forward, backend="eager"))
+    assert difference(actual, expected) < EXACT

@@ -41,7 +41,8 @@ def _bytes_beside_pages(layer: LayerGeometry, stored: LayerFormat, model_dtype: 
     exact_width = layer.key_dim * stored.keys.exact_rows + layer.value_dim * stored.values.exact_rows
     if served:
         return _SERVED_EXACT_ROWS * exact_width * value_bytes(model_dtype)
-    statistics = 4 * (layer.key_dim * (layer.key_dim + 16) // 2 + layer.key_dim) * stored.keys.statistics
+    moment = 0 if layer.latent else layer.key_dim * (layer.key_dim + 16) // 2
+    statistics = 4 * (moment + layer.key_dim) * stored.keys.statistics
     return EXACT_ROWS * exact_width * value_bytes(model_dtype) + statistics
 
 
