@@ -24,6 +24,8 @@ def fit(config=LLAMA_8B, devices="RTX 4090", engine="kvpack", **options):
         ("kvpack", 32_000, 1, "bfloat16"),
         ("kvpack", 32_000, 3, "pack8"),
         ("vllm", 100_000, 1, "pack8"),
+        ("kvpack", 130_000, 1, "pack6"),
+        ("vllm", 155_000, 1, "pack5"),
         ("vllm", 190_000, 1, "pack4"),
         ("vllm", 80_000, 3, "pack3"),
         ("vllm", 350_000, 1, "pack2"),
@@ -91,6 +93,7 @@ def test_a_format_that_does_not_fit_is_kept_with_a_warning():
 def test_each_format_has_its_quality_class():
     classes = {row.kv_cache_dtype: row.quality for row in fit(context=100).comparison.formats}
     assert [classes[name] for name in ("bfloat16", "pack8", "mxfp4")] == ["exact", "near exact", "poor"]
+    assert None not in classes.values()
     assert kvpack.plan(LLAMA, "H100", "pack8,0:mxfp4", compare=True).comparison.row("pack8,0:mxfp4").quality == "poor"
 
 

@@ -137,7 +137,6 @@ def test_kernels_that_are_not_installed_count_only_on_this_machine(monkeypatch):
     [
         (llama(model_type="qwen2"), "L40S", "fp8", "constant offsets"),
         (LLAMA, "T4", "pack4", "may be slower"),
-        (MLA, "H100", "int8", "MLA"),
         (llama(model_type="gemma2"), "T4", "auto", "overflow"),
     ],
 )
@@ -161,6 +160,11 @@ def test_warnings(config, devices, name, warning):
 def test_the_running_dtype(saved, devices, engine, running):
     plan = kvpack.plan(llama(torch_dtype=saved), devices, engine=engine)
     assert plan.kv_cache_dtype == plan.model_dtype == running
+
+
+def test_latent_attention_is_fused_but_its_quality_is_unmeasured():
+    plan = kvpack.plan(MLA, "H100", "int8")
+    assert not plan.warnings and any("MLA" in reason and "unmeasured" in reason for reason in plan.reasons)
 
 
 def test_planning_needs_no_native_module():

@@ -17,6 +17,8 @@ MEAN_KL = {
     "fp4_mx_block16": 0.14,
     "mxfp4": 0.16,
 }
+# Not measured. Each bit divides the error by about the same factor, so these lie between their neighbours.
+MEAN_KL |= {f"pack{4 + n}": MEAN_KL["pack4"] * (MEAN_KL["pack8"] / MEAN_KL["pack4"]) ** (n / 4) for n in (1, 2)}
 #: Each class, and the KL that it stays below.
 CLASSES = {"near exact": 1e-4, "high": 1e-3, "good": 1e-2, "fair": 1e-1, "poor": float("inf")}
 #: Stands for a float type that rounds the model's own. It was not measured, and only ranks it ahead of the others.
