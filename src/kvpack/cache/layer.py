@@ -99,6 +99,7 @@ class LayerCache(LayerView):
     """
 
     _step_layouts: object  # of the last step's tensors, which passed the checks
+    _reading: object  # the same of the last `attend`, and what the cache held then
 
     def __init__(
         self,
@@ -198,9 +199,14 @@ class LayerCache(LayerView):
         """Causal attention of queries that are the last stored tokens. Changes nothing."""
         if is_dynamo_compiling():
             return operators.attend(self._handle, q, self.config.output_dim, selected, *options)
-        if self._model.written:
-            self._model.check_whole()
-        return super().attend(q, options, selected=selected)
+        model, plain = self._model, options is PLAIN_ATTENTION and selected is None
+        if model.written:
+            model.check_whole()
+        if (reading := (layout_of(q), model.revision)) == self._reading and plain and not q.requires_grad:
+            return model.attend(self._layer, q, options)
+        out = super().attend(q, options, selected=selected)
+        self._reading = reading if q.stride(3) == 1 else None
+        return out
 
     def drop_last(self, tokens: int | Sequence[int]) -> None:
         """Remove the newest tokens of every sequence, or a number for each. What is kept is not rounded again."""
@@ -240,7 +246,7 @@ class LayerCache(LayerView):
         model = ModelCache({config.layer: Paging.of(config.format)}, config.max_tokens)
         model.open(config, backend_on(config, device, self._requested_backend), device)
         super().__init__(model, config.layer)
-        self._step_layouts = None
+        self._step_layouts = self._reading = None
 
     def _checked_chunk(self, k: Tensor, v: Tensor) -> tuple[Tensor, Tensor]:
         if not self._model.sequences and self._follows_input and isinstance(k, Tensor) and k.device != self.device:

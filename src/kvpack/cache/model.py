@@ -45,6 +45,8 @@ class ModelCache:
         self.sequences: list[SequenceState] = []
         #: The layers that have stored this pass's tokens.
         self.written: set[int] = set()
+        #: Rises whenever the sequences change, or a pass is planned.
+        self.revision = 0
         self._broken = False  # set around whatever an interruption would leave half done
         self._slots = 0
         self._spans: list[Span] = []
@@ -81,6 +83,7 @@ class ModelCache:
             for table in self.tables:
                 table.plan(spans, total < (tokens or 0) * len(spans))
         self._spans = spans
+        self.revision += 1
 
     def run(
         self,
@@ -134,6 +137,7 @@ class ModelCache:
 
     def commit(self) -> None:
         self._broken = True
+        self.revision += 1
         for s, span in zip(self.sequences, self._spans, strict=True):
             s.length, s.sealed = span.length + span.tokens, span.seal_to
         self.written.clear()
@@ -141,7 +145,7 @@ class ModelCache:
 
     def bind(self, reading_tokens: int = 0) -> list[Step]:
         """Do now whatever `run`, and `attend` of that many tokens, would do on the host. Returns the steps in use."""
-        steps = []
+        steps: list[Step] = []
         with self.lock:
             for layer, store in self.stores.items():
                 steps.append(self._step(layer))
@@ -153,9 +157,13 @@ class ModelCache:
 
     def attend(self, layer: int, q: Tensor, options: AttentionOptions, selected: Tensor | None = None) -> Tensor:
         """Attention of queries that are each sequence's last tokens. A shorter sequence counts as padded."""
+        store, table = self.stores[layer], self.table_of[layer]
         with self.lock:
-            step = self._reading_step(layer, q.shape[2], self.held_by(layer))
-            return self.stores[layer].attend(step, q, options, selected)
+            reads = q.shape[2], self.revision, layer in self.written, self._broken, table.revision, table.pool.moves
+            if (step := table.side_steps.get(store.device)) is None or step.reads != reads:
+                step = self._reading_step(layer, reads[0], self.held_by(layer))
+                step.reads = reads
+            return store.attend(step, q, options, selected)
 
     def read(self, layer: int, side: Side, dtype: torch.dtype) -> Tensor:
         """Every kept token, with shorter sequences padded by zeros on the left."""
@@ -200,6 +208,7 @@ class ModelCache:
         """Whatever interrupts this block leaves the cache refusing."""
         self.check_whole()
         self._broken = True
+        self.revision += 1
         with self.lock:
             yield
         self._broken = False
@@ -286,14 +295,14 @@ class ModelCache:
             table.steps[device] = step
         return table.steps[device]
 
-    def _side_step(self, layer: int, spans: list[Span], padded: bool = False) -> Step:
+    def _side_step(self, layer: int, spans: list[Span], padded: bool = False) -> TableStep:
         table, device = self._located(layer), self.stores[layer].device
         if device not in table.side_steps:
             table.side_steps[device] = TableStep(table.blocks, device)
         table.side_steps[device].write(table.own_spans(spans), padded, table)
         return table.side_steps[device]
 
-    def _reading_step(self, layer: int, tokens: int, sequences: list[SequenceState]) -> Step:
+    def _reading_step(self, layer: int, tokens: int, sequences: list[SequenceState]) -> TableStep:
         spans, padded = [], False
         for row, s in enumerate(sequences):
             count = min(tokens, s.length)

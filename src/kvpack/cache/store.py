@@ -60,7 +60,7 @@ class LayerStore:
             )
         self.config, self.backend, self.device, self.encodes_when_full = config, backend, device, encodes_when_full
         #: True from the first byte that a call writes. Whoever tracks interruptions clears it.
-        self.writing = False
+        self.writing, self._output_dim = False, config.output_dim
         with torch.inference_mode(False):
             #: What each sequence holds outside the pools: its exact rows and its running statistics.
             self.slots = {
@@ -91,8 +91,7 @@ class LayerStore:
         batch, heads, tokens, _ = q.shape
         if tokens > RING_TOKENS:
             self._look_ahead(step, k, q)
-        latent = self.config.latent
-        long = tokens >= PROMPT_TOKENS and not latent and selected is None
+        long = tokens >= PROMPT_TOKENS and not self.config.latent and selected is None
         if spans is not None and (mask is not None or (long and is_plain_prompt(q, v, spans, options))):
             result = attend_prompt(kernels, spans, q, k, v, options, mask)
             self.writing = True
@@ -101,8 +100,7 @@ class LayerStore:
                 release_heap_holes()
             return result if out is None else out.copy_(result)
         if out is None:
-            width = self.config.key_dim if latent else self.config.value_dim
-            out = (q.new_zeros if step.padded else q.new_empty)((batch, heads, tokens, width))
+            out = (q.new_zeros if step.padded else q.new_empty)((batch, heads, tokens, self._output_dim))
         self.writing = True
         if selected is None:
             kernels.step(q, k, v, out, options)
@@ -118,9 +116,10 @@ class LayerStore:
 
     def attend(self, step: Step, q: Tensor, options: AttentionOptions, selected: Tensor | None = None) -> Tensor:
         """The queries are the last stored tokens."""
-        out = (q.new_zeros if step.padded else q.new_empty)((*q.shape[:3], self.config.output_dim))
+        batch, heads, tokens, _ = q.shape
+        out = (q.new_zeros if step.padded else q.new_empty)((batch, heads, tokens, self._output_dim))
         if selected is None:
-            self.bind(step).attend(q, out, None, options, False)
+            (step.kernels.get(self) or self.bind(step)).attend(q, out, None, options, False)
         else:
             self._bind_sparse(step).attend(q, out, None, options, False, selected)
         return out

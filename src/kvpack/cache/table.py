@@ -49,6 +49,9 @@ class Paging(NamedTuple):
 class TableStep(Step):
     """A step that the host plans. On a CPU the kernels read the host's own arrays; elsewhere changes are uploaded."""
 
+    #: What a reading was planned for, so that the next one like it needs no planning.
+    reads: object = None
+
     def __init__(self, blocks: Blocks, device: torch.device) -> None:
         self._bytes = bytearray(len(blocks) * SPAN.size)
         self._rows = np.frombuffer(self._bytes, np.int32).reshape(-1, len(Span._fields))
@@ -67,7 +70,7 @@ class TableStep(Step):
             if self._revision != table.revision:
                 _upload(self.block_table, table.blocks)
                 self._revision = table.revision
-        self.host_spans, self.padded = spans, padded
+        self.host_spans, self.padded, self.reads = spans, padded, None
 
 
 class PageTable:
