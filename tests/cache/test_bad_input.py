@@ -12,7 +12,7 @@ GOOD = {"q": torch.zeros(1, 4, 3, 64), "k": torch.zeros(1, 2, 3, 64), "v": torch
 @pytest.mark.parametrize(
     ("changes", "message"),
     [
-        ({"kv_cache_dtype": "pack7"}, "Unknown KV cache quantization method: 'pack5'"),
+        ({"kv_cache_dtype": "pack7"}, "Unknown KV cache quantization method: 'pack7'"),
         ({"head_dim": 72}, "multiple of 16 up to 512, not 72"),
         ({"head_dim": 528}, "not 528"),
         ({"kv_cache_dtype": "mxfp4", "head_dim": 80}, "multiple of 32 up to 512, not 80"),
