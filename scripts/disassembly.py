@@ -24,11 +24,15 @@ class Listing(NamedTuple):
     labels: dict[str, int]  # the index of the instruction that follows each
 
 
-def read_cubin(cubin: bytes) -> Listing:
+def run_on_cubin(command: list[str], cubin: bytes) -> str:
     with tempfile.TemporaryDirectory() as folder:
         path = Path(folder, "kernel.cubin")
         path.write_bytes(cubin)
-        return read_sass(subprocess.check_output([nvdisasm(), "--print-code", path], text=True))
+        return subprocess.check_output([*command, path], text=True)
+
+
+def read_cubin(cubin: bytes) -> Listing:
+    return read_sass(run_on_cubin([str(nvdisasm()), "--print-code"], cubin))
 
 
 def read_sass(text: str) -> Listing:

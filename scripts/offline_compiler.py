@@ -2,13 +2,12 @@
 
 import re
 import subprocess
-import tempfile
 from dataclasses import dataclass
-from pathlib import Path
 from typing import Any, NamedTuple
 
 import torch
 import triton
+from disassembly import run_on_cubin
 from triton.backends.compiler import GPUTarget
 
 from kvpack.backends.call import AttentionOptions, PagedKV, Pool
@@ -118,6 +117,8 @@ def resources_of(compiled: Any) -> Resources:
         # Instructions are counted in the PTX, because the disassembler that Triton ships cannot read sm_70.
         code, usage = compiled.asm["ptx"], _resource_usage(compiled.asm["cubin"])
         registers, spilled = _number(r"REG:(\d+)", usage), _number(r"STACK:(\d+)", usage)
+        if spilled and not _may_use_stack(compiled.asm["cubin"]):
+            spilled = 0
         wide = r"ld\.global\S*\.(?:v[24]\.b32|b64)|cp\.async\.cg"
         matrix, fp8 = r"mma\.sync|wgmma\.mma_async|tcgen05\.mma", r"cvt\S*\.e[45]m[23]x2\S*"
     return Resources(
@@ -157,10 +158,15 @@ def narrow_strides(source: str) -> tuple[str, ...]:
 
 
 def _resource_usage(cubin: bytes) -> str:
-    with tempfile.TemporaryDirectory() as folder:
-        path = Path(folder, "kernel.cubin")
-        path.write_bytes(cubin)
-        return subprocess.check_output([triton.knobs.nvidia.cuobjdump.path, "-res-usage", path], text=True)
+    return run_on_cubin([triton.knobs.nvidia.cuobjdump.path, "-res-usage"], cubin)
+
+
+def _may_use_stack(cubin: bytes) -> bool:
+    """ptxas sometimes reserves a frame that no instruction touches."""
+    try:
+        return bool(re.search(r"\b(STL|LDL)\b", run_on_cubin([triton.knobs.nvidia.nvdisasm.path], cubin)))
+    except subprocess.CalledProcessError:  # sm_70
+        return True
 
 
 def _number(pattern: str, text: str) -> int:
