@@ -20,12 +20,14 @@ from kvpack.cli.output import print_table
 CPU = torch.device("cpu")
 LATENT, ROTARY = 512, 64
 SELECTED = 2048
-# Its flash attention is several times slower on a quantized cache than any of these.
-LLAMA_FORMS = [(name, flash) for name, flash in ggml_peer.FORMS if name == "f16" or not flash]
+# With one KV head, its flash attention is three to twelve times slower than these.
+LLAMA_FORMS = [(name, flash) for name, flash in ggml_peer.FORMS if not flash]
 
 
 def as_matmuls(q: Tensor, rows: Tensor) -> Tensor:
-    return (q * q.shape[-1] ** -0.5 @ rows.mT).softmax(-1) @ rows[..., :LATENT]
+    """With two axes, since a batched product would copy the latent's columns out first."""
+    q, rows = q[0, 0], rows[0, 0]
+    return ((q * q.shape[1] ** -0.5 @ rows.T).softmax(-1) @ rows[:, :LATENT])[None, None]
 
 
 def as_sdpa(q: Tensor, rows: Tensor) -> Tensor:
