@@ -80,12 +80,12 @@ inline void attend(const Call& call, const Tile& tile, int first_page, int last_
   const Side keys(call, true, tile.sequence, tile.head, last_page),
       values(call, false, tile.sequence, tile.head, last_page);
   auto& [page_rows, queries] = *static_cast<AttentionScratch*>(scratch);
-  for (int i = 0; i < kEndsAhead; i++) keys.prefetch_end(first_page + i);
+  keys.prefetch_start(first_page);
   for (int r = 0; r < tile.rows; r++) {
     begin_query(call, tile, tile.first_row + r, queries[r]);
     if (keys.has_codes(first_page) && !has_float_rows(kv.keys.family)) round_query(kv, tile, queries[r]);
   }
-  for (int i = 0; i < kEndsAhead; i++) values.prefetch_end(first_page + i);
+  values.prefetch_start(first_page);
 
   // Pages go together if they are all codes, and all blocks see all of them.
   const Range key_codes = keys.coded_positions(), value_codes = values.coded_positions();

@@ -64,8 +64,9 @@ inline const FloatStages* float_stages(Dtype dtype) {
 // Whether a query meets these keys as bytes, and so has a low digit.
 constexpr bool has_query_digits(const Format& keys) { return keys.family == Family::kPack && keys.bits < 8; }
 
-// How many pages ahead memory is asked for codes, and for the ends of pages, which a whole run needs at its start.
-constexpr int kPagesAhead = 4, kEndsAhead = 6;
+// How many pages ahead memory is asked for integer codes, and for their ends, which a whole run needs at its start.
+constexpr int pages_ahead(int bits) { return bits < 8 ? 4 : 2; }
+constexpr int kEndsAhead = 6;
 
 // The keys or the values of one sequence and head. Ranges count from the start of a page.
 class Side {
@@ -100,6 +101,17 @@ class Side {
     prefetch_bytes(codes_of(page) + first, page_bytes(format_, pool_.width, keys_) - first);
   }
 
+  // Asks memory for all that would have been read ahead, if there had been pages before this one.
+  void prefetch_start(int first_page) const {
+    for (int i = 0; i < kEndsAhead; i++) {
+      if (integer_stages_ && i < pages_ahead(format_.bits) && has_codes(first_page + i)) {
+        prefetch_bytes(codes_of(first_page + i), page_bytes(format_, pool_.width, keys_));
+      } else {
+        prefetch_end(first_page + i);
+      }
+    }
+  }
+
   // Scores the keys, or sums the values, of the tokens in the run's range.
   KVPACK_INLINE void read(const Run& run, const Block& block, int rows) const {
     // The codes come first, because the integer stages set all 64 scores.
@@ -128,7 +140,7 @@ class Side {
     const uint8_t* codes[kRunPages];
     Ahead ahead[kRunPages];
     for (int i = 0; i < run.pages; i++)
-      codes[i] = codes_of(run.first_page + i), ahead[i] = {later(i + kPagesAhead), later(i + 1)};
+      codes[i] = codes_of(run.first_page + i), ahead[i] = {later(i + pages_ahead(format_.bits)), later(i + 1)};
     if (integer_stages_) {
       const IntegerRun integers{run, format_, pool_.width, scale_, codes, ahead};
       for (int r = 0; r < rows; r += kIntegerRows) {
