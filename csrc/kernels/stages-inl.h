@@ -65,7 +65,7 @@ inline const FloatStages* float_stages(Dtype dtype) {
 constexpr bool has_query_digits(const Format& keys) { return keys.family == Family::kPack && keys.bits < 8; }
 
 // How many pages ahead memory is asked for integer codes, and for their ends, which a whole run needs at its start.
-constexpr int pages_ahead(int bits) { return bits < 8 ? 4 : 2; }
+constexpr int pages_ahead(int bits) { return bits < 8 ? 4 : 1; }
 constexpr int kEndsAhead = 6;
 
 // The keys or the values of one sequence and head. Ranges count from the start of a page.
