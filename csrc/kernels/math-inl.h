@@ -157,9 +157,6 @@ struct Larger {
   }
 };
 
-// Lane i is the sum of the lanes of vectors[i].
-KVPACK_INLINE Floats sum_each(const Floats* vectors) { return combine_each<kLanes>(vectors, Add{}); }
-
 // Lane r combines all lanes of rows[r], for up to 4 rows: a third of the work of reducing each on its own.
 template <int kRows, class Vector, class Combine>
 KVPACK_INLINE Vector reduce_rows(const Vector (&rows)[kRows], const Combine& combine) {
