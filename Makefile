@@ -4,7 +4,7 @@ BIN := .venv/bin
 MODEL ?= HuggingFaceTB/SmolLM2-135M-Instruct
 
 NATIVE := CMakeLists.txt $(shell find csrc -type f)
-CXX_FILES := $(shell find csrc tests src -name '*.h' -o -name '*.cpp' -o -name '*.cuh')
+CXX_FILES := $(shell find benchmarks csrc tests src -name '*.h' -o -name '*.cpp' -o -name '*.cuh')
 # One build folder serves the editable install and the wheel, so the kernels compile once.
 BUILD := --no-build-isolation --config-settings=build-dir=build/native
 WERROR := --config-settings=cmake.define.KVPACK_WERROR=ON
@@ -48,6 +48,7 @@ bench: .venv/.tools .venv/.installed
 	PATH="$(CURDIR)/$(BIN):$$PATH" python benchmarks/decode.py --plot build/speed.png
 	$(BIN)/python benchmarks/layer.py
 	PATH="$(CURDIR)/$(BIN):$$PATH" python benchmarks/latent.py
+	PATH="$(CURDIR)/$(BIN):$$PATH" python benchmarks/whole_model.py $(MODEL)
 	$(BIN)/kvpack bench $(MODEL) --dtype float32 --threads 2 --rounds 25
 	$(BIN)/kvpack bench $(MODEL) --dtype float32 --threads 2 --context 4000 --beams 4
 

@@ -79,6 +79,7 @@ class Comparison:
 
     def measure(self, context: int, with_prompt: bool) -> dict[str, Any]:
         args, prompts = self.args, {}
+        print(f"After {context:,} tokens: trying llama.cpp's settings.", file=sys.stderr)
         settings = sorted(SETTINGS, key=partial(self._trial, context), reverse=True)[:FINALISTS]
         settings.append(replace(settings[0], weights="bf16"))
         saved = self.folder / f"{args.kv_cache_dtype}-{context}.safetensors"
@@ -87,6 +88,7 @@ class Comparison:
         words = [args.model, "--prompt-file", self._document(context), "--prompt-cache", saved, "--device", "cpu"]
         words += ["--kv-cache-dtype", args.kv_cache_dtype, "--max-new-tokens", args.tokens, "--threads", args.threads]
 
+        print("Starting the candidates, which then take turns.", file=sys.stderr)
         with ExitStack() as stack:
             candidates: dict[str, Callable[[], float]] = {}
             for name, flags in MODES.items():

@@ -36,6 +36,15 @@ from kvpack.weights.fusing import bind_products
 PROGRAM_VERSION = 1
 #: As a share of the largest logit. Compiled code orders its sums differently, and rounds less often in 16 bits.
 TOLERANCE = {torch.float32: 1e-3, torch.float16: 2e-2, torch.bfloat16: 1e-1}
+# Whatever the checkpoint's own defaults are.
+_PLAIN_GENERATION = {
+    **dict.fromkeys(("temperature", "top_p", "top_k", "eos_token_id", "cache_implementation")),
+    "do_sample": False,
+    "use_cache": True,
+    "num_beams": 1,
+    "num_return_sequences": 1,
+    "pad_token_id": 0,
+}
 
 Waiting = Callable[[], AbstractContextManager[Any]]
 
@@ -61,8 +70,8 @@ class CompiledStep:
         _check_compilable(model)
         cache, self._example = _example_step(model, rows)
         self._given = {name: x.clone() for name, x in self._example.items() if isinstance(x, Tensor)}
-        self._weights = _weights(model)
-        path = self._folder / f"step-{self._key(cache)}.py"
+        self._weights, self._latents = _weights(model), _latents(cache)
+        path = self._folder / f"step-{self._key()}.py"
         with contextlib.suppress(Exception):  # a file that is missing or damaged is made again
             self._load(path.read_text(encoding="utf-8"), cache)
             return
@@ -74,7 +83,7 @@ class CompiledStep:
 
     def accepts(self, cache: Any, inputs: Mapping[str, Any]) -> bool:
         """Whether this pass is like the one that was compiled."""
-        if not isinstance(cache, PackedCache) or cache.observer is not None:
+        if not isinstance(cache, PackedCache) or cache.observer is not None or _latents(cache) != self._latents:
             return False
         for name, example in self._given.items():
             if not isinstance(x := inputs.get(name), Tensor) or (x.shape, x.dtype) != (example.shape, example.dtype):
@@ -93,10 +102,8 @@ class CompiledStep:
         stock = self.model.forward
 
         def forward(*args: Any, **inputs: Any) -> Any:
-            cache, wants_more = (
-                inputs.get("cache"),
-                inputs.get("output_hidden_states") or inputs.get("output_attentions"),
-            )
+            cache = inputs.get("cache")
+            wants_more = inputs.get("output_hidden_states") or inputs.get("output_attentions")
             if args or wants_more or not self.accepts(cache, inputs):
                 return stock(*args, **inputs)
             return CausalLMOutputWithPast(logits=self.run(cache, inputs), cache=cache)
@@ -160,20 +167,19 @@ class CompiledStep:
             if not (actual - expected).abs().max() <= TOLERANCE[self.model.dtype] * expected.abs().max():
                 raise NotCompilable("the compiled step did not give the model's own logits")
 
-    def _key(self, cache: PackedCache) -> str:
+    def _key(self) -> str:
         """All that shapes a program. The weights' values and the cache's format do not."""
         versions = PROGRAM_VERSION, kvpack.__version__, torch.__version__, transformers.__version__, sys.version
         machine = processor_name(), torch.backends.cpu.get_cpu_capability()
         config = self.model.config
         model = type(self.model).__name__, config._attn_implementation, config.to_json_string(use_diff=False)
         tensors = [(name, x.dtype, x.shape, x.stride()) for name, x in (self._weights | self._given).items()]
-        latents = [store.config.latent for store in cache.batch.model.stores.values()]
-        return hashlib.sha256(repr((versions, machine, model, tensors, latents)).encode()).hexdigest()[:32]
+        return hashlib.sha256(repr((versions, machine, model, tensors, self._latents)).encode()).hexdigest()[:32]
 
 
 def _check_compilable(model: Any) -> None:
     if model.device.type != "cpu":
-        raise NotCompilable("a GPU needs no flag: generation compiles its step there whenever it can")
+        raise NotCompilable("that is for a CPU. On a GPU, transformers compiles the step by itself where it can")
     if rotary_switch(model.config):
         raise NotCompilable("this model changes its rotary frequencies with the length of the text")
     cache = PackedCache(model.config, enabled_recipe(model))
@@ -191,25 +197,15 @@ def _example_step(model: Any, rows: int) -> tuple[PackedCache, dict[str, Any]]:
 
     ids = torch.ones(rows, 1, dtype=torch.long)
     with _forward_replaced(model, record):
-        greedy = {
-            "do_sample": False,
-            "num_beams": 1,
-            "num_return_sequences": 1,
-            "eos_token_id": None,
-            "pad_token_id": 0,
-        }
-        model.generate(
-            ids,
-            attention_mask=ids,
-            cache=cache,
-            use_cache=True,
-            cache_implementation=None,
-            max_new_tokens=3,
-            **greedy,
-        )
+        model.generate(ids, attention_mask=ids, cache=cache, max_new_tokens=3, **_PLAIN_GENERATION)
     if "position_ids" not in passes[-1]:
         raise NotCompilable("this model takes no position_ids")
     return cache, {name: x for name, x in passes[-1].items() if name not in ("cache", "attention_mask")}
+
+
+def _latents(cache: PackedCache) -> list[Any]:
+    """A layer that stores a latent is traced in another way than one that stores keys and values."""
+    return [store.config.latent for store in cache.batch.model.stores.values()]
 
 
 def _weights(model: Any) -> dict[str, Tensor]:
