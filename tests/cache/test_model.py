@@ -119,3 +119,13 @@ def test_little_address_space_is_reserved_under_a_limit(monkeypatch):
         pool.blocks[blocks - 1] = 7
         assert blocks <= len(pool.blocks) <= 1.25 * blocks
     assert pool.blocks[[0, 99, 999]].eq(7).all()
+
+
+def test_a_key_offset_past_float16_spoils_no_other_channel(caplog):
+    q, k, v = torch.randn(3, 1, 1, 1024, 64).bfloat16()
+    k[..., 5], q[..., 5] = 3e5, 0
+    layer = LayerCache("pack8", 1, 64, torch.bfloat16)
+    layer.append(k, v, queries=q)
+    exact = torch.nn.functional.scaled_dot_product_attention(q[:, :, -1:].float(), k.float(), v.float())
+    assert (layer.attend(q[:, :, -1:]) - exact).norm() < 0.05 * exact.norm()
+    assert "mean of about 3e+05" in caplog.text

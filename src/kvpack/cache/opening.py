@@ -4,7 +4,7 @@ import torch
 from torch import Tensor
 
 from kvpack.backends.call import Span, tokens_of
-from kvpack.codecs.statistics import balance_for, balance_loss, centred_power, query_power
+from kvpack.codecs.statistics import balance_for, balance_loss, centred_power, finite_or_zero, query_power
 from kvpack.notices import warn_once
 from kvpack.pages import RING_TOKENS
 
@@ -28,9 +28,14 @@ def overrule_opening(balance: Tensor, spans: list[Span], k: Tensor, q: Tensor | 
         queries = torch.zeros_like(power) if q is None else query_power(tokens_of(q, span)[:, :MOST_TOKENS], len(keys))
         opening, whole = balance_for(centred_power(keys[:, :RING_TOKENS]), queries), balance_for(power, queries)
         misled = balance_loss(power, opening, whole) > TOLERATED_LOSS
-        unset.copy_(torch.where(misled[:, None] & (unset == 0), whole, unset))
-        if keys.is_cpu and (offset := keys.mean(1).abs().nan_to_num(0.0, 0.0).max()) > LARGEST_MEAN:
+        # What a page's mean cannot take out stays in the codes, so such a channel is scaled down to the others' size.
+        excess = (finite_or_zero(keys).mean(1, dtype=torch.float32).abs() - LARGEST_MEAN).clamp_min(0)
+        typical = ((power / keys.shape[1]).sqrt() / whole).median(1, keepdim=True).values
+        whole = torch.where((excess > 0) & (typical > 0), whole.maximum(excess / typical), whole)
+        unset.copy_(torch.where((misled | excess.any(1))[:, None] & (unset == 0), whole, unset))
+        if keys.is_cpu and excess.any():
             warn_once(
-                f"A key channel has a mean of about {float(offset):.0e}, past the {LARGEST_MEAN:,.0f} that the pack "
-                "formats can take out, so attention will be far off. Use bfloat16 or float32."
+                f"A key channel has a mean of about {float(excess.max()) + LARGEST_MEAN:.0e}, past the "
+                f"{LARGEST_MEAN:,.0f} that the pack formats can take out, so attention will be far off if the queries "
+                "use that channel. Use bfloat16 or float32."
             )
