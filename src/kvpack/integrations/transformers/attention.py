@@ -16,10 +16,10 @@ from transformers.masking_utils import eager_mask, sdpa_mask
 
 from kvpack.backends.call import AttentionOptions
 from kvpack.integrations.transformers import sparse
-from kvpack.integrations.transformers.batch import Chunk
 from kvpack.integrations.transformers.compiled import traced_attention, visible_columns
 from kvpack.integrations.transformers.latent import ExpandedKeys, ExpandedValues
 from kvpack.integrations.transformers.masks import make_mask
+from kvpack.integrations.transformers.passes import Chunk
 from kvpack.integrations.transformers.protocol import (
     NAME_FOR,
     Handoff,

@@ -18,7 +18,7 @@ from kvpack.cache.file import read_cache_file, write_cache_file
 from kvpack.cache.operators import handle_of
 from kvpack.files import FilePath
 from kvpack.integrations.transformers import compiled, saving
-from kvpack.integrations.transformers.batch import Batch, Observer
+from kvpack.integrations.transformers.batch import Batch
 from kvpack.integrations.transformers.layers import (
     PACKED_KINDS,
     PackedLayer,
@@ -26,6 +26,7 @@ from kvpack.integrations.transformers.layers import (
     stock_nbytes,
     stock_tensors,
 )
+from kvpack.integrations.transformers.passes import Observer
 from kvpack.integrations.transformers.protocol import TRACING, Handoff, KeyCount, is_traceable
 from kvpack.integrations.transformers.recipe import Recipe, with_backends
 from kvpack.methods.spec import name_layers

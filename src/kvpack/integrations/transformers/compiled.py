@@ -25,8 +25,9 @@ from kvpack.cache.checks import RefuseGradients
 from kvpack.cache.operators import HOST_TAGS, OWNERS
 from kvpack.cache.store import Step
 from kvpack.integrations.transformers import padding as pads
-from kvpack.integrations.transformers.batch import Batch, ShownMask
+from kvpack.integrations.transformers.batch import Batch
 from kvpack.integrations.transformers.masks import UNUSUAL_MASK
+from kvpack.integrations.transformers.passes import ShownMask
 from kvpack.integrations.transformers.protocol import Handoff
 from kvpack.notices import warn_once
 

@@ -17,8 +17,8 @@ from torch.nn.functional import pad, scaled_dot_product_attention
 from kvpack.backends.call import AttentionOptions
 from kvpack.backends.prompt import PROMPT_TOKENS
 from kvpack.cache.checks import RefuseGradients
-from kvpack.integrations.transformers.batch import Chunk, RefuseStateGradients
 from kvpack.integrations.transformers.compiled import traced_attention
+from kvpack.integrations.transformers.passes import Chunk, RefuseStateGradients
 from kvpack.integrations.transformers.protocol import Handoff, LazyKeys, LazyTensor, LazyValues, make_lazy
 from kvpack.weights.modules import NarrowLinear
 from kvpack.weights.tensor import NarrowWeight

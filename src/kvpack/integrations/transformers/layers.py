@@ -18,7 +18,8 @@ from transformers.cache_utils import (
 
 from kvpack.cache.checks import checked_rows
 from kvpack.cache.layer import LayerView
-from kvpack.integrations.transformers.batch import Batch, Chunk
+from kvpack.integrations.transformers.batch import Batch
+from kvpack.integrations.transformers.passes import Chunk
 from kvpack.integrations.transformers.protocol import Pattern
 
 # Its name changed within the supported range.

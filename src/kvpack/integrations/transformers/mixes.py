@@ -16,9 +16,9 @@ from transformers import AutoTokenizer
 
 from kvpack.cache.config import LayerCalibration
 from kvpack.calibration import RuinCheck
-from kvpack.integrations.transformers.batch import LayerCall
 from kvpack.integrations.transformers.cache import PackedCache
 from kvpack.integrations.transformers.identity import settings_of
+from kvpack.integrations.transformers.passes import LayerCall
 from kvpack.integrations.transformers.recipe import Recipe
 from kvpack.mixes import store
 from kvpack.mixes.fingerprint import weights_fingerprint

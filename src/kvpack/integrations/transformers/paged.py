@@ -17,8 +17,8 @@ from kvpack.cache.shared_pages import replace_statistics, shared_spans, shared_s
 from kvpack.cache.store import LayerStore, Step
 from kvpack.codecs.statistics import HeadStatistics
 from kvpack.integrations.transformers import mixes
-from kvpack.integrations.transformers.batch import LayerCall, Pass
 from kvpack.integrations.transformers.cache import PackedCache
+from kvpack.integrations.transformers.passes import LayerCall, Pass
 from kvpack.integrations.transformers.protocol import is_traceable
 from kvpack.integrations.transformers.recipe import Recipe
 from kvpack.pages import PAGE_TOKENS, SINK_TOKENS, pages_for

@@ -167,7 +167,7 @@ def materialized(tensor: Any) -> Any:
 
 class LazyStates(LazyTensor):
     side: int
-    source: Any  # a `batch.Chunk`
+    source: Any  # a `passes.Chunk`
 
     def materialize(self) -> Tensor:
         return self.source.materialize()[self.side].to(self.device)

@@ -11,7 +11,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from kvpack.integrations.transformers.batch import Chunk
+from kvpack.integrations.transformers.passes import Chunk
 
 
 def indices_of(query: Tensor, mask: Any, kwargs: dict[str, Any]) -> Tensor | None:
