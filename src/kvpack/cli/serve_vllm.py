@@ -28,7 +28,7 @@ def is_installed() -> bool:
 
 def run(args: argparse.Namespace) -> None:
     saved = _read_config(_value_of(args.rest, "--config"))
-    options = {name: getattr(args, name) or saved.get(name) for name in _PLANNED}
+    options: dict[str, Any] = {name: getattr(args, name) or saved.get(name) for name in _PLANNED}
     cards = _value_of(args.rest, "--device-ids") or saved.get("device_ids")
     devices = args.devices or (
         cards and [f"cuda:{index}" for index in str(cards).strip("[]").replace(",", " ").split()]

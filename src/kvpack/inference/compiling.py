@@ -154,7 +154,11 @@ class CompiledStep:
 
     def _load(self, source: str, cache: PackedCache) -> None:
         """No guard watches over a program, so it has to agree with the model before it is trusted."""
-        binders = {"multiply_each": bind_products, "launch_layer": self._bind_layer, "length": self._bind_length}
+        binders: dict[str, Any] = {
+            "multiply_each": bind_products,
+            "launch_layer": self._bind_layer,
+            "length": self._bind_length,
+        }
         if others := set(re.findall(r"torch\.ops\.kvpack\.(\w+)\.default\(", source)) - {*binders, "linear"}:
             raise NotCompilable(f"the step calls kvpack::{min(others)}, which cannot be replayed")
         with self._stepping(scratch := copy.deepcopy(cache)):

@@ -54,7 +54,7 @@ def write_program(function: Callable[[], Tensor], tensors: Mapping[str, Tensor],
             raise NotCompilable("the step keeps results for later ones")
 
         def keep_source(graph: fx.GraphModule, examples: list[Any], **options: Any) -> Any:
-            compiled = compile_fx_inner(graph, examples, **options)
+            compiled: Any = compile_fx_inner(graph, examples, **options)
             if compiled.constants or len(examples) != len(inputs) or len(compiled.output_strides) != 1:
                 raise NotCompilable("the step needs tensors of the compiler's own")
             sources.append(f"{compiled.source_code}\nINPUTS = {found!r}\n")

@@ -77,7 +77,7 @@ def read_plan_file(path: str | os.PathLike[str]) -> tuple[str, tuple[CacheShape,
     ):
         raise ValueError(f"In the plan file {source}, statistics must hold an object or null for each layer.")
     sizes = tuple(shape and (_whole(shape[0]), _whole(shape[1]), _whole(shape[2])) for shape in shapes)
-    return name, sizes, statistics and tuple(statistics)
+    return name, sizes, tuple(statistics) if statistics else None
 
 
 def _is_shape(shape: Any) -> bool:

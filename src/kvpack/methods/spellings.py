@@ -68,8 +68,8 @@ def advice(spelling: str, available: list[str]) -> str:
             "and the cache format is chosen separately, such as 'int8' or 'pack4'."
         )
     if spelling in FOREIGN_FORMATS:
-        nearest = FOREIGN_FORMATS[spelling]
-        return f"That is another tool's format, and none here has its numerics. The nearest is '{nearest}'."
+        ours = FOREIGN_FORMATS[spelling]
+        return f"That is another tool's format, and none here has its numerics. The nearest is '{ours}'."
     if nearest := _nearest_in_meaning(spelling[:64]):
         return f"Did you mean '{nearest}'?"
     from difflib import get_close_matches

@@ -58,10 +58,10 @@ def fuse_products(module: fx.GraphModule) -> None:
 def _fuse(graph: fx.Graph, nodes: list[fx.Node]) -> None:
     matrices, biases = ([node.args[position] for node in nodes] for position in (1, 2))
     with graph.inserting_before(nodes[0]):
-        x = fx.Proxy(nodes[0].args[0])
+        x = fx.Proxy(nodes[0].all_input_nodes[0])
         rows = x.reshape(-1, _example(x.node).shape[-1]).contiguous()
         joined = fx.Proxy(graph.call_function(torch.ops.kvpack.multiply_each.default, (rows.node, matrices, biases)))
-        parts = joined.split([len(_example(matrix)) for matrix in matrices], 1)
+        parts: Any = joined.split([len(_example(matrix)) for matrix in matrices], 1)
         for index, node in enumerate(nodes):
             node.replace_all_uses_with(parts[index].contiguous().view(_example(node).shape).node)
     for node in nodes:

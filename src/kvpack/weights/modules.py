@@ -99,7 +99,7 @@ def load_with_16bit_weights(load: Callable[[], Model]) -> Model:
         # transformers' reading threads would run ahead, and widen every tensor before the first is narrowed.
         mock.patch.dict(os.environ, HF_DEACTIVATE_ASYNC_LOAD="1"),
         mock.patch.object(modeling_utils, "safe_open", _open_unmapped, create=True),
-        nn.modules.module.register_module_parameter_registration_hook(narrow_if_loaded),
+        nn.modules.module.register_module_parameter_registration_hook(narrow_if_loaded),  # type: ignore[arg-type]
     ):
         return keep_16bit_weights(load())
 

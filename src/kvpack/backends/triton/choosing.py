@@ -77,7 +77,8 @@ def choice(subject: Subject, device: torch.device, aligned: bool) -> str | None:
     if not needs_checks():
         return "triton"
     binds, machine = candidates(subject, device), dict(describe_card(device))
-    if not aligned and binds.pop("cuda", None):
+    if not aligned and "cuda" in binds:
+        del binds["cuda"]
         machine["pages"] = "not aligned"
     name = trusted(subject, binds, device, machine)
     logger.debug("On %s, %s run on the %s kernels.", device, subject, name or "torch")

@@ -214,8 +214,10 @@ def pools_of(card: Card, kv: PagedKV, dtype: torch.dtype) -> tuple[Pool, Pool]:
     def convert(pool: call.Pool, side: Side) -> Pool:
         paged = format_of(pool.method, side, pool.width, dtype, card.architecture, paged=True)
         unpacked = format_of(plain, side, pool.width, dtype, card.architecture, paged=False)
-        exact = (None, None) if pool.exact is None else (pool.exact, pool.exact.stride(0))
-        return Pool(pool.pages, *pool.pages.stride()[:2], head_table(pool, side), pool.scale, *exact, paged, unpacked)
+        pages, exact = pool.pages, (pool.exact, None if pool.exact is None else pool.exact.stride(0))
+        return Pool(
+            pages, pages.stride(0), pages.stride(1), head_table(pool, side), pool.scale, *exact, paged, unpacked
+        )
 
     return convert(kv.keys, "keys"), convert(kv.values, "values")
 

@@ -32,10 +32,10 @@ class Memory(NamedTuple):
     @classmethod
     def of(cls, kv: PagedKV) -> "Memory":
         keys, values = kv.keys, kv.values
-        names = (str(keys.method.kernel_format), str(values.method.kernel_format))
+        key_format, value_format = str(keys.method.kernel_format), str(values.method.kernel_format)
         statistics = (kv.balance, kv.moment) if kv.frozen is None else (kv.frozen.balance, None)
         pools = (keys.pages, values.pages, keys.scale, values.scale, keys.exact, values.exact)
-        return cls(*names, *pools, *statistics, kv.block_table, kv.sequences)
+        return cls._make((key_format, value_format, *pools, *statistics, kv.block_table, kv.sequences))
 
     def chooser(self, key_width: int, value_width: int, shaping: Tensor | None, when_full: bool) -> Chooser:
         layer = LayerFormat.parse(f"{self.key_format}/{self.value_format}")

@@ -40,7 +40,7 @@ class BlockBooks(PagedAttentionCache):
 
     def __init__(self, pool: PagePool, settings: ContinuousBatchingConfig) -> None:
         nothing = (torch.Size([1, 1, 1, 1]), torch.float16, torch.device("cpu"))
-        config = PreTrainedConfig(num_hidden_layers=1)
+        config = PreTrainedConfig.from_dict({"num_hidden_layers": 1})
         self.pages = pool
         super().__init__(config, settings, torch.device("cpu"), {0: [nothing, nothing]})
 
@@ -71,7 +71,8 @@ class Passes:
 
     def __init__(self, manager: PackedManager, books: BlockBooks) -> None:
         self._cache, self._compiled, self._books = manager.cache, manager.compiled, books
-        self._processors, self._model = manager.logit_processor, manager.model
+        self._processors: Any = manager.logit_processor
+        self._model: Any = manager.model
         self._logprobs = manager.continuous_batching_config.return_logprobs
         self.reset()
 
@@ -137,6 +138,8 @@ class Processor(ContinuousBatchProcessor):
 
 
 class PackedManager(ContinuousBatchingManager):
+    continuous_batching_config: Any  # with every size resolved
+
     def __init__(self, model: Any, generation_config: Any, settings: ContinuousBatchingConfig, hints: Any) -> None:
         if getattr(model, "_device_mesh", None) is not None:
             raise ValueError("kvpack's continuous batching runs on one device. For tensor parallelism, use vLLM.")
@@ -192,9 +195,8 @@ class PackedManager(ContinuousBatchingManager):
             f"{settings.num_blocks * pool.block_bytes / 2**20:,.0f}",
             settings.max_requests_per_batch,
         )
-        scheduler = SCHEDULER_MAPPING[settings.scheduler_type](
-            books, settings.safety_margin, settings.max_requests_per_batch
-        )
+        kind: Any = SCHEDULER_MAPPING[settings.scheduler_type]
+        scheduler = kind(books, settings.safety_margin, settings.max_requests_per_batch)
         # The stock processor sizes its batch tensors by these two, and ours replace them.
         books.max_tokens_read = books.max_batch_tokens = settings.max_requests_per_batch
         processor = Processor(

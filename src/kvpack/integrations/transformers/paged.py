@@ -182,7 +182,8 @@ class PagedCache(PackedCache):
 
 def _stores(model: Any, recipe: Recipe) -> dict[int, LayerStore]:
     """Shared pages need frozen statistics: those of a mix or a calibration file, or else of built-in text."""
-    configs, measured = {}, {}
+    configs = {}
+    measured: dict[int, HeadStatistics] = {}
 
     def observe(call: LayerCall) -> None:
         seen = call.cache.config

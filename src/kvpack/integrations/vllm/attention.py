@@ -145,14 +145,13 @@ def _image_mask(
     return mask[None]
 
 
-def _yes(cls: type) -> bool:
-    return True
+_YES: Any = classmethod(lambda cls: True)
 
 
 class PackBackend(AttentionBackend):
     supported_dtypes: ClassVar[list[torch.dtype]] = [torch.float16, torch.bfloat16, torch.float32]
     supported_kv_cache_dtypes: ClassVar[list[str]] = []  # any
-    supports_sink = supports_sliding_window = supports_mm_prefix = classmethod(_yes)
+    supports_sink = supports_sliding_window = supports_mm_prefix = _YES
 
     @staticmethod
     def get_name() -> str:
@@ -185,7 +184,7 @@ class PackBackend(AttentionBackend):
 
 
 class LatentBackend(PackBackend):
-    is_mla = classmethod(_yes)
+    is_mla = _YES
 
     @staticmethod
     def get_impl_cls() -> type[PackAttention]:

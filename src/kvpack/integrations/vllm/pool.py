@@ -162,9 +162,9 @@ class Pool:
                     found.append(torch.stack([torch.full_like(pieces, self._group[name + part]), pieces]))
         #: int64 [2, pieces]: the cache group of each piece, and its place in that group's block.
         self._in_rings, self._in_sinks = (torch.cat(found, 1).to(self.device) for found in (in_rings, in_sinks))
-        part = parts[next(iter(self.layers))]
+        first = parts[next(iter(self.layers))]
         #: All of the pool, as int64 [blocks, pieces, 4].
-        self.blocks = part.as_strided((len(part), part.stride(0)), (part.stride(0), 1), 0).view(torch.long)
+        self.blocks = first.as_strided((len(first), first.stride(0)), (first.stride(0), 1), 0).view(torch.long)
         self.blocks = self.blocks.unflatten(1, (-1, PIECE // 8))
 
     def _copy_sinks(self, requests: Sequence[BlockIds], source: Tensor, target: Tensor) -> None:

@@ -59,7 +59,8 @@ class PackWorker(Base):
         if layer.is_draft_layer:
             served = ServedLayer(str(dtype).removeprefix("torch."), "auto", layer.num_kv_heads, dims[0], [1.0], [1.0])
             rank, ranks = 0, 1
-        elif served := served_layers(self.vllm_config).get(index):
+        elif index in (planned := served_layers(self.vllm_config)):
+            served = planned[index]
             rank, ranks = get_tensor_model_parallel_rank(), self.parallel_config.tensor_parallel_size
         else:
             raise refusal(f"this model's layer {name}, which stores nothing by its config")
