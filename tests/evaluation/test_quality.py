@@ -5,10 +5,12 @@ from support.measuring import SMOL, plant_outlier_channels
 from support.shared import shared_path
 
 from kvpack.evaluation.baselines import BASELINES
-from kvpack.evaluation.evaluate import Candidate, evaluate
+from kvpack.evaluation.evaluate import Candidate, compare, evaluate
 from kvpack.evaluation.passages import Text, cut_passages
 from kvpack.inference.loading import open_model
 from kvpack.methods import CacheSpec
+from kvpack.mixes.tasks import separate_trials
+from kvpack.mixes.text import encoder_of
 
 pytestmark = pytest.mark.real_model
 
@@ -44,3 +46,14 @@ def test_the_published_protocol():
     assert kl["pack2"] < kl["q4_0"]
     assert kl["pack8"] < kl["q8_0"] / 4
     assert kl["pack4 with outliers"] < 1.5 * kl["pack4"]
+
+
+@pytest.mark.slow
+def test_a_mix_recalls_far_better_than_fp8():
+    source = open_model(SMOL, dtype="float32", device="cpu")
+    text = Text.read(shared_path("data/wikitext-2-valid.txt"))
+    [passage] = cut_passages(text, source.tokenizer, context=4096, limit=None, most=1)
+    trials = separate_trials(passage, 192, encoder_of(source.tokenizer), 0)
+    fp8, mix4 = compare(source.load(), trials, [Candidate(CacheSpec.parse(name)) for name in ("fp8", "mix4")])[1]
+    for task, times in (("lookups", 30), ("quotes", 8), ("prose", 7)):
+        assert mix4.tasks[task].kl_typical.value < fp8.tasks[task].kl_typical.value / times
