@@ -15,7 +15,7 @@ VLLM_PYTEST := .venv-vllm/bin/python -m pytest tests/vllm_integration/engine
 .PHONY: lint format wheel clean emulators gpu-tools vllm
 
 run: .venv/.installed
-	$(BIN)/kvpack generate $(MODEL) --kv-cache-dtype pack4 --max-new-tokens 120 \
+	$(BIN)/kvpack generate $(MODEL) --kv-cache-dtype mix4 --max-new-tokens 120 \
 		--prompt-file src/kvpack/evaluation/texts/held_out.txt --prompt "What is the last passage about?"
 
 test: lint emulators gpu-tools
