@@ -45,6 +45,8 @@ class Enabled:
     handles: list[Any] = field(default_factory=list)
     _attributes: list[tuple[Any, str, list[Any]]] = field(default_factory=list)
     _other_recipes: dict[str, Recipe] = field(default_factory=dict)
+    _traceable: bool = False
+    _unfused: list[Any] = field(default_factory=list)
     _said: set[str] = field(default_factory=set)
 
     def recipe_for(self, model: Any, plan: Plan, log: bool) -> Recipe:
@@ -127,14 +129,19 @@ class Enabled:
                     f"score_through_cache needs fused attention, which {len(slow)} layers of {name} lack. "
                     "Leave it out, and score one token in each forward pass."
                 )
-            for config in configs if findings.traceable else ():
-                config._attn_implementation_internal = str.__str__(config._attn_implementation)
+            self._traceable = findings.traceable
         for warning in warnings:
             logger.warning("%s", warning)
         self.recipe = replace(self.recipe, plan=plan, ruin_check=RuinCheck(self.fused_layers))
-        for module in model.modules():
-            if vars(module).pop(UNFUSED, False):
-                self.override(module, UNFUSED, True)
+        self._unfused = [module for module in model.modules() if vars(module).pop(UNFUSED, False)]
+        self.apply_findings()
+
+    def apply_findings(self) -> None:
+        """Mark the model with what the last probe found. This runs no forward pass, so it cannot fail."""
+        for config, _ in self.configs if self._traceable else ():
+            config._attn_implementation_internal = str.__str__(config._attn_implementation)
+        for module in self._unfused:
+            self.override(module, UNFUSED, True)
 
     def override(self, owner: Any, name: str, value: Any) -> None:
         self._attributes.append((owner, name, [vars(owner)[name]] if name in vars(owner) else []))

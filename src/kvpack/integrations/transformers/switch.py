@@ -58,7 +58,7 @@ def enable(
         state.undo()
         if earlier is not None:
             earlier.switch_attention(model)
-            earlier.verify(model)
+            earlier.apply_findings()
             hooks.install(model, earlier)
         raise
     hooks.install(model, state)
