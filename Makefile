@@ -40,7 +40,7 @@ gpu-budget: .venv/.installed gpu-tools
 gpu-tools: .venv/.tools
 	@[ "$$(uname -s)" != Linux ] || $(BIN)/python scripts/gpu_tools.py
 
-compile-kernels: .venv/.tools .venv/.installed
+compile-kernels: .venv/.installed gpu-tools
 	$(BIN)/python scripts/compile_kernels.py
 	$(BIN)/python scripts/compile_latent.py
 

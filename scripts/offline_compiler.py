@@ -1,13 +1,12 @@
 """Compiles the triton backend's own launches for a card that is not there, and reads what the code needs."""
 
 import re
-import subprocess
 from dataclasses import dataclass
 from typing import Any, NamedTuple
 
 import torch
 import triton
-from disassembly import run_on_cubin
+from disassembly import read_cubin, run_on_cubin
 from triton.backends.compiler import GPUTarget
 
 from kvpack.backends.call import AttentionOptions, PagedKV, Pool
@@ -163,10 +162,7 @@ def _resource_usage(cubin: bytes) -> str:
 
 def _may_use_stack(cubin: bytes) -> bool:
     """ptxas sometimes reserves a frame that no instruction touches."""
-    try:
-        return bool(re.search(r"\b(STL|LDL)\b", run_on_cubin([triton.knobs.nvidia.nvdisasm.path], cubin)))
-    except subprocess.CalledProcessError:  # sm_70
-        return True
+    return any(re.match(r"(STL|LDL)\b", instruction.name) for instruction in read_cubin(cubin).code)
 
 
 def _number(pattern: str, text: str) -> int:

@@ -37,7 +37,7 @@ _CDNA = Architecture(
 )
 
 ARCHITECTURES = {
-    "sm_70": replace(_TURING, shared_bytes=96 * KIB),
+    "sm_70": replace(_TURING, shared_bytes=96 * KIB, write_elements=1024),  # more would spill
     "sm_75": _TURING,
     "sm_80": replace(_AMPERE, shared_bytes=163 * KIB, stages=5),
     "sm_86": _AMPERE,
