@@ -1,6 +1,7 @@
 """What a cache holds, by its own account and by the system's."""
 
 import copy
+import os
 import subprocess
 import sys
 
@@ -43,7 +44,9 @@ def test_a_page_costs_at_most_four_tenths_of_a_bit_more(name, width):
 
 @linux_only
 def test_pack4_holds_what_it_reports_and_never_more_while_it_grows():
-    printed = subprocess.run([sys.executable, "-c", GROW_A_CACHE], capture_output=True, text=True, check=True).stdout
+    # Left to itself, glibc keeps a few MiB of freed temporaries or does not, by the luck of the addresses.
+    environment = os.environ | {"MALLOC_MMAP_THRESHOLD_": str(2**17)}
+    printed = subprocess.check_output([sys.executable, "-c", GROW_A_CACHE], text=True, env=environment)
     reported, peak = (8 * int(size) / (2 * 8 * 33000 * 128) for size in printed.split())
     assert 4.25 < reported <= 4.5
     assert 0.95 * reported < peak <= 5

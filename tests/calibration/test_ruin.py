@@ -123,7 +123,7 @@ def test_real_models_raise_no_false_alarm(caplog, name):
     for kv_cache_dtype in ("fp8", "int8", "nvfp4", "pack4", "pack2"):
         kvpack.enable(model, kv_cache_dtype)
         for tokens in (16, 260):
-            model(ids[:, :tokens], logits_to_keep=1)
+            model.generate(ids[:, :tokens], max_new_tokens=1)
     assert not warnings_in(caplog)
     if name == SMOL:
         kvpack.enable(plant_outlier_channels(model), "nvfp4")

@@ -42,8 +42,9 @@ def plant_outlier_channels(model, factor=32, layers=None):
         scale[[channel, channel + size // 2]] = factor
     for index in layers or range(len(model.model.layers)):
         attention = model.model.layers[index].self_attn
-        attention.k_proj.weight.view(-1, size, model.config.hidden_size).mul_(scale)
-        attention.q_proj.weight.view(-1, size, model.config.hidden_size).div_(scale)
+        for linear, by in ((attention.k_proj, scale), (attention.q_proj, 1 / scale)):
+            heads = linear.weight.clone().view(-1, size, model.config.hidden_size)
+            linear.weight = torch.nn.Parameter((heads * by).flatten(0, 1))
     return model
 
 

@@ -75,8 +75,8 @@ def test_the_command_compiles_once_and_gives_the_same_tokens(generate, kept, mon
     first, told = generate("--compile")
     assert "Compiling" in told and first["compiled"] and not plain["compiled"]
 
-    runs, run = [], CompiledStep._run
-    monkeypatch.setattr(CompiledStep, "_run", lambda *arguments: runs.append(1) or run(*arguments))
+    runs, run = [], CompiledStep.run
+    monkeypatch.setattr(CompiledStep, "run", lambda *arguments: runs.append(1) or run(*arguments))
     monkeypatch.setattr(compiling, "write_program", None)
     second, told = generate("--compile")
     assert "Compiling" not in told and second["compiled"] and len(runs) >= second["new_tokens"]
