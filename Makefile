@@ -10,9 +10,11 @@ BUILD := --no-build-isolation --config-settings=build-dir=build/native
 WERROR := --config-settings=cmake.define.KVPACK_WERROR=ON
 PYTEST := OMP_NUM_THREADS=1 $(BIN)/pytest -n auto --maxprocesses 8 --dist worksteal
 VLLM_PYTEST := .venv-vllm/bin/python -m pytest tests/vllm_integration/engine
+# Compiling SGLang anew in each of its processes would take longer than the tests.
+SGLANG_PYTEST := OMP_NUM_THREADS=1 PYTHONDONTWRITEBYTECODE= .venv-sglang/bin/python -m pytest tests/sglang_integration/engine
 
 .PHONY: run test test-all test-vllm test-vllm-short test-gpu gpu-budget test-package compile-kernels bench
-.PHONY: lint format wheel clean emulators gpu-tools vllm
+.PHONY: lint format wheel clean emulators gpu-tools vllm test-sglang test-sglang-short sglang
 
 run: .venv/.installed
 	$(BIN)/kvpack generate $(MODEL) --kv-cache-dtype mix4 --max-new-tokens 120 \
@@ -29,6 +31,12 @@ test-vllm: vllm
 
 test-vllm-short: vllm
 	OMP_NUM_THREADS=1 $(VLLM_PYTEST) -m "not slow"
+
+test-sglang: sglang
+	$(SGLANG_PYTEST) -s
+
+test-sglang-short: sglang
+	$(SGLANG_PYTEST) -m "not slow"
 
 # Uses the torch and triton that $(PYTHON) already has, and builds nothing.
 test-gpu:
@@ -79,6 +87,9 @@ emulators: .venv/.checked
 
 vllm: wheel
 	PYTHON=$(PYTHON) scripts/setup_vllm.sh build/wheel/*.whl
+
+sglang: wheel
+	PYTHON=$(PYTHON) scripts/setup_sglang.sh build/wheel/*.whl
 
 $(BIN)/pip:
 	@$(PYTHON) -c 'import sys; sys.version_info < (3, 11) and sys.exit("transformers needs Python 3.11 or newer. Use: make PYTHON=python3.11 $(MAKECMDGOALS)")'

@@ -65,7 +65,7 @@ def test_vllm_flags():
         ({**LLAMA, "head_dim": 72}, "H100", "pack4", "vllm", "72"),
         ({**LLAMA, "layer_types": ["linear_attention", "full_attention"] * 2}, "H100", "pack4", "vllm", "recurrent"),
         (compressed(strategy="attn_head"), "H100", "pack4", "vllm", "scales for each head"),
-        (LLAMA, "H100", "bf16/fp8", "sglang", "one format"),
+        (MLA | {"index_topk": 2048}, "H100", "pack4", "sglang", "sparse attention"),
         (LLAMA, "H100", "float16", "vllm", "--dtype float16.*would work: bfloat16"),
         (LLAMA, "T4", "bfloat16", "vllm", "sm_80.*would work: float16"),
         (LLAMA, "P40", "auto", "vllm", "sm_70"),
@@ -82,7 +82,9 @@ def test_vllm_flags():
         (LLAMA, "MI300X", "fp4_mx_block16", "sglang", "only on NVIDIA"),
         (LLAMA, "cpu", "fp4_mx_block16", "sglang", "only on NVIDIA"),
         (llama(model_type="llama4_text"), "A100", "fp8", "sglang", "forbids it for llama4"),
-        (FP8, "T4", "auto", "sglang", "no name for float16"),
+        ({**LLAMA, "layer_types": ["linear_attention", "full_attention"] * 2}, "H100", "pack4", "sglang", "recurrent"),
+        (llama(model_type="olmo2"), "H100", "pack4", "sglang", "olmo2 models"),
+        (LLAMA, "MI300X", "pack4", "sglang", "AMD cards"),
     ],
 )
 def test_refusals(config, devices, name, engine, cause):

@@ -29,7 +29,7 @@ def fit(config=LLAMA_8B, devices="RTX 4090", engine="kvpack", **options):
         ("vllm", 190_000, 1, "pack4"),
         ("vllm", 80_000, 3, "pack3"),
         ("vllm", 350_000, 1, "pack2"),
-        ("sglang", 100_000, 1, "fp8_e4m3"),
+        ("sglang", 100_000, 1, "pack8"),
     ],
 )
 def test_fit_takes_the_most_faithful_format_that_fits(engine, context, batch, expected):

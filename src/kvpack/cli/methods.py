@@ -56,7 +56,7 @@ def _describe(method: KVCacheQuantMethodBase) -> dict[str, Any]:
     requests = [Request(stored, width, width, device_type) for device_type in ("cpu", "cuda")]
     page = method.page_bytes(width, "keys") + method.page_bytes(width, "values")
     from_plugin = {method.name: method.name} if vllm_pack.needs_plugin([stored]) else {}
-    spellings = {"vllm": vllm.SPELLINGS | from_plugin, "sglang": sglang.SPELLINGS}
+    spellings = {"vllm": vllm.SPELLINGS | from_plugin, "sglang": sglang.SPELLINGS | from_plugin}
     return {
         "name": method.name,
         "bits": method.bits,

@@ -1,12 +1,14 @@
-"""SGLang: its names for the formats, and the flags for a plan. Read in its source, and never run."""
+"""SGLang: its names for the formats, and the flags for a plan. Its GPU rules were read in its source, never run."""
 
 import os
 
-from kvpack.methods import CacheSpec
+from kvpack.methods import CacheSpec, LayerFormat
 from kvpack.planning.engines import base
 from kvpack.planning.engines.base import Deployment, Engine, Launch, LayerCase, Unsupported
 from kvpack.planning.engines.sglang_backends import FP4, candidates, default_backend
+from kvpack.planning.engines.sglang_pack import ALWAYS_DROP, SWITCH, pack_launch
 from kvpack.planning.engines.vllm_backends import AITER_ARCHITECTURES, FP8
+from kvpack.planning.engines.vllm_pack import needs_plugin
 from kvpack.planning.rig import Rig
 
 SPELLINGS = {
@@ -37,25 +39,39 @@ class Sglang(Engine):
     def launch_for(self, deployment: Deployment, spec: CacheSpec) -> Launch:
         vendor = base.single_vendor(self, deployment.rig)
         stored = list(dict.fromkeys(entry for _, entry in deployment.stored(spec))) or [spec.default]
+        # A checkpoint never switches the plugin on.
+        plugin = needs_plugin(stored) and spec != deployment.directive.spec
+        stored = [LayerFormat.parse(deployment.model_dtype)] if plugin else stored
         base.check_formats(self, deployment, stored, SPELLINGS)
         if len(stored) > 1:
             raise Unsupported("SGLang stores every layer in one format")
         name = stored[0].name
         _check_format(deployment, name)
 
-        cases = base.cases_of(deployment, spec)
-        launch = Launch("auto", ["--kv-cache-dtype", SPELLINGS[name]])
-        if deployment.model.sparse:
-            base.first_backend(candidates(vendor, cases), cases)  # what no dense backend reads, no sparse one does
-            launch.warnings.append("SGLang picks its own backend for sparse attention, and its limits are not checked.")
-        else:
-            _choose_backend(vendor, cases, launch)
+        launch = pack_launch(deployment, spec) if plugin else _own_launch(deployment, spec, vendor, name)
         if vendor == "cpu":
             launch.args += ["--device", "cpu"]
             launch.environment["SGLANG_USE_CPU_ENGINE"] = "1"
         launch.args += base.common_args(deployment, _PARALLEL_FLAGS, ("--context-length", "--max-running-requests"))
         _add_cautions(deployment, name, launch)
         return launch
+
+
+def _own_launch(deployment: Deployment, spec: CacheSpec, vendor: str, name: str) -> Launch:
+    cases, directive = base.cases_of(deployment, spec), deployment.directive
+    launch = Launch("auto", ["--kv-cache-dtype", SPELLINGS[name]])
+    if deployment.model.sparse:
+        base.first_backend(candidates(vendor, cases), cases)  # what no dense backend reads, no sparse one does
+        launch.warnings.append("SGLang picks its own backend for sparse attention, and its limits are not checked.")
+    else:
+        _choose_backend(vendor, cases, launch)
+    static_fp8 = directive.spec is not None and directive.name == "fp8_e4m3" and directive.declares_scales
+    if SPELLINGS[name] == "auto" and static_fp8 and not directive.per_head_scales and directive.producer != "quark":
+        launch.environment[SWITCH] = ALWAYS_DROP
+        launch.notes.append(
+            f"SGLang has no name for {name}, so kvpack's plugin drops the directive. Install kvpack beside it."
+        )
+    return launch
 
 
 def _choose_backend(vendor: str, cases: list[LayerCase], launch: Launch) -> None:
@@ -73,13 +89,6 @@ def _choose_backend(vendor: str, cases: list[LayerCase], launch: Launch) -> None
 
 
 def _check_format(deployment: Deployment, name: str) -> None:
-    directive = deployment.directive
-    static_fp8 = directive.spec is not None and directive.name == "fp8_e4m3" and directive.declares_scales
-    if SPELLINGS[name] == "auto" and static_fp8 and not directive.per_head_scales and directive.producer != "quark":
-        raise Unsupported(
-            f"SGLang has no name for {name}, and with 'auto' it would follow the checkpoint's fp8_e4m3 directive; "
-            f"remove the directive from {directive.file}, or use another engine"
-        )
     for device in deployment.rig.kinds:
         if (device.capability or (7, 0)) < (7, 0):
             raise Unsupported(f"SGLang's kernels need sm_70 or newer, not {device}")

@@ -44,6 +44,11 @@ def pack_launch(deployment: Deployment, spec: CacheSpec) -> Launch:
     """No --attention-backend: the plugin selects its own."""
     if obstacle := next(_obstacles(deployment), None):
         raise Unsupported(f"kvpack's plugin cannot serve {spec.name} with {obstacle}")
+    return plugin_launch(deployment, spec, BACKEND, "vLLM")
+
+
+def plugin_launch(deployment: Deployment, spec: CacheSpec, backend: str, engine: str) -> Launch:
+    """For any engine that runs kvpack's own kernels."""
     backends: dict[tuple[LayerGeometry, LayerFormat], str | None] = {}
     for layer, entry in deployment.stored(spec):
         if not (choice := deployment.kvpack_backend(layer, entry)).fused:
@@ -51,9 +56,9 @@ def pack_launch(deployment: Deployment, spec: CacheSpec) -> Launch:
         backends[layer, entry] = choice.backend.name
     on_cpu = deployment.rig.devices[0].vendor == "cpu"
     kernels = "C++ kernels" if on_cpu else "GPU kernels, which have never run on a GPU"
-    note = f"The format comes from kvpack's plugin, which uses its {kernels}. Install kvpack beside every vLLM."
+    note = f"The format comes from kvpack's plugin, which uses its {kernels}. Install kvpack beside every {engine}."
     name = spec.plan_file if spec.statistics and spec.plan_file else spec.name  # only the file has the statistics
-    return Launch(BACKEND, ["--kv-cache-dtype", name], notes=[note], layer_backends=backends)
+    return Launch(backend, ["--kv-cache-dtype", name], notes=[note], layer_backends=backends)
 
 
 def apart_refusal(mix: str) -> str:

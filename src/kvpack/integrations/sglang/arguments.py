@@ -1,0 +1,135 @@
+"""Readies SGLang's arguments for one of kvpack's formats, or refuses it by name before any weights load."""
+
+from collections.abc import Iterator
+from dataclasses import replace
+from functools import cache
+from importlib import import_module
+from typing import Any
+
+import torch
+from sglang.srt.arg_groups.model_override_base import model_config_of, resolving_view
+from sglang.srt.arg_groups.overrides import declare_resolution
+from sglang.srt.environ import envs
+from sglang.srt.model_executor.cuda_graph_config import Backend, Phase, with_phase
+
+from kvpack.backends.selection import BACKENDS
+from kvpack.extras import MissingExtra, require_transformers
+from kvpack.integrations.sglang.plugin import logger
+from kvpack.methods import CacheSpec
+from kvpack.mixes.checkpoints import measure_mix, stored_mix
+from kvpack.pages import PAGE_TOKENS
+from kvpack.planning import Plan, plan
+from kvpack.planning.detection import torch_device
+from kvpack.planning.engines.sglang_pack import BACKEND
+
+#: Options that move, share, rewind or split a request's cache in ways that its exact rows do not follow.
+REFUSED_OPTIONS = (
+    *("enable_hierarchical_cache", "enable_lmcache", "enable_flexkv", "enable_unified_cache_external_linker"),
+    *("enable_hisparse", "enable_unified_memory", "enable_page_major_kv_layout", "enable_kv_cache_sharding"),
+    *("enable_streaming_session", "enable_session_radix_cache", "radix_cache_backend", "enable_memory_saver"),
+    *("enable_lora", "lora_paths", "enable_prefill_cp", "enable_two_batch_overlap", "enable_torch_compile"),
+    *("enable_deterministic_inference", "enable_nvidia_megakernel", "enable_mis", "prefill_only_disable_kv_cache"),
+    *("is_embedding", "dllm_algorithm", "training_free_loop", "enable_paged_experts", "quantization_param_path"),
+)
+REFUSED_SIZES = ("nnodes", "pp_size", "dp_size", "dcp_size", "attn_cp_size", "attn_dp_size", "dwdp_size")
+
+
+@cache
+def is_format(name: str) -> bool:
+    try:
+        return CacheSpec.parse(name) is not None
+    except (ValueError, OSError):
+        return False
+
+
+def refusal(feature: str) -> ValueError:
+    return ValueError(f"kvpack's formats do not work with {feature}. Drop that, or pick a format of SGLang's.")
+
+
+def prepare(server_args: Any) -> None:
+    """Before SGLang derives its defaults from the backend and the page size."""
+    _refuse_options(options := resolving_view(server_args))
+    # A model that we refuse could fail in SGLang's own checks first.
+    _planned(options.kv_cache_dtype, options, options.dtype, device_of(options.device, options.base_gpu_id))
+    fixed = {"attention_backend": BACKEND, "page_size": PAGE_TOKENS, "disable_hybrid_swa_memory": True}
+    declare_resolution(server_args, "kvpack", **fixed)
+
+
+def keep_prompts_out_of_graphs(server_args: Any) -> None:
+    graphs = with_phase(resolving_view(server_args).cuda_graph_config, Phase.PREFILL, backend=Backend.DISABLED)
+    declare_resolution(server_args, "kvpack", cuda_graph_config=graphs)
+
+
+def check(server_args: Any) -> None:
+    """After SGLang's defaults, which may have switched a feature on for this model."""
+    options = resolving_view(server_args)
+    _refuse_options(options)
+    decided = plan_for(options, model_config_of(server_args), device_of(options.device, options.base_gpu_id))
+    for name in {str(layer.backend) for layer in decided.layers}:
+        try:
+            import_module(BACKENDS[name].module)
+        except ImportError as error:
+            raise ValueError(f"{options.kv_cache_dtype} needs kvpack's {name} kernels: {error}") from error
+        if BACKENDS[name].device_type != "cpu":
+            logger.warning("kvpack's %s kernels have never run on a GPU. Check the output before you rely on it.", name)
+
+
+def device_of(kind: str, number: int) -> torch.device:
+    return torch.device(kind, None if kind == "cpu" else number)
+
+
+def plan_for(options: Any, model_config: Any, device: torch.device) -> Plan:
+    """The launcher measures a mix, and the workers then find it stored. All ranks are taken to be like `device`."""
+    known = options, model_config.dtype, device
+    decided = _planned(options.kv_cache_dtype, *known)
+    if not decided.spec.needs_measuring:
+        return decided
+    return replace(_planned(_widths_of_mix(decided), *known), kv_cache_dtype=decided.kv_cache_dtype)
+
+
+def _planned(request: Any, options: Any, dtype: Any, device: torch.device) -> Plan:
+    known = {"dtype": dtype, "revision": options.revision, "tensor_parallel_size": options.tp_size}
+    decided = plan(options.model_path, [torch_device(device)] * options.tp_size, request, "sglang", log=False, **known)
+    if decided.backend != BACKEND:
+        raise ValueError(f"SGLang stores {decided.kv_cache_dtype} by itself. Pass: {' '.join(decided.engine_args)}")
+    return decided
+
+
+def _widths_of_mix(decided: Plan) -> CacheSpec:
+    if (spec := stored_mix(decided)) is not None:
+        return spec
+    try:
+        require_transformers()
+    except MissingExtra:
+        raise ValueError(
+            f"{decided.kv_cache_dtype} has not been measured for this checkpoint, and SGLang's transformers is too old "
+            "for that. Run `kvpack tune` in another environment, and pass its plan file; or use pack4."
+        ) from None
+    return measure_mix(decided)
+
+
+def _refuse_options(options: Any) -> None:
+    if features := list(_refused(options)):
+        raise refusal("; ".join(features))
+
+
+def _refused(options: Any) -> Iterator[str]:
+    yield from (_flag(name) for name in REFUSED_OPTIONS if getattr(options, name))
+    yield from (f"{_flag(name)} {size}" for name in REFUSED_SIZES if (size := getattr(options, name) or 1) > 1)
+    for name in ("attention_backend", "prefill_attention_backend", "decode_attention_backend"):
+        if getattr(options, name) not in (None, BACKEND):
+            yield f"{_flag(name)} {getattr(options, name)} (kvpack brings its own)"
+    features = {
+        f"speculative decoding by {options.speculative_algorithm}": options.speculative_algorithm,
+        f"--page-size {options.page_size} (it must be {PAGE_TOKENS})": options.page_size not in (None, PAGE_TOKENS),
+        "--disaggregation-mode": options.disaggregation_mode != "null",
+        f"--model-impl {options.model_impl}": options.model_impl not in ("auto", "sglang"),
+        f"--startup-weight-load-mode {options.startup_weight_load_mode}": options.startup_weight_load_mode != "serial",
+        "--kv-canary": options.kv_canary != "none",
+        "SGLANG_ENABLE_POST_CAPTURE_KV_SIZING": envs.SGLANG_ENABLE_POST_CAPTURE_KV_SIZING.get(),
+    }
+    yield from (feature for feature, used in features.items() if used)
+
+
+def _flag(name: str) -> str:
+    return "--" + name.replace("_", "-")

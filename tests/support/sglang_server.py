@@ -1,0 +1,129 @@
+"""A real SGLang server on the loopback, and transformers' float32 model to judge its answers by."""
+
+import multiprocessing
+import os
+import signal
+import socket
+import sys
+import tempfile
+import time
+from contextlib import contextmanager, suppress
+from functools import partial
+from importlib import import_module
+from pathlib import Path
+
+import psutil
+import requests
+import torch
+from transformers import AutoModelForCausalLM
+
+PATIENCE = 900  # seconds
+SMALL = {"dtype": "float32", "max_total_tokens": 2048, "context_length": 1024, "max_running_requests": 4}
+
+
+class DidNotStart(Exception):
+    """With the whole log."""
+
+
+class Server:
+    def __init__(self, process, port, log):
+        self.process, self.url, self._log = process, f"http://127.0.0.1:{port}", log
+        self.session = requests.Session()
+        self.session.trust_env = False
+
+    @property
+    def log(self):
+        return self._log.read_text()
+
+    def call(self, path, body=None):
+        return self.session.request("GET" if body is None else "POST", self.url + path, json=body, timeout=PATIENCE)
+
+    def generate(self, prompt, new=8, **more):
+        """The answer's `meta_info`, with its tokens and their log-probabilities."""
+        sampling = {"max_new_tokens": new, "temperature": 0, "ignore_eos": True}
+        reply = self.call(
+            "/generate", {"input_ids": prompt, "sampling_params": sampling, "return_logprob": True} | more
+        )
+        assert reply.ok, reply.text
+        answers = reply.json()
+        return [answer["meta_info"] for answer in answers] if isinstance(answers, list) else answers["meta_info"]
+
+    def processes(self):
+        return [own := psutil.Process(self.process.pid), *own.children(recursive=True)]
+
+    def addresses(self):
+        sockets = [one for process in self.processes() for one in process.net_connections()]
+        return {one.laddr.ip for one in sockets if one.status == psutil.CONN_LISTEN}
+
+    def wait(self):
+        deadline = time.monotonic() + PATIENCE
+        while "ready to roll" not in self.log:
+            if not self.process.is_alive() or time.monotonic() > deadline:
+                raise DidNotStart(self.log)
+            time.sleep(0.3)
+
+
+@contextmanager
+def serve(model, name, environment=None, spawned=False, prepare=None, **options):
+    """Unless `spawned`, its processes are forks of this one, which saves each the import. The first calls `prepare`."""
+    with socket.socket() as probe:
+        probe.bind(("127.0.0.1", 0))
+        port = probe.getsockname()[1]
+    options = {"model_path": model, "kv_cache_dtype": name, "host": "127.0.0.1", "port": port} | SMALL | options
+    options |= {"device": "cpu", "skip_server_warmup": True, "watchdog_timeout": PATIENCE, "grammar_backend": "none"}
+    options |= {"sleep_on_idle": True}
+    words = []
+    for option, value in options.items():
+        words += [] if value is None else ["--" + option.replace("_", "-"), *[str(value)] * (value is not True)]
+    if not spawned:
+        import_module("sglang.srt.entrypoints.http_server")
+        import_module("sglang.srt.models.registry")
+    with tempfile.TemporaryDirectory() as folder, (log := Path(folder, "log")).open("a") as output:
+        # Without this, the ranks meet on a port that listens on every interface.
+        meeting = {"SGLANG_DISTRIBUTED_INIT_METHOD_OVERRIDE": f"file://{folder}/ranks"}
+        meeting["SGLANG_CPU_OMP_THREADS_BIND"] = "|".join([f"0-{os.cpu_count() - 1}"] * options.get("tp_size", 1))
+        start = partial(_launch, words, meeting | (environment or {}), output, spawned, prepare)
+        (process := multiprocessing.get_context("fork").Process(target=start)).start()
+        server = Server(process, port, log)
+        try:
+            server.wait()
+            yield server
+        finally:
+            print("".join(server.log.partition("Traceback")[1:])[:6000], end="")
+            with suppress(ProcessLookupError):
+                os.killpg(process.pid, signal.SIGKILL)
+            process.join()
+
+
+def _launch(words, environment, output, spawned, prepare):
+    os.setsid()
+    os.environ.update(environment)
+    for stream in (1, 2):
+        os.dup2(output.fileno(), stream)
+    if spawned:
+        os.execv(sys.executable, [sys.executable, "-m", "sglang.launch_server", *words])
+    sys.stdout = sys.stderr = open(2, "w", buffering=1)  # noqa: SIM115
+    multiprocessing.set_start_method("fork", force=True)
+    multiprocessing.set_start_method = lambda *_, **__: None
+    if prepare:
+        prepare()
+    from sglang.launch_server import load_plugins, prepare_server_args, run_server
+
+    load_plugins()
+    run_server(prepare_server_args(words))
+
+
+def reference(folder):
+    return AutoModelForCausalLM.from_pretrained(folder, dtype=torch.float32, attn_implementation="eager").eval()
+
+
+@torch.no_grad()
+def error_of(model, prompt, answer):
+    """The largest difference between an answer's log-probabilities and the exact model's for the same tokens."""
+    served, tokens, _ = zip(*answer["output_token_logprobs"], strict=True)
+    logits = model(torch.tensor([[*prompt, *tokens[:-1]]])).logits[0, len(prompt) - 1 :]
+    return (logits.log_softmax(-1)[range(len(tokens)), tokens] - torch.tensor(served)).abs().max().item()
+
+
+def prompt_of(tokens, seed, vocabulary=256):
+    return torch.randint(vocabulary, (tokens,), generator=torch.Generator().manual_seed(seed)).tolist()
