@@ -75,7 +75,7 @@ def check(server_args: Any) -> None:
 
 
 def device_of(kind: str, number: int) -> torch.device:
-    return torch.device(kind, None if kind == "cpu" else number)
+    return torch.device(kind) if kind == "cpu" else torch.device(kind, number)
 
 
 def plan_for(options: Any, model_config: Any, device: torch.device) -> Plan:
