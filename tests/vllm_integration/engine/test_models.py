@@ -1,6 +1,7 @@
 """A tiny twin of each family, against transformers. pack8 is so close that any wrong row shows."""
 
 import pytest
+import torch
 from engines import (
     CLOSE,
     block_pool,
@@ -18,6 +19,15 @@ from twins import random_tokens, twin
 TWINS = {"qwen3.5": None, "gemma4-shared": 64, "qwen3": None, "qwen3-next": 64, "nemotron-h": None, "gemma4": None}
 TWINS |= {"deepseek": None, "llama4": 64, "gemma2": 128, "granite": 64, "mistral": 64}
 QUICK = ("qwen3.5", "gemma4-shared")
+
+
+@pytest.fixture(autouse=True)
+def idle_experts(monkeypatch):
+    """vLLM's Qwen3-Next must have a layer of experts. The twin's add nothing."""
+    layers = "vllm.model_executor.layers.fused_moe.unquantized_fused_moe_method.UnquantizedFusedMoEMethod"
+    monkeypatch.setattr(f"{layers}.process_weights_after_loading", lambda *_: None)
+    block = "vllm.model_executor.models.qwen3_next.Qwen3NextSparseMoeBlock"
+    monkeypatch.setattr(f"{block}.forward", lambda self, hidden_states, **_: torch.zeros_like(hidden_states))
 
 
 def hard_run(folder, model, name, **options):

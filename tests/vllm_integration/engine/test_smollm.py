@@ -1,13 +1,15 @@
 """Quality on a pretrained model. Run with -s to see the figures."""
 
+import copy
+from functools import partial
+
 import pytest
 import torch
-from engines import SMOL, TEXT, distributions, divergences, engine, exact_distributions
+from engines import SMOL, TEXT, distributions, divergences, engine
 from transformers import AutoModelForCausalLM, AutoTokenizer
 from vllm import SamplingParams
 
-from kvpack.evaluation.evaluate import Candidate, compare
-from kvpack.methods import CacheSpec
+import kvpack
 from kvpack.mixes.tasks import TASKS, joint_trial
 from kvpack.mixes.text import encoder_of
 
@@ -46,25 +48,43 @@ def test_pack4_is_three_times_closer_than_fp8(passages):
         assert hits == [expected] * len(passages) and error < fp8 / 3
 
 
+@torch.no_grad()
+def after_prompts(model, trials, new_cache):
+    """A tail stays within one page, so a single pass over it reads the cache as decoding would."""
+    rows = []
+    for trial in trials:
+        model(torch.tensor([trial.prompt]), cache=(cache := new_cache(model.config)), logits_to_keep=1)
+        for tail in trial.tails:
+            rows.append(model(torch.tensor([tail.tokens]), cache=copy.deepcopy(cache)).logits[0].log_softmax(-1))
+    return rows
+
+
 @pytest.mark.slow
 def test_mix4_recalls_as_under_transformers():
+    """A hit of 512 tokens leaves one prompt a single recent exact row, which is the worst case, and the other 65."""
     model = AutoModelForCausalLM.from_pretrained(SMOL, dtype=torch.float32)
     encode = encoder_of(AutoTokenizer.from_pretrained(SMOL))
     text = encode(TEXT.read_text(encoding="utf-8"))
-    trials = [joint_trial(text[2000 * seed :][: 1025 + 96], 96, encode, seed) for seed in range(2)]
-    [expected] = compare(model, trials, [Candidate(CacheSpec.parse("mix4"))])[1]
+    trials = [joint_trial(text[2000 * seed :][: 576 + 64 * seed], 63, encode, seed) for seed in range(2)]
     tails = [tail for trial in trials for tail in trial.tails]
-    cases = [(trial.prompt, [*tail.tokens, 0]) for trial in trials for tail in trial.tails]
-    exact = exact_distributions(model, cases)
-    with engine(SMOL, "mix4", max_model_len=2048, max_num_seqs=len(cases), kv_cache_memory_bytes=2**28) as llm:
-        runs = [distributions(llm, cases, skip_reading_prefix_cache=alone) for alone in (True, False)]
-    assert [set(hits) for _, hits in runs] == [{0}, {1024}]
-    ratios = {}
-    for rows, hits in runs:
-        errors = [divergences([one], [other])[1:] for one, other in zip(exact, rows, strict=True)]
-        for task in TASKS:
-            own = [error[tail.scored] for error, tail in zip(errors, tails, strict=True) if tail.task == task]
-            served, plain = torch.cat(own).mean().item(), expected.tasks[task].kl_mean.value
-            print(f"{task}, with hits of {hits[0]} tokens: {served:.5f} in vLLM, {plain:.5f} under transformers")
-            ratios[task, hits[0]] = served / plain
-    assert max(ratios.values()) < 1.5
+    kvpack.enable(model, "mix4")
+    exact, plain = (
+        after_prompts(model, trials, partial(kvpack.PackedCache, kv_cache_dtype=name)) for name in ("float32", "mix4")
+    )
+
+    def mean_error(rows, task):
+        errors = [divergences([one], [other[-len(one) :]]) for one, other in zip(exact, rows, strict=True)]
+        return torch.cat(
+            [own[tail.scored] for own, tail in zip(errors, tails, strict=True) if tail.task == task]
+        ).mean()
+
+    cases, ratios = [(trial.prompt, [*tail.tokens, 0]) for trial in trials for tail in trial.tails], []
+    with engine(SMOL, "mix4", block_size=128, max_num_seqs=len(cases), kv_cache_memory_bytes=2**28) as llm:
+        for hit in (0, 512):
+            rows, hits = distributions(llm, cases, skip_reading_prefix_cache=not hit)
+            assert set(hits) == {hit}
+            for task in TASKS:
+                served, expected = mean_error(rows, task), mean_error(plain, task)
+                print(f"{task}, with hits of {hit} tokens: {served:.5f} in vLLM, {expected:.5f} under transformers")
+                ratios.append(served / expected)
+    assert max(ratios) < 1.5

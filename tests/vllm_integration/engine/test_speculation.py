@@ -22,9 +22,9 @@ RANDOM_DRAFT = {"draft_load_config": {"load_format": "dummy"}}
 
 
 @torch.no_grad()
-def narrow_twin(folder, family, **changes):
+def narrow_twin(folder, family):
     """It mostly picks among three tokens, so that even a random draft is often right."""
-    model = twin(folder, family, **changes)
+    model = twin(folder, family)
     model.lm_head.weight[:8] *= 0.05
     model.lm_head.weight[11:] *= 0.05
     model.save_pretrained(folder)
@@ -66,13 +66,6 @@ def test_mtp_on_a_hybrid(tmp_path):
     with speculating(tmp_path, "pack8", "mtp", **RANDOM_DRAFT) as llm:
         assert [store.config.format.name for store in worker_of(llm).stores.values()] == ["pack8", "pack8", "float32"]
         assert 0 < share_accepted(llm, model) < 1
-
-
-@pytest.mark.slow
-def test_mtp_on_a_latent(tmp_path):
-    model = narrow_twin(tmp_path, "deepseek", num_nextn_predict_layers=1)
-    with speculating(tmp_path, "pack8", "mtp", **RANDOM_DRAFT) as llm:
-        assert share_accepted(llm, model) < 1
 
 
 @pytest.mark.slow

@@ -95,7 +95,8 @@ def distributions(llm, cases, **options):
         def __call__(self, logits, batch):
             for request, length, row in zip(batch.req_ids, batch.seq_lens.tolist(), logits, strict=True):
                 seen[request.partition("-")[0]][length] = row.float().log_softmax(-1)
-            return super().__call__(logits, batch)
+            # The tokens are forced, and Triton's interpreter would take seconds over a whole vocabulary.
+            return super().__call__(logits[:, :256].contiguous(), batch)
 
     sampler.__class__ = Recording
     try:

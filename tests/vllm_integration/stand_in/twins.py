@@ -97,6 +97,8 @@ def rescale(model):
             parameter *= 2 * len(parameter) ** -0.5
         if model.config.model_type.startswith(("qwen3_", "llama4")) and name.endswith("self_attn.o_proj.weight"):
             parameter *= 8
+        if "expert" in name and "down_proj" in name:  # vLLM's kernels for experts are not built
+            parameter.zero_()
 
 
 def random_tokens(count):

@@ -137,6 +137,7 @@ def _refused_drafts(config: Any, plan: Plan) -> Iterator[str]:
         "parallel drafting": drafts.parallel_drafting,
         "adaptive verification": drafts.enable_adaptive_verification,
         "speculative decoding in a model with chunked attention": "chunked" in kinds,
+        "speculative decoding in a model with latent attention": any(layer.geometry.latent for layer in plan.layers),
     }
     yield from (feature for feature, used in features.items() if used)
 
