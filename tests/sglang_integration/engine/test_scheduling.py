@@ -25,13 +25,18 @@ def exact(folder):
     return reference(folder)
 
 
+def retract_often():
+    """With SGLang's own switch. It admits so carefully that a full pool alone hardly ever makes it retract."""
+    from sglang.srt.managers import scheduler
+
+    scheduler.TEST_RETRACT, scheduler.TEST_RETRACT_INTERVAL = True, 15
+
+
 @pytest.fixture(scope="module")
 def server(folder):
     options = {"max_total_tokens": POOL, "context_length": 4096, "max_running_requests": 16}
     options |= {"chunked_prefill_size": 256, "enable_mixed_chunk": True}
-    # The scheduler admits so carefully that a full pool alone hardly ever makes it retract.
-    retracting = {"SGLANG_TEST_RETRACT": "1", "SGLANG_TEST_RETRACT_INTERVAL": "15"}
-    with serve(folder, "pack8", retracting, **options) as running:
+    with serve(folder, "pack8", prepare=retract_often, **options) as running:
         yield running
 
 
@@ -68,8 +73,9 @@ def test_pages_that_an_answer_filled_are_hit(server, exact):
 
 def test_a_request_that_can_never_fit_gets_an_error_and_the_server_goes_on(server, folder):
     client = openai.OpenAI(base_url=f"{server.url}/v1", api_key="none", max_retries=0)
-    with pytest.raises(openai.BadRequestError):
-        client.completions.create(model=folder, prompt=prompt_of(POOL + 100, seed=0), max_tokens=4)
+    for tokens in (POOL + 100, POOL - 80):  # the second fits, but not with the page that the scheduler wants spare
+        with pytest.raises(openai.BadRequestError):
+            client.completions.create(model=folder, prompt=prompt_of(tokens, seed=0), max_tokens=4)
     assert client.completions.create(model=folder, prompt="Hello", max_tokens=1).usage.completion_tokens == 1
 
 
@@ -98,7 +104,7 @@ def test_200_requests_with_shared_prefixes_cancellations_and_retractions(server,
 
     time.sleep(1)
     assert server.call("/flush_cache", {}).ok  # it refuses while any request holds memory
-    whole = prompt_of(POOL - 80, seed=3)
+    whole = prompt_of(POOL - 140, seed=3)
     answer = server.generate(whole, 4)
     assert answer["cached_tokens"] == 0 and error_of(exact, whole, answer) < CLOSE
     assert "leak" not in server.log and "Traceback" not in server.log

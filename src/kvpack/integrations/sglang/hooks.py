@@ -9,6 +9,7 @@ import torch
 from sglang.srt.arg_groups.choices import BUILT_IN_KV_CACHE_DTYPES, add_attention_backend_choices
 from sglang.srt.arg_groups.resolution_hooks import _OVERRIDABLE_HOOKS, register_resolution_hook
 from sglang.srt.layers.attention.attention_registry import register_attention_backend
+from sglang.srt.managers import tp_worker
 from sglang.srt.mem_cache.kv_cache_configurator import KVCacheConfigurator
 from sglang.srt.model_executor.model_runner import ModelRunner
 from sglang.srt.runtime_context import get_model
@@ -16,6 +17,7 @@ from sglang.srt.server_args import ServerArgs
 
 from kvpack.integrations.sglang import arguments, policy, pool
 from kvpack.integrations.sglang.attention import PackAttention
+from kvpack.pages import PAGE_TOKENS
 from kvpack.planning.engines.sglang_pack import BACKEND
 
 #: Steps of SGLang's resolution of its arguments, and what follows each for one of our formats.
@@ -79,9 +81,16 @@ def _forward_raw(stock: Any, self: Any, forward_batch: Any, *args: Any, **kwargs
     return stock(self, forward_batch, *args, **kwargs)
 
 
-#: Each wraps the method of its name, which must have the parameters that it names.
-WRAPPERS: list[tuple[type, str, Callable[..., Any]]] = [
+def _get_request_length_limits(stock: Any, context_len: int, kv_capacity: int, *args: Any, **kwargs: Any) -> Any:
+    """The scheduler rounds a prompt up to pages and wants one more. It would leave a longer one waiting for ever."""
+    spare = 2 * PAGE_TOKENS if _is_ours(get_model().kv_cache_dtype) else 0
+    return stock(context_len, kv_capacity - spare, *args, **kwargs)
+
+
+#: Each wraps the function of its name, which must have the parameters that it names.
+WRAPPERS: list[tuple[Any, str, Callable[..., Any]]] = [
     (ServerArgs, "add_cli_args", _add_cli_args),
+    (tp_worker, "get_request_length_limits", _get_request_length_limits),
     (ModelRunner, "configure_kv_cache_dtype", _configure_kv_cache_dtype),
     (ModelRunner, "init_cuda_graphs", _init_cuda_graphs),
     (ModelRunner, "_forward_raw", _forward_raw),
@@ -103,7 +112,7 @@ def install() -> None:
     register_attention_backend(BACKEND)(PackAttention)
 
 
-def _wrapped(owner: type, name: str, wrapper: Callable[..., Any]) -> Any:
+def _wrapped(owner: Any, name: str, wrapper: Callable[..., Any]) -> Any:
     stock = getattr(owner, name)
     ours = inspect.getfullargspec(wrapper)
     if missing := {*ours.args[1:], *ours.kwonlyargs} - set(inspect.signature(stock).parameters):
