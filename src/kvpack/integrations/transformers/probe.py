@@ -80,7 +80,8 @@ def probe(model: Any, configs: list[Any], recipe: Recipe) -> Findings | None:
             _run(model, DynamicCache(config=model.config))
         except Exception:
             return None
-        raise ValueError(f"kvpack cannot run {type(model).__name__}: {one_line(error)}") from error
+        if len(cache.layers) == count:  # or else the next refusal names the cause
+            raise ValueError(f"kvpack cannot run {type(model).__name__}: {one_line(error)}") from error
     if len(cache.layers) != count:
         raise ValueError(f"kvpack cannot run {type(model).__name__}: it adds layers of its own to the cache.")
     findings.stored = {layer.index for layer in cache.packed_layers if layer.get_seq_length()}
