@@ -13,6 +13,7 @@ from vllm.v1.core.sched.output import NewRequestData, SchedulerOutput
 from vllm.v1.worker.extensible_kv_cache import ensure_kv_cache_blocks
 
 from kvpack.cache.shared_pages import heads_of_rank, replace_statistics
+from kvpack.cache.store import LayerStore
 from kvpack.calibration.file import read_statistics
 from kvpack.codecs.statistics import HeadStatistics
 from kvpack.integrations.vllm.config import served_layers
@@ -30,7 +31,7 @@ Execute = Callable[[SchedulerOutput], Any]  # the stock worker's `execute_model`
 def fix(worker: Any, execute: Execute) -> None:
     config = worker.vllm_config
     served, ranks = served_layers(config), config.parallel_config.tensor_parallel_size
-    for store in worker.stores.values():
+    for store in _target_stores(worker).values():
         layer = served[store.config.layer]
         if layer.statistics and (known := read_statistics(layer.statistics, layer.kv_heads, layer.key_dim)):
             heads = heads_of_rank(layer.kv_heads, get_tensor_model_parallel_rank(), ranks)
@@ -57,6 +58,11 @@ def renew(worker: Any, execute: Execute, step: SchedulerOutput, pages_in_use: bo
         pool.blocks[SCRATCH_BLOCK] = kept
 
 
+def _target_stores(worker: Any) -> dict[str, LayerStore]:
+    """A draft's layers have no statistics, and numbers of their own that say nothing about the plan's layers."""
+    return {name: store for name, store in worker.stores.items() if not worker.attention_layers[name].is_draft_layer}
+
+
 def _unknown_layers(config: Any) -> set[int]:
     layers = served_layers(config).items()
     return {
@@ -67,7 +73,7 @@ def _unknown_layers(config: Any) -> set[int]:
 def _measure(worker: Any, execute: Execute, finished: set[str]) -> None:
     """Runs passages through the worker as vLLM's own warm-up does, so every rank takes the same steps."""
     runner, unknown = worker.model_runner, _unknown_layers(worker.vllm_config)
-    names = [name for name, store in worker.stores.items() if store.config.layer in unknown]
+    names = [name for name, store in _target_stores(worker).items() if store.config.layer in unknown]
     watched = {name: worker.attention_layers[name].impl for name in names}
     for attention in watched.values():
         attention.observer = HeadStatistics()
