@@ -1,5 +1,6 @@
 """A real SGLang server on the loopback, and transformers' float32 model to judge its answers by."""
 
+import logging
 import multiprocessing
 import os
 import signal
@@ -103,6 +104,7 @@ def _launch(words, environment, output, spawned, prepare):
     if spawned:
         os.execv(sys.executable, [sys.executable, "-m", "sglang.launch_server", *words])
     sys.stdout = sys.stderr = open(2, "w", buffering=1)  # noqa: SIM115
+    logging.root.handlers.clear()  # pytest's own would swallow what is logged before SGLang sets up its log
     multiprocessing.set_start_method("fork", force=True)
     multiprocessing.set_start_method = lambda *_, **__: None
     if prepare:
