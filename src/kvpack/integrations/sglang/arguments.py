@@ -3,7 +3,6 @@
 from collections.abc import Iterator
 from dataclasses import replace
 from functools import cache
-from importlib import import_module
 from typing import Any
 
 import torch
@@ -12,8 +11,8 @@ from sglang.srt.arg_groups.overrides import declare_resolution
 from sglang.srt.environ import envs
 from sglang.srt.model_executor.cuda_graph_config import Backend, Phase, with_phase
 
-from kvpack.backends.selection import BACKENDS
 from kvpack.extras import MissingExtra, require_transformers
+from kvpack.integrations.kernels import require_kernels
 from kvpack.integrations.sglang.plugin import logger
 from kvpack.methods import CacheSpec
 from kvpack.mixes.checkpoints import measure_mix, stored_mix
@@ -65,13 +64,7 @@ def check(server_args: Any) -> None:
     options = resolving_view(server_args)
     _refuse_options(options)
     decided = plan_for(options, model_config_of(server_args), device_of(options.device, options.base_gpu_id))
-    for name in {str(layer.backend) for layer in decided.layers}:
-        try:
-            import_module(BACKENDS[name].module)
-        except ImportError as error:
-            raise ValueError(f"{options.kv_cache_dtype} needs kvpack's {name} kernels: {error}") from error
-        if BACKENDS[name].device_type != "cpu":
-            logger.warning("kvpack's %s kernels have never run on a GPU. Check the output before you rely on it.", name)
+    require_kernels((str(layer.backend) for layer in decided.layers), options.kv_cache_dtype, logger)
 
 
 def device_of(kind: str, number: int) -> torch.device:

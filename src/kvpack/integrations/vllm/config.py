@@ -5,14 +5,13 @@ The plan is made once, where vLLM reads its arguments. What it says of each laye
 
 import os
 from collections.abc import Iterator
-from importlib import import_module
 from typing import Any, NamedTuple
 
 import torch
 
-from kvpack.backends.selection import BACKENDS
 from kvpack.calibration import load_calibration
 from kvpack.calibration.file import statistics_fields
+from kvpack.integrations.kernels import require_kernels
 from kvpack.integrations.vllm.plugin import logger
 from kvpack.methods.builtin import PACK_METHODS
 from kvpack.pages import PAGE_TOKENS
@@ -49,15 +48,7 @@ def prepare(arguments: Any, config: Any, plan: Plan) -> None:
     if features := [*_refused_options(arguments, config), *_refused_drafts(config, plan), *_refused_transfers(config)]:
         raise refusal("; ".join(features), plan.kv_cache_dtype)
     stored = [(layer, layer.format, str(layer.backend)) for layer in plan.layers if layer.format is not None]
-    for name in {backend for _, _, backend in stored}:
-        try:
-            import_module(BACKENDS[name].module)
-        except ImportError as error:
-            raise ValueError(
-                f"--kv-cache-dtype {plan.kv_cache_dtype} needs kvpack's {name} kernels: {error}"
-            ) from error
-        if BACKENDS[name].device_type != "cpu":
-            logger.warning("kvpack's %s kernels have never run on a GPU. Check the output before you rely on it.", name)
+    require_kernels((backend for _, _, backend in stored), f"--kv-cache-dtype {plan.kv_cache_dtype}", logger)
 
     path = config.additional_config.get(CALIBRATION_KEY)
     known, layers = load_calibration(plan, calibration=str(path) if path else None), {}
