@@ -4,28 +4,13 @@
 set -euo pipefail
 
 VLLM=0.35.0
-TORCH=2.13.0
 TORCHVISION=0.28.0
 TRITON=3.7.1
-root=$(cd "$(dirname "$0")/.." && pwd)
-venv=$root/.venv-vllm
-python=$venv/bin/python
-recipe=$(cksum <"$0")
-
-install() { "$venv/bin/uv" pip install --quiet --python "$python" --excludes "$venv/excludes.txt" "$@"; }
+name=.venv-vllm
+source "$(dirname "$0")/engine_venv.sh"
 
 if [[ $(cat "$venv/finished" 2>/dev/null) != "$recipe" ]]; then
-  [[ -x $venv/bin/pip ]] || "${PYTHON:-python3}" -m venv "$venv"
-  # Hard links to the torch in .venv, if it is the same one, save unpacking it again.
-  packages=$(cd "$venv" && echo lib/python3*/site-packages)
-  for record in "$root/.venv/$packages/torch-$TORCH"*.dist-info; do
-    if [[ -d $record && ! -d $venv/$packages/torch ]]; then
-      parts=("$root/.venv/$packages"/{torch,torchgen,functorch} "$record")
-      cp -Rl "${parts[@]}" "$venv/$packages" 2>/dev/null || cp -R "${parts[@]}" "$venv/$packages"
-    fi
-  done
-  # pip, unlike uv, follows the configuration that leads to a CPU build. Everything after it must keep that torch.
-  "$python" -m pip install --quiet --no-compile "torch==$TORCH" uv
+  create_with_torch
   # Triton's interpreter runs the kernels of vLLM's model runner. Models with images import torchvision, but none of
   # its compiled operators, which are built for CUDA. Without their registrations, it imports beside any torch.
   "$python" -m pip install --quiet --no-compile --no-deps "triton==$TRITON" "torchvision==$TORCHVISION"
