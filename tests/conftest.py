@@ -5,6 +5,8 @@ import pytest
 import support.triton_mode  # noqa: F401  (must come before anything imports triton)
 import torch
 
+from kvpack.notices import warn_once
+
 
 def pytest_configure(config):
     """Before collection, so that no fixture or child process finds the user's own cache folder."""
@@ -15,5 +17,7 @@ def pytest_configure(config):
 
 
 @pytest.fixture(autouse=True)
-def seeded():
+def fresh_start():
+    """No test depends on which others ran before it in its process."""
     torch.manual_seed(0)
+    warn_once.cache_clear()

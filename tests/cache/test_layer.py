@@ -10,7 +10,6 @@ from support.paged import FORMATS, PACK_FORMATS, allowed_error, exact_attention,
 from kvpack import LayerCache
 from kvpack.backends.call import AttentionOptions
 from kvpack.cache.config import LayerCalibration
-from kvpack.notices import warn_once
 
 BACKENDS = ["cpu", "torch"]
 
@@ -168,7 +167,6 @@ def test_gradients_are_refused_when_they_are_asked_for():
 
 
 def test_the_slow_path_is_announced_once(caplog, monkeypatch):
-    warn_once.cache_clear()
     monkeypatch.setattr("kvpack.methods.builtin.Pack4.kernel_format", None)
     with caplog.at_level(logging.WARNING, "kvpack"):
         backends = {LayerCache("pack4", 2, 64).backend for _ in range(3)}

@@ -28,7 +28,6 @@ MACHINE = {"card": "T4", "driver": "570.1"}
 @pytest.fixture(autouse=True)
 def fresh_records(tmp_path, monkeypatch):
     monkeypatch.setenv("KVPACK_CACHE_DIR", str(tmp_path))
-    warn_once.cache_clear()
 
 
 class Planted(reference.ReferenceKernels):

@@ -9,14 +9,12 @@ from support.tiny_models import tiny_config, tiny_model, token_ids
 from transformers import AutoModelForImageTextToText, DynamicCache, Qwen2_5_VLConfig
 
 import kvpack
-from kvpack.notices import warn_once
 
 IDS = token_ids(1, 200)
 
 
 @pytest.fixture(autouse=True)
 def without_gradients():
-    warn_once.cache_clear()
     with torch.no_grad():
         yield
 
