@@ -61,9 +61,18 @@ def test_a_shared_prefix_is_read_once_and_the_format_is_really_used(planned):
                 planned.clear()
                 manager.add_request(document + prompt(10, seed))
                 result = manager.get_result(timeout=60)
-                assert (planned[0][0].past, len(planned[0][0].tokens)) == [(0, 340), (320, 20)][seed - 1]
+                assert (planned[0][0].past, len(planned[0][0].tokens)) == [(0, 340), (256, 84)][seed - 1]
                 errors[name, seed] = largest_error(stock, result)
     assert max(errors["pack8", 1], errors["pack8", 2]) < 0.1 < min(errors["pack2", 1], errors["pack2", 2])
+
+
+def test_a_hit_leaves_a_page_of_its_prompt_for_the_exact_rows(planned):
+    kvpack.enable(model := tiny_model("llama"), "pack8")
+    with model.continuous_batching_context_manager(greedy(1), continuous_batching_config=settings()) as manager:
+        for length in (257, 20, 65, 255, 256, 257):
+            manager.add_request(prompt(257, 0)[:length])
+            manager.get_result(timeout=60)
+    assert [work.past for [work] in planned] == [0, 0, 0, 128, 192, 192]
 
 
 def test_further_sequences_of_a_request():

@@ -4,6 +4,8 @@ A shared page must mean the same to every request. So it is encoded in the step 
 frozen for the whole model. Its owner goes on reading it from the exact rows for one more page.
 """
 
+from collections import OrderedDict
+from collections.abc import Hashable, Sequence
 from dataclasses import replace
 
 import torch
@@ -13,7 +15,38 @@ from kvpack.backends.selection import Backend
 from kvpack.cache.config import LayerConfig
 from kvpack.cache.store import LayerStore
 from kvpack.codecs.statistics import freeze
-from kvpack.pages import PAGE_TOKENS
+from kvpack.pages import PAGE_TOKENS, SINK_TOKENS
+
+#: A prefix hit brings no recent exact rows, and the next token leans on the latest ones most. So a hit ends at least
+#: this far before its prompt does, and the request then has no fewer such rows than any other is sure of.
+TOKENS_AFTER_HIT = PAGE_TOKENS
+
+#: A copy of the first exact rows of one slot, out of each tensor [..., slots, heads, rows, width] of exact rows.
+Sinks = list[Tensor]
+
+
+class KeptSinks:
+    """No page holds a prefix's first exact rows. They depend only on its opening, so the latest are kept by that."""
+
+    def __init__(self, capacity: int) -> None:
+        self.capacity = capacity
+        self._kept: OrderedDict[Hashable, Sinks] = OrderedDict()
+
+    def find(self, opening: Hashable) -> Sinks | None:
+        if opening in self._kept:
+            self._kept.move_to_end(opening)
+        return self._kept.get(opening)
+
+    def keep(self, opening: Hashable, exact: Sequence[Tensor], slot: int) -> None:
+        if self.find(opening) is None:
+            if len(self._kept) == self.capacity:
+                self._kept.popitem(last=False)
+            self._kept[opening] = [rows[..., slot, :, :SINK_TOKENS, :].clone() for rows in exact]
+
+
+def restore_sinks(sinks: Sinks, exact: Sequence[Tensor], slot: int) -> None:
+    for rows, own in zip(exact, sinks, strict=True):
+        rows[..., slot, :, :SINK_TOKENS, :] = own
 
 
 def shared_spans(slots: Tensor, first_exact: Tensor, lengths: Tensor, offsets: Tensor, drafts: int) -> Tensor:

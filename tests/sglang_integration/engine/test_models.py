@@ -48,7 +48,7 @@ def assert_follows(server, folder, close=0.05):
     for turn in range(2):
         prompts = [document + prompt_of(3, turn), prompt_of(60, 5 + turn)]
         answers = server.generate(prompts, 10)
-        assert answers[0]["cached_tokens"] == 320 * turn
+        assert answers[0]["cached_tokens"] == 256 * turn
         assert max(error_of(exact, *pair) for pair in zip(prompts, answers, strict=True)) < close
     assert server.addresses() == {"127.0.0.1"}
 

@@ -59,15 +59,20 @@ def test_a_hit_gets_its_own_sinks_whoever_had_its_slot(server, exact):
     documents = [prompt_of(130, seed) for seed in (10, 11, 12)]
     for turn in range(3):  # read, hit with sinks that are made again, and hit with kept ones
         for document in documents:
-            answer = server.generate(prompt := document + prompt_of(5, turn), 12)
+            answer = server.generate(prompt := document + prompt_of(69, turn), 12)
             assert answer["cached_tokens"] == (128 if turn else 0)
             assert error_of(exact, prompt, answer) < CLOSE
+
+
+def test_a_hit_leaves_a_page_of_its_prompt_for_the_exact_rows(server):
+    server.generate(text := prompt_of(257, seed=30), 1)
+    assert [server.generate(text[:length], 1)["cached_tokens"] for length in (65, 255, 256, 257)] == [0, 128, 192, 192]
 
 
 def test_pages_that_an_answer_filled_are_hit(server, exact):
     prompt = prompt_of(2, seed=20)
     prompt += [token for _, token, _ in server.generate(prompt, 140)["output_token_logprobs"]]
-    answer = server.generate(prompt)
+    answer = server.generate(prompt := prompt + prompt_of(50, seed=21))
     assert answer["cached_tokens"] == 128 and error_of(exact, prompt, answer) < CLOSE
 
 
@@ -80,7 +85,7 @@ def test_a_request_that_can_never_fit_gets_an_error_and_the_server_goes_on(serve
 
 
 def test_200_requests_with_shared_prefixes_cancellations_and_retractions(server, exact):
-    documents = [prompt_of(70 + 7 * seed, 100 + seed) for seed in range(24)]  # more than there are kept sinks
+    documents = [prompt_of(110 + 5 * seed, 100 + seed) for seed in range(24)]  # more than there are kept sinks
 
     def ask(index):
         chance = random.Random(index)

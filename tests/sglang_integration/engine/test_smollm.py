@@ -60,7 +60,7 @@ def test_mix4_is_as_close_as_under_enable_with_and_without_hits(tmp_path):
     asked = {"top_logprobs_num": TOP, "sampling_params": {"max_new_tokens": NEW, "temperature": 1, "ignore_eos": True}}
     with serve(SMOL, "mix4", random_seed=0) as server:
         answers = [answer for _ in range(2) for answer in server.generate(prompts, **asked)]
-    assert [answer["cached_tokens"] for answer in answers] == [0] * PASSAGES + [PROMPT] * PASSAGES
+    assert [answer["cached_tokens"] for answer in answers] == [0] * PASSAGES + [PROMPT - 64] * PASSAGES
 
     written = [[token for _, token, _ in answer["output_token_logprobs"]] for answer in answers]
     torch.save(torch.cat([torch.tensor(prompts * 2), torch.tensor(written)[:, :-1]], 1), path := tmp_path / "ids.pt")
@@ -70,6 +70,4 @@ def test_mix4_is_as_close_as_under_enable_with_and_without_hits(tmp_path):
     for label, rows in (("without hits", slice(PASSAGES)), ("with hits", slice(PASSAGES, None))):
         served, alone = divergence(exact[rows], top[rows, ..., 0]), divergence(exact[rows], enabled[rows])
         print(f"\nKL of mix4 {label}: {served:.5f} in SGLang, {alone:.5f} under enable, {served / alone:.2f}x")
-        if label == "with hits" and served >= 1.5 * alone:
-            pytest.xfail(f"A hit leaves the latest tokens packed: {served / alone:.2f} times the KL.")
         assert served < 1.5 * alone

@@ -24,7 +24,7 @@ from kvpack.methods import write_plan_file
 from kvpack.mixes.checkpoints import stored_mix
 
 
-def with_and_without_a_hit(llm, model, length=300):
+def with_and_without_a_hit(llm, model, length=320):
     text = random_tokens(length)
     return [hits_of_right_answers(llm, model, [(text, random_tokens(2))])[0] for _ in range(2)]
 
@@ -73,7 +73,7 @@ def test_the_triton_kernels_on_a_card_that_the_platform_reports(tmp_path, monkey
     settings = {"kvpack_calibration": str(tmp_path / "heads.json")}
     with engine(tmp_path, "pack8", dtype="float16", block_size=128, additional_config=settings) as llm:
         assert [store.backend.name for store in worker_of(llm).stores.values()] == ["triton"]
-        assert with_and_without_a_hit(llm, model, 135) == [0, 128]
+        assert with_and_without_a_hit(llm, model, 195) == [0, 128]
 
 
 @pytest.mark.slow
@@ -87,7 +87,7 @@ def test_under_vllms_compilation(tmp_path, monkeypatch):
 
 def test_statistics_follow_a_reload_of_the_weights(tmp_path):
     """As in reinforcement learning: start on dummy weights, load real ones, sleep, and load them again."""
-    model, cases = twin(tmp_path, "qwen3"), [(random_tokens(300), random_tokens(2))]
+    model, cases = twin(tmp_path, "qwen3"), [(random_tokens(320), random_tokens(2))]
 
     def balance_after_reload(llm):
         llm.collective_rpc("reload_weights")

@@ -9,6 +9,7 @@ from engines import (
     divergences,
     engine,
     exact_distributions,
+    hits_of_right_answers,
     metric,
     spoil_unused_blocks,
     worker_of,
@@ -43,7 +44,7 @@ def hard_run(folder, model, name, **options):
             return hits
 
         assert hits_of([(text, random_tokens(2)), (random_tokens(3), random_tokens(3))]) == [0, 0]
-        assert hits_of([(text[:550] + random_tokens(23), random_tokens(5))]) == [550 // block * block]
+        assert hits_of([(text[:550] + random_tokens(87), random_tokens(5))]) == [550 // block * block]
 
         # Two requests each fill a block and need another, but once they run, no block is left.
         core = llm.llm_engine.engine_core.engine_core
@@ -72,6 +73,14 @@ def test_pack8_tracks_transformers(tmp_path, family):
     errors = hard_run(tmp_path, twin(tmp_path, family), "pack8", block_size=TWINS[family])
     print(f"{family}: pack8 has a KL of at most {max(errors):.1e}")
     assert max(errors) < CLOSE
+
+
+@pytest.mark.parametrize(("family", "hit"), [("gemma2", 448), pytest.param("qwen3-next", 512, marks=pytest.mark.slow)])
+def test_a_prompt_that_ends_just_after_a_block_is_hit_the_second_time(tmp_path, family, hit):
+    """A window is kept for the shorter hit too. A recurrent state is not, so that hit keeps its length."""
+    model, case = twin(tmp_path, family), (random_tokens(515), random_tokens(2))
+    with engine(tmp_path, "pack8", block_size=64) as llm:
+        assert [hits_of_right_answers(llm, model, [case])[0] for _ in range(2)] == [0, hit]
 
 
 @pytest.mark.slow

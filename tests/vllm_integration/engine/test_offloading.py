@@ -27,7 +27,7 @@ def test_a_prefix_comes_back_from_the_host(tmp_path, family):
         for length in (530, 512):  # the second is on the host in full
             assert llm.reset_prefix_cache()
             [hit] = hits_of_right_answers(llm, model, [(text[:length], random_tokens(2))])
-            assert hit >= (length - 1) // 256 * 256
+            assert hit >= (length - (64 if family == "qwen3" else 1)) // 256 * 256
 
 
 @pytest.mark.slow

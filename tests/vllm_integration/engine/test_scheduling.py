@@ -33,26 +33,33 @@ def test_a_prefix_hit_finds_its_first_rows_and_its_last_page(served):
     text = random_tokens(260)
     hits_of_right_answers(*served, [(text[:256], text[256:257])])
     cases = [
-        (text[:length] + random_tokens(more), random_tokens(2)) for length, more in ((65, 0), (200, 520), (257, 0))
+        (text[:length] + random_tokens(more), random_tokens(2)) for length, more in ((65, 63), (200, 520), (257, 63))
     ]
     assert hits_of_right_answers(*served, cases) == [64, 192, 256]
 
 
+def test_a_hit_leaves_a_page_of_its_prompt_for_the_exact_rows(served):
+    text = random_tokens(257)
+    hits_of_right_answers(*served, [(text, random_tokens(1))])
+    cases = [(text[:length], random_tokens(2)) for length in (65, 255, 256, 257)]
+    assert hits_of_right_answers(*served, cases) == [0, 128, 192, 192]
+
+
 def test_pages_that_were_generated_can_be_hit(served):
-    text = random_tokens(70)
+    text = random_tokens(130)
     hits_of_right_answers(*served, [(text[:62], text[62:66])])
-    assert hits_of_right_answers(*served, [(text[:68], text[68:])]) == [64]
+    assert hits_of_right_answers(*served, [(text[:128], text[128:])]) == [64]
 
 
 def test_a_hit_ends_before_the_pages_of_the_same_step(served):
-    text = random_tokens(196)
+    text = random_tokens(260)
     assert hits_of_right_answers(*served, [(text[:70], text[70:71])] * 2) == [0, 0]
-    assert hits_of_right_answers(*served, [(text[:195], text[195:])] * 2) == [64, 64]
-    assert hits_of_right_answers(*served, [(text[:195], text[195:])]) == [192]
+    assert hits_of_right_answers(*served, [(text[:259], text[259:])] * 2) == [64, 64]
+    assert hits_of_right_answers(*served, [(text[:259], text[259:])]) == [192]
 
 
 def test_a_prefix_whose_sinks_were_evicted_is_a_miss(served):
-    llm, case = served[0], (random_tokens(150), random_tokens(1))
+    llm, case = served[0], (random_tokens(200), random_tokens(1))
     hits_of_right_answers(*served, [case])
     pool = block_pool(llm)
     sink_block = max((block for block in pool.blocks if block.block_hash), key=lambda block: block.block_hash[-4:])
@@ -67,7 +74,9 @@ def test_a_shared_page_keeps_its_bytes(served):
     memory = worker_of(llm).pool.blocks
     cached = [block.block_id for block in block_pool(llm).blocks if block.block_hash]
     before = memory[cached]
-    assert hits_of_right_answers(*served, [(text + random_tokens(n), random_tokens(3)) for n in (62, 130)]) == [128] * 2
+    assert (
+        hits_of_right_answers(*served, [(text + random_tokens(n), random_tokens(3)) for n in (126, 130)]) == [128] * 2
+    )
     assert len(cached) == 3 and torch.equal(memory[cached], before)
 
 

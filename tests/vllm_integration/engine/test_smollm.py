@@ -22,13 +22,13 @@ def test_a_prefix_hit_continues_the_text_alike():
         first, again = (
             llm.generate(prompt, SamplingParams(max_tokens=6, temperature=0), use_tqdm=False)[0] for _ in range(2)
         )
-    assert (first.num_cached_tokens, again.num_cached_tokens) == (0, 128)
+    assert (first.num_cached_tokens, again.num_cached_tokens) == (0, 64)
     assert "Ilsabet Quorn" in first.outputs[0].text and again.outputs[0].text == first.outputs[0].text
 
 
 @pytest.fixture(scope="module")
 def passages():
-    """Prompts one token longer than 16 pages: after a hit, none of the tokens before it has an exact row."""
+    """Prompts one token longer than 16 pages, so that a hit would leave the fewest exact rows if it could."""
     tokens = torch.tensor(AutoTokenizer.from_pretrained(SMOL).encode(TEXT.read_text(encoding="utf-8")))
     return [(window[:1025], window[1025:]) for window in tokens.unfold(0, 1057, 1153).tolist()[:4]]
 
@@ -42,7 +42,7 @@ def serve(name, passages, repeats=1):
 def test_pack4_is_three_times_closer_than_fp8(passages):
     [(exact, _)], [(rows, _)] = serve("auto", passages), serve("fp8", passages)
     fp8 = divergences(exact, rows).mean()
-    for (rows, hits), expected in zip(serve("pack4", passages, 2), (0, 1024), strict=True):
+    for (rows, hits), expected in zip(serve("pack4", passages, 2), (0, 960), strict=True):
         error = divergences(exact, rows).mean()
         print(f"with hits of {expected} tokens: pack4 {error:.6f}, fp8 {fp8:.6f}")
         assert hits == [expected] * len(passages) and error < fp8 / 3
@@ -61,7 +61,7 @@ def after_prompts(model, trials, new_cache):
 
 @pytest.mark.slow
 def test_mix4_recalls_as_under_transformers():
-    """A hit of 512 tokens leaves one prompt a single recent exact row, which is the worst case, and the other 65."""
+    """Each prompt ends one token into a page, so its hit leaves it the fewest recent exact rows that any does."""
     model = AutoModelForCausalLM.from_pretrained(SMOL, dtype=torch.float32)
     encode = encoder_of(AutoTokenizer.from_pretrained(SMOL))
     text = encode(TEXT.read_text(encoding="utf-8"))
@@ -79,15 +79,14 @@ def test_mix4_recalls_as_under_transformers():
         ).mean()
 
     cases, ratios = [(trial.prompt, [*tail.tokens, 0]) for trial in trials for tail in trial.tails], {}
-    with engine(SMOL, "mix4", block_size=128, max_num_seqs=len(cases), kv_cache_memory_bytes=2**28) as llm:
-        for hit in (0, 512):
+    with engine(SMOL, "mix4", block_size=64, max_num_seqs=len(cases), kv_cache_memory_bytes=2**28) as llm:
+        for hit in (False, True):
             rows, hits = distributions(llm, cases, skip_reading_prefix_cache=not hit)
-            assert set(hits) == {hit}
+            assert set(hits) == ({448, 512} if hit else {0})
             for task in TASKS:
                 served, expected = mean_error(rows, task), mean_error(plain, task)
-                print(f"{task}, with hits of {hit} tokens: {served:.5f} in vLLM, {expected:.5f} under transformers")
+                print(
+                    f"{task}, with hits of {max(hits)} tokens: {served:.5f} in vLLM, {expected:.5f} under transformers"
+                )
                 ratios[task, hit] = served / expected
-    known_miss = ratios.pop(("prose", 512))
     assert max(ratios.values()) < 1.5
-    if known_miss >= 1.5:
-        pytest.xfail(f"Prose leans on the latest tokens, which a hit leaves packed: {known_miss:.2f} times the KL.")

@@ -35,7 +35,7 @@ def answer_with_drafts(llm, tokens=12):
     """The second request is a prefix hit, and both cross into a new page, with drafts on either side of its start."""
     block = llm.llm_engine.vllm_config.cache_config.block_size
     text = random_tokens(335) + torch.randint(8, 11, (40,)).tolist()
-    prompts, settings = (text, text + random_tokens(3)), [{"max_tokens": tokens, "logprobs": -1}]
+    prompts, settings = (text, text + random_tokens(67)), [{"max_tokens": tokens, "logprobs": -1}]
     outputs = [generate(llm, [prompt], settings)[0] for prompt in prompts]
     assert [output.num_cached_tokens for output in outputs] == [0, 375 // block * block]
     accepted, drafted = (metric(llm, f"spec_decode_num_{kind}_tokens") for kind in ("accepted", "draft"))

@@ -12,8 +12,8 @@ from sglang.srt.environ import envs
 from sglang.srt.model_executor.cuda_graph_config import Backend, Phase, with_phase
 
 from kvpack.extras import MissingExtra, require_transformers
-from kvpack.integrations.kernels import require_kernels
 from kvpack.integrations.sglang.plugin import logger
+from kvpack.integrations.starting import require_kernels
 from kvpack.methods import CacheSpec
 from kvpack.mixes.checkpoints import measure_mix, stored_mix
 from kvpack.pages import PAGE_TOKENS

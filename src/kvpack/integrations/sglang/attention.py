@@ -19,7 +19,7 @@ from kvpack.codecs.statistics import HeadStatistics
 from kvpack.integrations.sglang.arguments import refusal
 from kvpack.integrations.sglang.plugin import logger
 from kvpack.integrations.sglang.pool import PackPool
-from kvpack.mixes.text import encoder_of, sample_passages, start_tokens
+from kvpack.integrations.starting import passages_for_statistics
 from kvpack.pages import PAGE_TOKENS, pages_for
 from kvpack.planning.engines.sglang_pack import BACKEND
 
@@ -187,17 +187,11 @@ def _batch_of(prompts: dict[int, Sequence[int]], device: torch.device) -> Forwar
 
 
 def _sample(runner: Any) -> list[list[int]]:
-    options, model = get_serving(), runner.model_config
-    if options.skip_tokenizer_init:
-        logger.warning("kvpack has no tokenizer, so it measures the heads on random tokens. A plan file is better.")
-        chance = torch.Generator().manual_seed(0)
-        return sample_passages(
-            lambda text: torch.randint(model.vocab_size, (len(text),), generator=chance).tolist(), model.context_len - 1
-        )
-    logger.info("kvpack measures the heads on built-in text.")
-    known = {"trust_remote_code": get_model().trust_remote_code, "revision": get_model().revision}
-    tokenizer = get_tokenizer(options.tokenizer_path, tokenizer_mode=options.tokenizer_mode, **known)
-    return sample_passages(encoder_of(tokenizer), model.context_len - 1, start_tokens(tokenizer))
+    options, model, tokenizer = get_serving(), runner.model_config, None
+    if not options.skip_tokenizer_init:
+        known = {"trust_remote_code": get_model().trust_remote_code, "revision": get_model().revision}
+        tokenizer = get_tokenizer(options.tokenizer_path, tokenizer_mode=options.tokenizer_mode, **known)
+    return passages_for_statistics(tokenizer, model.vocab_size, model.context_len - 1, logger)
 
 
 def _always_absorb() -> None:

@@ -10,11 +10,13 @@ from sglang.srt.arg_groups.choices import BUILT_IN_KV_CACHE_DTYPES, add_attentio
 from sglang.srt.arg_groups.resolution_hooks import _OVERRIDABLE_HOOKS, register_resolution_hook
 from sglang.srt.layers.attention.attention_registry import register_attention_backend
 from sglang.srt.managers import tp_worker
+from sglang.srt.managers.req import Req
 from sglang.srt.mem_cache.kv_cache_configurator import KVCacheConfigurator
 from sglang.srt.model_executor.model_runner import ModelRunner
 from sglang.srt.runtime_context import get_model
 from sglang.srt.server_args import ServerArgs
 
+from kvpack.cache.shared_pages import TOKENS_AFTER_HIT
 from kvpack.integrations.sglang import arguments, policy, pool
 from kvpack.integrations.sglang.attention import PackAttention
 from kvpack.pages import PAGE_TOKENS
@@ -87,10 +89,16 @@ def _get_request_length_limits(stock: Any, context_len: int, kv_capacity: int, *
     return stock(context_len, kv_capacity - spare, *args, **kwargs)
 
 
+def _compute_max_prefix_len(stock: Any, self: Any, input_len: int) -> int:
+    longest = stock(self, input_len)
+    return min(longest, max(input_len - TOKENS_AFTER_HIT, 0)) if _is_ours(get_model().kv_cache_dtype) else longest
+
+
 #: Each wraps the function of its name, which must have the parameters that it names.
 WRAPPERS: list[tuple[Any, str, Callable[..., Any]]] = [
     (ServerArgs, "add_cli_args", _add_cli_args),
     (tp_worker, "get_request_length_limits", _get_request_length_limits),
+    (Req, "_compute_max_prefix_len", _compute_max_prefix_len),
     (ModelRunner, "configure_kv_cache_dtype", _configure_kv_cache_dtype),
     (ModelRunner, "init_cuda_graphs", _init_cuda_graphs),
     (ModelRunner, "_forward_raw", _forward_raw),

@@ -1,6 +1,6 @@
 """The memory behind SGLang's page numbers and request rows. A request's row is also the slot of its exact rows."""
 
-from collections import OrderedDict, defaultdict
+from collections import defaultdict
 from collections.abc import Hashable, Sequence
 from math import prod
 from typing import Any, NamedTuple, NoReturn
@@ -13,7 +13,7 @@ from torch import Tensor
 
 from kvpack.backends.selection import BACKENDS
 from kvpack.cache.config import LayerCalibration, LayerConfig
-from kvpack.cache.shared_pages import heads_of_rank, replace_statistics, shared_store
+from kvpack.cache.shared_pages import KeptSinks, heads_of_rank, replace_statistics, restore_sinks, shared_store
 from kvpack.cache.store import LayerStore
 from kvpack.calibration import load_calibration
 from kvpack.integrations.sglang.arguments import device_of, plan_for, refusal
@@ -90,10 +90,7 @@ class PackPool(KVCache):
             self._exact.append(torch.empty(len(owners), slots, *shape, dtype=layout.dtype, device=layout.device))
             for (store, name), rows in zip(owners, self._exact[-1], strict=True):
                 store.slots[name] = rows
-        # No page holds a prefix's first exact rows, so those of the openings that were hit last are kept.
-        self._sinks = [torch.empty_like(rows[..., :SINK_TOKENS, :]) for rows in self._exact]
-        self._kept: OrderedDict[Opening, int] = OrderedDict()
-        self._capacity = slots
+        self._sinks = KeptSinks(slots)
         #: By slot, the requests that have been given a row and have not run yet.
         self.arrivals: dict[int, Opening] = {}
         #: False at first and whenever the cache has been flushed, as it is for new weights.
@@ -116,30 +113,24 @@ class PackPool(KVCache):
 
         def flush() -> None:
             clear()
-            self._kept.clear()
+            self._sinks = KeptSinks(self._sinks.capacity)
             self.statistics_are_current = False
 
         requests.alloc, requests.clear = alloc, flush
 
     def load_sinks(self, slot: int, opening: Opening) -> bool:
         """False if they are not kept."""
-        if opening not in self._kept:
-            return False
-        self._kept.move_to_end(opening)
-        for rows, sinks in zip(self._exact, self._sinks, strict=True):
-            rows[:, slot, :, :SINK_TOKENS] = sinks[:, self._kept[opening]]
-        return True
+        if (sinks := self._sinks.find(opening)) is not None:
+            restore_sinks(sinks, self._exact, slot)
+        return sinks is not None
 
     def keep_sinks(self, slot: int, opening: Opening) -> None:
-        if opening not in self._kept:
-            full = len(self._kept) == self._capacity
-            self._kept[opening] = self._kept.popitem(last=False)[1] if full else len(self._kept)
-        for rows, sinks in zip(self._exact, self._sinks, strict=True):
-            sinks[:, self._kept[opening]] = rows[:, slot, :, :SINK_TOKENS]
+        self._sinks.keep(opening, self._exact, slot)
 
     def get_kv_size_bytes(self) -> int:
-        pages = [side for store in self.stores for side in store.pages]
-        return sum(tensor.nbytes for tensor in (*pages, *self._exact, *self._sinks))
+        """With the room that the kept sinks will take."""
+        pages = sum(side.nbytes for store in self.stores for side in store.pages)
+        return pages + sum(rows.nbytes + rows[..., :SINK_TOKENS, :].nbytes for rows in self._exact)
 
     def get_kv_buffer(self, *_: Any, **__: Any) -> NoReturn:
         raise refusal("a feature that reads or writes the cache outside attention")

@@ -21,6 +21,7 @@ from transformers.generation.continuous_batching.continuous_api import (
 from transformers.generation.continuous_batching.requests import TMP_TOKEN_ID
 from transformers.generation.continuous_batching.scheduler import SCHEDULER_MAPPING
 
+from kvpack.cache.shared_pages import TOKENS_AFTER_HIT
 from kvpack.integrations.transformers.enabled import STATE
 from kvpack.integrations.transformers.paged import PagedCache, PagePool, Work
 from kvpack.notices import logger
@@ -49,7 +50,8 @@ class BlockBooks(PagedAttentionCache):
 
     def search_prefix_match(self, request_id: str, prompt_ids: list[int]) -> int:
         shares = self.pages.can_share(request_id, tuple(prompt_ids[:SINK_TOKENS]))
-        return super().search_prefix_match(request_id, prompt_ids) if shares else 0
+        # The stock search leaves the last of the tokens that it is given.
+        return super().search_prefix_match(request_id, prompt_ids[: 1 - TOKENS_AFTER_HIT]) if shares else 0
 
     def free_blocks(self, request_id: str, no_cache: bool = False) -> None:
         super().free_blocks(request_id, no_cache)

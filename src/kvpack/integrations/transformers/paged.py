@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-from collections import OrderedDict
 from collections.abc import Sequence
 from contextlib import AbstractContextManager, nullcontext
 from dataclasses import replace
@@ -13,7 +12,7 @@ import torch
 from torch import Tensor
 
 from kvpack.backends.call import AttentionOptions, Span
-from kvpack.cache.shared_pages import replace_statistics, shared_spans, shared_store
+from kvpack.cache.shared_pages import KeptSinks, Sinks, replace_statistics, restore_sinks, shared_spans, shared_store
 from kvpack.cache.store import LayerStore, Step
 from kvpack.codecs.statistics import HeadStatistics
 from kvpack.integrations.transformers import mixes
@@ -23,8 +22,6 @@ from kvpack.integrations.transformers.protocol import is_traceable
 from kvpack.integrations.transformers.recipe import Recipe
 from kvpack.pages import PAGE_TOKENS, SINK_TOKENS, pages_for
 from kvpack.planning import Plan
-
-Sinks = list[Tensor]
 
 
 class Work(NamedTuple):
@@ -53,9 +50,7 @@ class PagePool:
         self.written: frozenset[int] = frozenset()
         self.step: Step | None = None
         self._slots: dict[str, tuple[int, int]] = {}  # by request: its slot, and where it began to fill its ring
-        self._capacity = self._sinks_kept = 0
-        # No page holds a prefix's first exact rows. They depend only on its first tokens, so they are kept by those.
-        self._sinks: OrderedDict[tuple[int, ...], Sinks] = OrderedDict()
+        self._capacity, self._sinks = 0, KeptSinks(1)
         self._promised: dict[str, Sinks] = {}
 
     @property
@@ -74,7 +69,7 @@ class PagePool:
 
     def allocate(self, blocks: int, requests: int) -> None:
         """A CPU commits this memory as it is written."""
-        self._sinks_kept, self.step = requests, None
+        self._sinks, self.step = KeptSinks(requests), None
         for store in self.stores.values():
             keys, values = (
                 torch.empty(blocks, *shape, dtype=torch.uint8, device=store.device)
@@ -84,9 +79,8 @@ class PagePool:
 
     def can_share(self, request: str, opening: tuple[int, ...]) -> bool:
         """Whether the request could start from shared pages. If so, that stays true until it is released."""
-        if opening in self._sinks:
-            self._sinks.move_to_end(opening)
-            self._promised[request] = self._sinks[opening]
+        if (sinks := self._sinks.find(opening)) is not None:
+            self._promised[request] = sinks
         return request in self._promised
 
     def release(self, request: str | None = None) -> None:
@@ -135,11 +129,7 @@ class PagePool:
         """After the pass. A prefix can be shared once its first page is full."""
         for work in works:
             if work.past < PAGE_TOKENS <= work.past + len(work.tokens):
-                slot = self._slots[work.request][0]
-                self._sinks[work.opening] = [rows[slot, :, :SINK_TOKENS].clone() for rows in self._exact()]
-                self._sinks.move_to_end(work.opening)
-        while len(self._sinks) > self._sinks_kept:
-            self._sinks.popitem(last=False)
+                self._sinks.keep(work.opening, self._exact(), self._slots[work.request][0])
 
     def _exact(self) -> list[Tensor]:
         return [rows for store in self.stores.values() for rows in store.slots.values()]
@@ -154,8 +144,7 @@ class PagePool:
         slot = min(set(range(self._capacity)) - {slot for slot, _ in self._slots.values()})
         self._slots[work.request] = slot, work.past
         if work.past:
-            for rows, sinks in zip(self._exact(), self._promised.pop(work.request), strict=True):
-                rows[slot, :, :SINK_TOKENS] = sinks
+            restore_sinks(self._promised.pop(work.request), self._exact(), slot)
 
 
 class PagedCache(PackedCache):

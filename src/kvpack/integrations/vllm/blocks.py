@@ -11,7 +11,7 @@ All blocks have one size, and each holds the parts of one group of layers side b
 
 from collections import defaultdict
 from collections.abc import Callable, Sequence
-from dataclasses import replace
+from dataclasses import dataclass, replace
 from functools import partial
 from typing import Any
 
@@ -66,16 +66,38 @@ class WrittenFirst(managers.SingleTypeKVCacheManager):
                 offer()
 
 
-class FullPages(WrittenFirst, managers.FullAttentionManager):
-    pass
+class Pages(WrittenFirst):
+    """A hit leaves at least `tokens_after_hit` of its prompt to compute."""
+
+    @classmethod
+    def find_longest_cache_hit(cls, *, max_length: int, **lookup: Any) -> Any:
+        if (tokens := lookup.get("num_request_tokens")) is not None:
+            max_length = min(max_length, max(tokens - lookup["manager_config"].params.tokens_after_hit, 0))
+        return super().find_longest_cache_hit(max_length=max_length, **lookup)
 
 
-class SlidingPages(WrittenFirst, managers.SlidingWindowManager):
-    pass
+class FullPages(Pages, managers.FullAttentionManager):
+    @dataclass(frozen=True)
+    class Params(managers.FullAttentionManager.Params):
+        tokens_after_hit: int = 0
 
 
-class ChunkedPages(WrittenFirst, managers.ChunkedLocalAttentionManager):
-    pass
+class SlidingPages(Pages, managers.SlidingWindowManager):
+    @dataclass(frozen=True)
+    class Params(managers.SlidingWindowManager.Params):
+        tokens_after_hit: int = 0
+
+    def cache_blocks(self, request: Any, *args: Any, replay_boundaries: Sequence[int], **kwargs: Any) -> None:
+        """vLLM keeps a window only where it expects a hit to end, and ours may end earlier."""
+        ends = (request.num_prompt_tokens, request.shared_prefix_boundary)
+        earlier = [max(end - self.manager_config.params.tokens_after_hit, 0) for end in ends]
+        super().cache_blocks(request, *args, replay_boundaries=[*replay_boundaries, *earlier], **kwargs)
+
+
+class ChunkedPages(Pages, managers.ChunkedLocalAttentionManager):
+    @dataclass(frozen=True)
+    class Params(managers.ChunkedLocalAttentionManager.Params):
+        tokens_after_hit: int = 0
 
 
 class Sinks(WrittenFirst):

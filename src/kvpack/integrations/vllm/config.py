@@ -9,9 +9,10 @@ from typing import Any, NamedTuple
 
 import torch
 
+from kvpack.cache.shared_pages import TOKENS_AFTER_HIT
 from kvpack.calibration import load_calibration
 from kvpack.calibration.file import statistics_fields
-from kvpack.integrations.kernels import require_kernels
+from kvpack.integrations.starting import require_kernels
 from kvpack.integrations.vllm.plugin import logger
 from kvpack.methods.builtin import PACK_METHODS
 from kvpack.pages import PAGE_TOKENS
@@ -20,7 +21,7 @@ from kvpack.planning.engines.vllm_pack import CALIBRATION_KEY, SINKS_INSIDE_FROM
 
 #: vLLM knows each format by a registered name. All that have no plain one go by the last.
 DTYPE_NAMES = (*(f"pack{bits}" for bits in PACK_METHODS), "kvpack")
-LAYERS_KEY, BLOCK_KEY = "kvpack_layers", "kvpack_block_size"
+LAYERS_KEY, BLOCK_KEY, AFTER_HIT_KEY = "kvpack_layers", "kvpack_block_size", "kvpack_tokens_after_hit"
 DRAFT_METHODS = ("ngram", "ngram_gpu", "suffix", "mtp", "eagle", "eagle3", "draft_model")
 #: Rejected drafts overwrite exact rows, so each one shortens the exact window by a token.
 MAX_DRAFT_TOKENS = 16
@@ -72,6 +73,7 @@ def prepare(arguments: Any, config: Any, plan: Plan) -> None:
     config.additional_config = config.additional_config | {
         LAYERS_KEY: layers,
         BLOCK_KEY: config.cache_config.block_size,
+        AFTER_HIT_KEY: _tokens_after_hit(config, plan),
     }
     config.compilation_config.pass_config.fuse_rope_kvcache_cat_mla = False  # it writes vLLM's own layout
     base = config.parallel_config.worker_cls
@@ -81,6 +83,12 @@ def prepare(arguments: Any, config: Any, plan: Plan) -> None:
 def refusal(feature: str, name: str | None = None) -> ValueError:
     subject = f"--kv-cache-dtype {name} does" if name else "kvpack's formats do"
     return ValueError(f"{subject} not work with {feature}. Drop that, or pick a format of vLLM's.")
+
+
+def _tokens_after_hit(config: Any, plan: Plan) -> int:
+    """vLLM keeps a recurrent state, and on the host a window, only at a prompt's last block. No shorter hit exists."""
+    kinds = {layer.geometry.kind for layer in plan.layers}
+    return 0 if "recurrent" in kinds or ("sliding" in kinds and config.kv_transfer_config) else TOKENS_AFTER_HIT
 
 
 def _refused_options(arguments: Any, config: Any) -> Iterator[str]:

@@ -2,7 +2,6 @@
 
 from collections.abc import Callable
 from contextlib import nullcontext
-from functools import partial
 from typing import Any
 
 import torch
@@ -16,10 +15,10 @@ from kvpack.cache.shared_pages import heads_of_rank, replace_statistics
 from kvpack.cache.store import LayerStore
 from kvpack.calibration.file import read_statistics
 from kvpack.codecs.statistics import HeadStatistics
+from kvpack.integrations.starting import passages_for_statistics
 from kvpack.integrations.vllm.config import served_layers
 from kvpack.integrations.vllm.plugin import logger
 from kvpack.methods import LayerFormat
-from kvpack.mixes.text import sample_passages
 
 #: A first chunk reads nothing that is stored, so all its parts can go to one block. Recurrent layers skip block 0.
 SCRATCH_BLOCK = 1
@@ -96,15 +95,7 @@ def _passages(config: Any) -> list[list[int]]:
     model, drafts = config.model_config, config.speculative_config
     room = config.scheduler_config.max_num_batched_tokens - (drafts.max_num_new_slots_for_drafting if drafts else 0)
     longest = min(model.max_model_len - 1, room)
-    if (tokenizer := cached_tokenizer_from_config(model)) is not None:
-        logger.info("kvpack measures the heads on built-in text.")
-        start = [token for token in tokenizer.encode("a")[:1] if token == tokenizer.bos_token_id]
-        return sample_passages(partial(tokenizer.encode, add_special_tokens=False), longest, start)
-    logger.warning("kvpack has no tokenizer, so it measures the heads on random tokens. A calibration is better.")
-    chance = torch.Generator().manual_seed(0)
-    return sample_passages(
-        lambda text: torch.randint(model.get_vocab_size(), (len(text),), generator=chance).tolist(), longest
-    )
+    return passages_for_statistics(cached_tokenizer_from_config(model), model.get_vocab_size(), longest, logger)
 
 
 def _step(worker: Any, request: str, tokens: list[int]) -> SchedulerOutput:

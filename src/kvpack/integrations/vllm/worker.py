@@ -22,7 +22,7 @@ from kvpack.cache.shared_pages import heads_of_rank, shared_store
 from kvpack.cache.store import LayerStore, backend_on
 from kvpack.integrations.vllm import blocks, statistics
 from kvpack.integrations.vllm.attention import DraftBackend, LatentBackend, PackBackend, PartBackend
-from kvpack.integrations.vllm.config import BLOCK_KEY, DTYPE_NAMES, ServedLayer, refusal, served_layers
+from kvpack.integrations.vllm.config import AFTER_HIT_KEY, BLOCK_KEY, DTYPE_NAMES, ServedLayer, refusal, served_layers
 from kvpack.integrations.vllm.pool import RING, SINKS, BlockIds, Pool, ring_bytes
 from kvpack.methods import LayerFormat
 from kvpack.pages import PAGE_TOKENS, SINK_TOKENS
@@ -83,6 +83,7 @@ class PackWorker(Base):
             manager = partial(blocks.SlidingPages.layer_config, sliding_window=options.window)
         else:
             manager = partial(blocks.FullPages.layer_config)
+        manager = partial(manager, tokens_after_hit=self.vllm_config.additional_config[AFTER_HIT_KEY])
         layer.get_kv_cache_config = _describer(lambda tokens: (manager, page * (tokens // PAGE_TOKENS)))
         if ring := ring_bytes(store):
             context[name + RING] = Part(layer, lambda tokens: (CircularBufferManager.layer_config, ring))
