@@ -61,7 +61,7 @@ def decode_rate(client, model, prompts):
 
 def measure(client, model, prompts, document):
     for prompt in prompts:  # so that the requests of a round begin to decode together
-        arrivals(client, model, prompt, 1)
+        arrivals(client, model, prompt, 2)
     rounds = [(decode_rate(client, model, prompts[:1]), decode_rate(client, model, prompts)) for _ in range(3)]
     one, many = map(statistics.median, zip(*rounds, strict=True))
     first, second = (arrivals(client, model, f"{document}\n{question}", 4) for question in ("In short, the", "Who is"))

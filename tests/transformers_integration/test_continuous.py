@@ -138,8 +138,9 @@ def test_two_hundred_requests_in_a_pool_that_is_too_small(planned, name):
     assert all(
         result.prompt_ids == prompts[result.request_id] and len(result.generated_tokens) == 40 for result in results
     )
-    starts = [work for works in planned for work in works if len(work.tokens) > 1]
-    assert any(work.past for work in starts) and len(starts) > 200  # prefixes were shared, and requests preempted
+    pasts = [[work.past for works in planned for work in works if work.request == request] for request in prompts]
+    assert any(own[0] for own in pasts if own), "no prefix was shared"
+    assert any(own != sorted(own) for own in pasts), "no request was preempted"
     roomy = settings(num_blocks=1000, allow_block_sharing=False)
     apart = model.generate_batch(list(prompts.values()), greedy(40), roomy, progress_bar=False).values()
     crowded, alone = (max(largest_error(stock, result) for result in run) for run in (results, apart))

@@ -15,6 +15,7 @@ from engines import (
     reported,
     worker_of,
 )
+from safetensors.torch import load_file, save_file
 from twins import random_tokens, text_config, twin
 
 DRAFTS = 3
@@ -22,12 +23,30 @@ RANDOM_DRAFT = {"draft_load_config": {"load_format": "dummy"}}
 
 
 @torch.no_grad()
-def narrow_twin(folder, family):
+def narrow_twin(folder, family, **changes):
     """It mostly picks among three tokens, so that even a random draft is often right."""
-    model = twin(folder, family)
+    model = twin(folder, family, **changes)
     model.lm_head.weight[:8] *= 0.05
     model.lm_head.weight[11:] *= 0.05
     model.save_pretrained(folder)
+    return model
+
+
+def twin_with_mtp(folder, family):
+    """transformers builds no such module, so the checkpoint gets one, around a copy of the twin's second layer."""
+    hybrid = family == "qwen3.5"
+    model = narrow_twin(folder, family, **{} if hybrid else {"num_nextn_predict_layers": 1})
+    weights, width = load_file(path := folder / "model.safetensors"), model.config.hidden_size
+    own, joining = "mtp.layers.0." if hybrid else "model.layers.2.", torch.randn(width, 2 * width) / 8
+    added = {own + name: tensor.clone() for name, tensor in model.model.layers[1].state_dict().items()}
+    if hybrid:
+        norms = ("norm", "pre_fc_norm_embedding", "pre_fc_norm_hidden")
+        added |= {f"mtp.{name}.weight": torch.zeros(width) for name in norms} | {"mtp.fc.weight": joining}
+    else:
+        added |= {f"{own}{name}.weight": torch.ones(width) for name in ("enorm", "hnorm", "shared_head.norm")}
+        added |= {f"{own}eh_proj.weight": joining, f"{own}shared_head.head.weight": weights["lm_head.weight"].clone()}
+        added |= {f"{own}embed_tokens.weight": weights["model.embed_tokens.weight"].clone()}
+    save_file(weights | added, path, {"format": "pt"})
     return model
 
 
@@ -61,17 +80,22 @@ def speculating(folder, name, method, options=(), **settings):
     return engine(folder, name, speculative_config=drafts, enable_trace_replay=False, **dict(options))
 
 
-def test_mtp_on_a_hybrid(tmp_path):
-    model = narrow_twin(tmp_path, "qwen3.5")
-    with speculating(tmp_path, "pack8", "mtp", **RANDOM_DRAFT) as llm:
+@pytest.mark.parametrize("family", ["qwen3.5", pytest.param("deepseek", marks=pytest.mark.slow)])
+def test_mtp(tmp_path, family):
+    model = twin_with_mtp(tmp_path, family)
+    with speculating(tmp_path, "pack8", "mtp") as llm:
         assert [store.config.format.name for store in worker_of(llm).stores.values()] == ["pack8", "pack8", "float32"]
         assert 0 < share_accepted(llm, model) < 1
 
 
 @pytest.mark.slow
-@pytest.mark.parametrize("method", ["eagle", "eagle3", "ngram", "ngram_gpu", "suffix"])
-def test_other_drafts(tmp_path, method):
-    model = narrow_twin(tmp_path / "target", "qwen3")
+@pytest.mark.parametrize(
+    ("method", "family"),
+    [(method, "qwen3") for method in ("eagle", "eagle3", "ngram", "ngram_gpu", "suffix")]
+    + [("ngram", "deepseek"), ("ngram", "llama4"), ("eagle", "llama4")],
+)
+def test_other_drafts(tmp_path, method, family):
+    model = narrow_twin(tmp_path / "target", family)
     settings = {"prompt_lookup_max": 2, "prompt_lookup_min": 1} if method.startswith("ngram") else {}
     if method.startswith("eagle"):
         layers = {"eagle_config": {"eagle_aux_hidden_state_layer_ids": [0, 1]}}
@@ -84,9 +108,10 @@ def test_other_drafts(tmp_path, method):
 
 
 @pytest.mark.slow
-def test_a_draft_model_reads_its_own_cache_right(tmp_path):
+@pytest.mark.parametrize("family", ["qwen3", "llama4"])
+def test_a_draft_model_reads_its_own_cache_right(tmp_path, family):
     """The draft is the model itself, unquantized, so only the format's rounding can make it wrong."""
-    model = twin(tmp_path, "qwen3")
+    model = twin(tmp_path, family)
     with speculating(tmp_path, "pack8", "draft_model", model=str(tmp_path)) as llm:
         assert share_accepted(llm, model) > 0.7
 
@@ -94,7 +119,7 @@ def test_a_draft_model_reads_its_own_cache_right(tmp_path):
 @pytest.mark.slow
 @pytest.mark.parametrize(("cards", "name", "stored"), [("7.0,7.5", "auto", "float16"), ("", "pack4", "pack4")])
 def test_a_hybrid_with_a_directive_mtp_and_two_ranks(tmp_path, monkeypatch, cards, name, stored):
-    model, path = narrow_twin(tmp_path, "qwen3.5"), tmp_path / "config.json"
+    model, path = twin_with_mtp(tmp_path, "qwen3.5"), tmp_path / "config.json"
     scheme = {"type": "float", "num_bits": 8, "strategy": "tensor", "symmetric": True, "dynamic": False}
     directive = {
         "quant_method": "compressed-tensors",
@@ -104,7 +129,7 @@ def test_a_hybrid_with_a_directive_mtp_and_two_ranks(tmp_path, monkeypatch, card
     }
     path.write_text(json.dumps(json.loads(path.read_text()) | {"quantization_config": directive}))
     monkeypatch.setenv("STAND_IN_CAPABILITIES", cards)
-    with speculating(tmp_path, name, "mtp", {"tensor_parallel_size": 2, "dtype": "float16"}, **RANDOM_DRAFT) as llm:
+    with speculating(tmp_path, name, "mtp", {"tensor_parallel_size": 2, "dtype": "float16"}) as llm:
         assert llm.llm_engine.vllm_config.cache_config.cache_dtype == stored
         cases, served, share = answer_with_drafts(llm)
         block = llm.llm_engine.vllm_config.cache_config.block_size
@@ -114,6 +139,4 @@ def test_a_hybrid_with_a_directive_mtp_and_two_ranks(tmp_path, monkeypatch, card
         with engine(tmp_path, name, dtype="float16", block_size=block) as llm:
             plain = [distributions(llm, [case])[0][0] for case in cases]
     assert_plain(cases, served, plain)
-    if not share:
-        pytest.xfail("The random draft was never right, so only rejections were tested.")
-    assert share < 1
+    assert 0 < share < 1

@@ -13,6 +13,7 @@ from vllm.model_executor.layers.mamba.ops.cpu import gdn_attention
 from vllm.v1.kv_offload import base, pointer_utils
 from vllm.v1.kv_offload.cpu.spec import CPUOffloadingSpec
 from vllm.v1.worker.cpu_worker import CPUWorker
+from vllm.v1.worker.gpu.sample import sampler
 
 __all__ = ["CPUWorker"]
 
@@ -24,6 +25,14 @@ torch.cpu._is_amx_tile_supported = torch.cpu._is_avx512_bf16_supported = lambda:
 
 def replaces(module):
     return lambda function: setattr(module, function.__name__, function) or function
+
+
+@replaces(sampler)
+def gumbel_sample(logits, requests, temperature, *args, stock=sampler.gumbel_sample, **kwargs):
+    """The interpreter takes seconds to find the largest logit of a real vocabulary."""
+    if logits.shape[1] > 1024 and not temperature[requests].any():
+        return logits.argmax(-1)
+    return stock(logits, requests, temperature, *args, **kwargs)
 
 
 @replaces(torch.ops._C)

@@ -40,7 +40,15 @@ FAMILIES = {
     "qwen3": ("Qwen3", {}),
     "mistral": ("Mistral", {"sliding_window": 200}),
     "granite": ("GraniteSWA", {"layer_types": [SLIDING, FULL], "sliding_window": 100, "attention_multiplier": 1 / 8}),
-    "gemma2": ("Gemma2", {"sliding_window": 40, "attn_logit_softcapping": 2.0, "attn_implementation": "eager"}),
+    "gemma2": (
+        "Gemma2",
+        {
+            "sliding_window": 40,
+            "attn_logit_softcapping": 8.0,
+            "query_pre_attn_scalar": 16,
+            "attn_implementation": "eager",
+        },
+    ),
     "qwen3.5": ("Qwen3_5Text", GATED_DELTA | {"mtp_num_hidden_layers": 1}),
     "qwen3-next": (
         "Qwen3Next",

@@ -53,6 +53,12 @@ class BlockBooks(PagedAttentionCache):
         # The stock search leaves the last of the tokens that it is given.
         return super().search_prefix_match(request_id, prompt_ids[: 1 - TOKENS_AFTER_HIT]) if shares else 0
 
+    def mark_complete_blocks(self, state: Any, complete_blocks: dict[str, int]) -> None:
+        """Also for a request that has just ended, or a prompt whose answer is one token would never be shared."""
+        for name, count in complete_blocks.items() if self.allow_block_sharing else ():
+            tokens = state.initial_tokens + state.generated_tokens
+            self.cache_allocators[name].mark_complete_blocks(state.request_id, tokens, count)
+
     def free_blocks(self, request_id: str, no_cache: bool = False) -> None:
         super().free_blocks(request_id, no_cache)
         self.pages.release(request_id)

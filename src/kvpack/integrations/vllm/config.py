@@ -46,7 +46,7 @@ def served_layers(config: Any) -> dict[int, ServedLayer]:
 
 def prepare(arguments: Any, config: Any, plan: Plan) -> None:
     """`arguments` is vLLM's `EngineArgs`, and `config` the `VllmConfig` made from them."""
-    if features := [*_refused_options(arguments, config), *_refused_drafts(config, plan), *_refused_transfers(config)]:
+    if features := [*_refused_options(arguments, config), *_refused_drafts(config), *_refused_transfers(config)]:
         raise refusal("; ".join(features), plan.kv_cache_dtype)
     stored = [(layer, layer.format, str(layer.backend)) for layer in plan.layers if layer.format is not None]
     require_kernels((backend for _, _, backend in stored), f"--kv-cache-dtype {plan.kv_cache_dtype}", logger)
@@ -119,10 +119,9 @@ def _refused_options(arguments: Any, config: Any) -> Iterator[str]:
     return (feature for feature, used in features.items() if used)
 
 
-def _refused_drafts(config: Any, plan: Plan) -> Iterator[str]:
+def _refused_drafts(config: Any) -> Iterator[str]:
     if (drafts := config.speculative_config) is None:
         return
-    kinds = {layer.geometry.kind for layer in plan.layers}
     features = {
         f"speculative decoding by {drafts.method} (only by {', '.join(DRAFT_METHODS)})": (
             drafts.method not in DRAFT_METHODS
@@ -135,8 +134,6 @@ def _refused_drafts(config: Any, plan: Plan) -> Iterator[str]:
         ),
         "parallel drafting": drafts.parallel_drafting,
         "adaptive verification": drafts.enable_adaptive_verification,
-        "speculative decoding in a model with chunked attention": "chunked" in kinds,
-        "speculative decoding in a model with latent attention": any(layer.geometry.latent for layer in plan.layers),
     }
     yield from (feature for feature, used in features.items() if used)
 

@@ -202,7 +202,8 @@ def _our_backend() -> Iterator[None]:
         if attn_selector_config.kv_cache_dtype not in DTYPE_NAMES:
             return select(backend, attn_selector_config, *args, **kwargs)
         ours = LatentBackend if attn_selector_config.use_mla else PackBackend
-        if reasons := ours.validate_configuration(device_capability=None, **attn_selector_config._asdict()):
+        needs = attn_selector_config._replace(block_size=None)  # `load_model` settles that afterwards
+        if reasons := ours.validate_configuration(device_capability=None, **needs._asdict()):
             raise refusal(f"this model's attention ({'; '.join(reasons)})")
         return ours
 
