@@ -1,6 +1,6 @@
 """`kvpack serve --engine transformers` beside `transformers serve`, through the openai client.
 
-python benchmarks/serving.py [MODEL] [--kv-cache-dtype mix4] [--compile]
+python benchmarks/serving.py [MODEL] [--kv-cache-dtype mix4]
 """
 
 import argparse
@@ -13,6 +13,7 @@ import statistics
 import subprocess
 import sys
 import time
+import warnings
 from concurrent.futures import ThreadPoolExecutor
 from importlib.resources import files
 
@@ -73,8 +74,8 @@ def main():
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("model", nargs="?", default="HuggingFaceTB/SmolLM2-135M-Instruct")
     parser.add_argument("--kv-cache-dtype", default="mix4")
-    parser.add_argument("--compile", action="store_true")
     args = parser.parse_args()
+    warnings.simplefilter("ignore", DeprecationWarning)  # of the completions route, which takes a prompt as it is
     tokenizer = AutoTokenizer.from_pretrained(args.model)
     ids = tokenizer((files("kvpack") / "evaluation/texts/held_out.txt").read_text(encoding="utf-8")).input_ids
     prompts = [tokenizer.decode(ids[first : first + CONTEXT]) for first in range(100, 100 + 400 * REQUESTS, 400)]
@@ -83,7 +84,8 @@ def main():
     ours = ["kvpack", "serve", args.model, "--engine", "transformers", "--kv-cache-dtype", args.kv_cache_dtype]
     stock = ["transformers.cli.transformers", "serve", args.model, "--continuous-batching", "--cb-num-blocks", "128"]
     servers = {
-        "kvpack": ours + ["--compile"] * args.compile,
+        "kvpack": ours,
+        "kvpack --compile": [*ours, "--compile"],
         **{f"stock in {dtype}": [*stock, "--dtype", dtype] for dtype in ("float32", "bfloat16")},
     }
     for name, words in servers.items():

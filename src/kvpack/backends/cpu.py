@@ -8,13 +8,13 @@ from __future__ import annotations
 import ctypes
 from functools import cache
 
-import torch
 from torch import Tensor, get_num_threads
 from torch.utils.dlpack import to_dlpack
 
 from kvpack import _native
 from kvpack.backends.call import AttentionOptions, PagedKV, Pool
 from kvpack.backends.isa import instruction_set
+from kvpack.backends.openmp import openmp_function
 from kvpack.notices import warn_once
 
 NO_OPTIONS = AttentionOptions()
@@ -23,13 +23,9 @@ _native.view_tensors_with(getattr(Tensor, "__dlpack_c_exchange_api__", None), to
 
 
 def find_openmp() -> int | None:
-    """The address of GOMP_parallel as torch's own calls resolve it: a preloaded runtime wins over the one it links."""
-    for library in (None, torch._C.__file__):  # the global scope, and then torch with the libraries that it needs
-        try:
-            return ctypes.cast(ctypes.CDLL(library).GOMP_parallel, ctypes.c_void_p).value
-        except (AttributeError, OSError):
-            continue
-    return None
+    """The address of GOMP_parallel."""
+    run_team = openmp_function("GOMP_parallel")
+    return ctypes.cast(run_team, ctypes.c_void_p).value if run_team else None
 
 
 @cache

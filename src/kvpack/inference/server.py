@@ -12,6 +12,7 @@ from transformers import ContinuousBatchingConfig
 from transformers.cli.serve import Serve
 from transformers.cli.serving.model_manager import ModelLoader
 
+from kvpack.backends.openmp import dismiss_workers
 from kvpack.inference.compiling import compile_step
 from kvpack.inference.loading import ModelSource
 from kvpack.integrations.transformers import enable
@@ -54,6 +55,7 @@ class Loader(ModelLoader):
         enable(model, self.plan, calibration=self.options.calibration)
         if self.options.compiles and self.options.batching is not None:
             model.init_continuous_batching = partial(_with_compiled_steps, model, model.init_continuous_batching)
+        dismiss_workers()
         return model
 
 

@@ -21,6 +21,7 @@ from transformers.generation.continuous_batching.continuous_api import (
 from transformers.generation.continuous_batching.requests import TMP_TOKEN_ID
 from transformers.generation.continuous_batching.scheduler import SCHEDULER_MAPPING
 
+from kvpack.backends.openmp import dismiss_workers
 from kvpack.cache.shared_pages import TOKENS_AFTER_HIT
 from kvpack.integrations.transformers.enabled import STATE
 from kvpack.integrations.transformers.paged import PagedCache, PagePool, Work
@@ -166,6 +167,10 @@ class PackedManager(ContinuousBatchingManager):
         own.num_blocks, own.num_sectors, own.page_size = self._block_count(), None, PAGE_TOKENS
         own.use_cuda_graph, own.use_async_batching, own.max_blocks_per_request = (False, False), False, 0
         own.varlen_compile_config = own.decode_compile_config = None
+
+    def start(self) -> None:
+        dismiss_workers()
+        super().start()
 
     def switch_to_cb_friendly_attn(self, *args: Any) -> None:
         """The attention stays kvpack's."""
