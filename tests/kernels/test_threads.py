@@ -4,8 +4,13 @@ import os
 import shutil
 import subprocess
 import sys
+import time
 
+import psutil
 import pytest
+import torch
+
+from kvpack.backends.openmp import dismiss_workers
 
 PROBE = """
 import ctypes, os
@@ -21,3 +26,21 @@ def test_a_preloaded_runtime_wins(tmp_path):
     subprocess.run(["cc", "-shared", "-fPIC", "-xc", "-", "-o", library], input=source, text=True, check=True)
     environment = os.environ | {"LD_PRELOAD": library}
     assert subprocess.check_output([sys.executable, "-c", PROBE], env=environment, text=True).strip() == "True"
+
+
+@pytest.mark.skipif(sys.platform != "linux", reason="only GNU's runtime ends its workers")
+def test_dismissed_workers_end_and_come_back():
+    def alive():
+        return {thread.id for thread in psutil.Process().threads()}
+
+    threads = torch.get_num_threads()
+    torch.set_num_threads(3)
+    try:
+        assert torch.ones(2**20).sum() == 2**20
+        before, deadline = alive(), time.monotonic() + 30
+        dismiss_workers()
+        while len(before - alive()) < 2:
+            assert time.monotonic() < deadline
+        assert torch.ones(2**20).sum() == 2**20 and len(alive() - before) == 2
+    finally:
+        torch.set_num_threads(threads)

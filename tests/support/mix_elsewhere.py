@@ -6,11 +6,14 @@ import torch
 from transformers import AutoModelForCausalLM
 
 import kvpack
+from kvpack.methods import write_plan_file
 from kvpack.mixes.checkpoints import measure_mix
 
 
-def measure(model):
-    measure_mix(kvpack.plan(model, "cpu", "mix4", dtype="float32", log=False))
+def measure(model, plan_file=None):
+    spec = measure_mix(plan := kvpack.plan(model, "cpu", "mix4", dtype="float32", log=False))
+    if plan_file:
+        write_plan_file(plan_file, spec.name, plan.cache_shapes, statistics=spec.statistics)
 
 
 @torch.no_grad()

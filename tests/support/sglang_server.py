@@ -80,9 +80,7 @@ def serve(model, name, environment=None, spawned=False, prepare=None, **options)
         import_module("sglang.srt.entrypoints.http_server")
         import_module("sglang.srt.models.registry")
     with tempfile.TemporaryDirectory() as folder, (log := Path(folder, "log")).open("a") as output:
-        # Without this, the ranks meet on a port that listens on every interface.
-        meeting = {"SGLANG_DISTRIBUTED_INIT_METHOD_OVERRIDE": f"file://{folder}/ranks"}
-        meeting["SGLANG_CPU_OMP_THREADS_BIND"] = "|".join([f"0-{os.cpu_count() - 1}"] * options.get("tp_size", 1))
+        meeting = loopback(folder, options.get("tp_size", 1))
         start = partial(_launch, words, meeting | (environment or {}), output, spawned, prepare)
         (process := multiprocessing.get_context("fork").Process(target=start)).start()
         server = Server(process, port, log)
@@ -94,6 +92,12 @@ def serve(model, name, environment=None, spawned=False, prepare=None, **options)
             with suppress(ProcessLookupError):
                 os.killpg(process.pid, signal.SIGKILL)
             process.join()
+
+
+def loopback(folder, ranks=1):
+    """The environment of a server. Without it, the ranks meet on a port that listens on every interface."""
+    meeting = {"SGLANG_DISTRIBUTED_INIT_METHOD_OVERRIDE": f"file://{folder}/ranks"}
+    return meeting | {"SGLANG_CPU_OMP_THREADS_BIND": "|".join([f"0-{os.cpu_count() - 1}"] * ranks)}
 
 
 def _launch(words, environment, output, spawned, prepare):

@@ -1,21 +1,19 @@
 """`kvpack serve` on transformers' own server, through the openai client."""
 
-import os
-import signal
 import socket
-import subprocess
-import sys
-import time
 from concurrent.futures import ThreadPoolExecutor
 
+import openai
 import psutil
 import pytest
 import torch
 from support.configs import run_command
 from support.generation import generate, letter_tokenizer
+from support.load import assert_each_keeps_to_its_context, assert_the_pool_is_whole, client_for, kvpack_serve
+from support.measuring import SMOL
 from support.tiny_models import tiny_model
 
-openai = pytest.importorskip("openai")
+READY = "Uvicorn running"
 
 
 @pytest.fixture(scope="module")
@@ -28,23 +26,10 @@ def folder(tmp_path_factory):
 
 @pytest.fixture(scope="module", params=[[], pytest.param(["--compile"], marks=pytest.mark.slow)])
 def server(folder, request, tmp_path_factory):
-    with socket.create_server(("127.0.0.1", 0)) as probe:
-        port = probe.getsockname()[1]
-    flags = ["--kv-cache-dtype", "float32", "--port", str(port), "--max-total-tokens", "640", "--max-num-seqs", "4"]
+    flags = ["--kv-cache-dtype", "float32", "--max-total-tokens", "640", "--max-num-seqs", "4", *request.param]
     log = tmp_path_factory.mktemp("server") / "log"
-    with open(log, "w") as file:
-        command = [sys.executable, "-m", "kvpack", "serve", folder, *flags, *request.param]
-        process = subprocess.Popen(command, stdout=file, stderr=file, start_new_session=True)
-    try:
-        deadline = time.monotonic() + 600
-        while "Uvicorn running" not in log.read_text():
-            assert process.poll() is None and time.monotonic() < deadline, log.read_text()
-            time.sleep(0.2)
-        client = openai.OpenAI(base_url=f"http://127.0.0.1:{port}/v1", api_key="unused", timeout=120, max_retries=0)
-        yield client, process, log.read_text()
-    finally:
-        os.killpg(process.pid, signal.SIGKILL)
-        process.wait()
+    with kvpack_serve(folder, flags, log, READY) as (address, process):
+        yield client_for(address), process, log.read_text()
 
 
 def test_the_server_answers_many_at_once_and_survives_what_cannot_fit(server, folder):
@@ -67,6 +52,15 @@ def test_the_server_answers_many_at_once_and_survives_what_cannot_fit(server, fo
         assert list(pool.map(answer, prompts)) == [tokenizer.decode(ids, skip_special_tokens=True) for ids in alone]
     chat = client.chat.completions.create(model=folder, messages=[{"role": "user", "content": "Hi"}], max_tokens=5)
     assert chat.usage.completion_tokens == 5
+
+
+@pytest.mark.slow
+@pytest.mark.real_model
+def test_two_hundred_requests_in_a_pool_for_half_of_those_at_once(tmp_path):
+    flags = ["--kv-cache-dtype", "pack4", "--max-total-tokens", "1280"]
+    with kvpack_serve(SMOL, flags, tmp_path / "log", READY) as (address, _):
+        assert_each_keeps_to_its_context(address)
+        assert_the_pool_is_whole(address, 1270)
 
 
 @pytest.mark.parametrize(

@@ -7,8 +7,9 @@ from pathlib import Path
 
 import pytest
 import torch
+from support.load import assert_each_keeps_to_its_context, assert_the_pool_is_whole, kvpack_serve
 from support.measuring import SMOL
-from support.sglang_server import serve
+from support.sglang_server import loopback, serve
 from transformers import AutoTokenizer
 
 pytestmark = [pytest.mark.real_model, pytest.mark.slow]
@@ -43,6 +44,16 @@ def test_pack4_holds_more_than_3_2_times_the_tokens_under_default_flags():
                 print(re.search(r"kvpack: pack4 holds.*", server.log)[0])
     print(f"\nTokens in 1 GiB: {tokens}, {tokens['pack4'] / tokens['auto']:.2f}x")
     assert tokens["pack4"] > 3.2 * tokens["auto"]
+
+
+def test_kvpack_serve_with_a_plan_file_under_two_hundred_requests(tmp_path):
+    elsewhere("measure", SMOL, plan := tmp_path / "plan.json")
+    flags = f"--engine sglang --devices cpu --kv-cache-dtype {plan} --dtype float32 --host 127.0.0.1 --sleep-on-idle"
+    flags += " --max-total-tokens 1280 --max-running-requests 16 --grammar-backend none --watchdog-timeout 900"
+    with kvpack_serve(SMOL, flags.split(), log := tmp_path / "log", "ready to roll", loopback(tmp_path)) as (url, _):
+        assert_each_keeps_to_its_context(url)
+        assert_the_pool_is_whole(url, 1280 - 140)
+    assert "#cached-token: 64" in log.read_text() and "leak" not in log.read_text()
 
 
 def divergence(exact, other):

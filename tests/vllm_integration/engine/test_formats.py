@@ -17,6 +17,7 @@ from support.measuring import save_with_tokenizer
 from twins import random_tokens, twin
 
 import kvpack
+from kvpack.backends.triton import launches
 from kvpack.cache.config import LayerCalibration
 from kvpack.calibration import load_calibration
 from kvpack.calibration.file import write_calibration
@@ -71,9 +72,19 @@ def test_the_triton_kernels_on_a_card_that_the_platform_reports(tmp_path, monkey
     known = LayerCalibration(1.0, 1.0, torch.ones(2, 64), torch.zeros(2, 64, 64))  # spares the interpreter the sample
     write_calibration(tmp_path / "heads.json", kvpack.plan(tmp_path, "cpu"), [known], {})
     settings = {"kvpack_calibration": str(tmp_path / "heads.json")}
+    heights, describe = set(), launches.Attention.__init__
+
+    def record(self, *args):
+        describe(self, *args)
+        heights.update([] if self.is_decode else [self.rows])
+
+    monkeypatch.setattr(launches.Attention, "__init__", record)
     with engine(tmp_path, "pack8", dtype="float16", block_size=128, additional_config=settings) as llm:
+        warmed = set(heights)
+        hits_of_right_answers(llm, model, [(random_tokens(count), random_tokens(1)) for count in (11, 1, 2)])
         assert [store.backend.name for store in worker_of(llm).stores.values()] == ["triton"]
         assert with_and_without_a_hit(llm, model, 195) == [0, 128]
+    assert len(warmed) > 1 and heights == warmed  # no request waited for a kernel to compile
 
 
 @pytest.mark.slow

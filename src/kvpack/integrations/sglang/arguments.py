@@ -11,11 +11,10 @@ from sglang.srt.arg_groups.overrides import declare_resolution
 from sglang.srt.environ import envs
 from sglang.srt.model_executor.cuda_graph_config import Backend, Phase, with_phase
 
-from kvpack.extras import MissingExtra, require_transformers
 from kvpack.integrations.sglang.plugin import logger
 from kvpack.integrations.starting import require_kernels
 from kvpack.methods import CacheSpec
-from kvpack.mixes.checkpoints import measure_mix, stored_mix
+from kvpack.mixes.checkpoints import measure_mix
 from kvpack.pages import PAGE_TOKENS
 from kvpack.planning import Plan, plan
 from kvpack.planning.detection import torch_device
@@ -77,7 +76,7 @@ def plan_for(options: Any, model_config: Any, device: torch.device) -> Plan:
     decided = _planned(options.kv_cache_dtype, *known)
     if not decided.spec.needs_measuring:
         return decided
-    return replace(_planned(_widths_of_mix(decided), *known), kv_cache_dtype=decided.kv_cache_dtype)
+    return replace(_planned(measure_mix(decided), *known), kv_cache_dtype=decided.kv_cache_dtype)
 
 
 def _planned(request: Any, options: Any, dtype: Any, device: torch.device) -> Plan:
@@ -86,19 +85,6 @@ def _planned(request: Any, options: Any, dtype: Any, device: torch.device) -> Pl
     if decided.backend != BACKEND:
         raise ValueError(f"SGLang stores {decided.kv_cache_dtype} by itself. Pass: {' '.join(decided.engine_args)}")
     return decided
-
-
-def _widths_of_mix(decided: Plan) -> CacheSpec:
-    if (spec := stored_mix(decided)) is not None:
-        return spec
-    try:
-        require_transformers()
-    except MissingExtra:
-        raise ValueError(
-            f"{decided.kv_cache_dtype} has not been measured for this checkpoint, and SGLang's transformers is too old "
-            "for that. Run `kvpack tune` in another environment, and pass its plan file; or use pack4."
-        ) from None
-    return measure_mix(decided)
 
 
 def _refuse_options(options: Any) -> None:

@@ -1,15 +1,11 @@
 """Fixes the head statistics that all requests share: those that came with the plan, or else from some text."""
 
-from collections.abc import Callable
-from contextlib import nullcontext
 from typing import Any
 
 import torch
-from vllm import SamplingParams
 from vllm.distributed import get_tensor_model_parallel_rank
 from vllm.tokenizers import cached_tokenizer_from_config
-from vllm.v1.core.sched.output import NewRequestData, SchedulerOutput
-from vllm.v1.worker.extensible_kv_cache import ensure_kv_cache_blocks
+from vllm.v1.core.sched.output import SchedulerOutput
 
 from kvpack.cache.shared_pages import heads_of_rank, replace_statistics
 from kvpack.cache.store import LayerStore
@@ -18,12 +14,8 @@ from kvpack.codecs.statistics import HeadStatistics
 from kvpack.integrations.starting import passages_for_statistics
 from kvpack.integrations.vllm.config import served_layers
 from kvpack.integrations.vllm.plugin import logger
+from kvpack.integrations.vllm.rehearsal import SCRATCH_BLOCK, Execute, longest_prompt, rehearse
 from kvpack.methods import LayerFormat
-
-#: A first chunk reads nothing that is stored, so all its parts can go to one block. Recurrent layers skip block 0.
-SCRATCH_BLOCK = 1
-
-Execute = Callable[[SchedulerOutput], Any]  # the stock worker's `execute_model`
 
 
 @torch.inference_mode()
@@ -38,7 +30,6 @@ def fix(worker: Any, execute: Execute) -> None:
     if _unknown_layers(config):
         if config.load_config.load_format == "dummy":
             logger.warning("kvpack measures the heads on dummy weights, and again when real ones are loaded.")
-        ensure_kv_cache_blocks(worker.model_runner, SCRATCH_BLOCK + 1)
         _measure(worker, execute, set())
 
 
@@ -70,50 +61,14 @@ def _unknown_layers(config: Any) -> set[int]:
 
 
 def _measure(worker: Any, execute: Execute, finished: set[str]) -> None:
-    """Runs passages through the worker as vLLM's own warm-up does, so every rank takes the same steps."""
-    runner, unknown = worker.model_runner, _unknown_layers(worker.vllm_config)
-    names = [name for name, store in _target_stores(worker).items() if store.config.layer in unknown]
+    config, model = worker.vllm_config, worker.vllm_config.model_config
+    names = [name for name, store in _target_stores(worker).items() if store.config.layer in _unknown_layers(config)]
     watched = {name: worker.attention_layers[name].impl for name in names}
     for attention in watched.values():
         attention.observer = HeadStatistics()
-    runner.kv_connector.set_disabled(True)
-    with runner.eplb.suppress() if hasattr(runner, "eplb") else nullcontext():
-        for index, passage in enumerate([*_passages(worker.vllm_config), []]):
-            step = _step(worker, request := f"_kvpack_statistics_{index}", passage)
-            step.finished_req_ids, finished = finished, {request}
-            execute(step)
-            if passage:
-                worker.sample_tokens(None)
-            torch.accelerator.synchronize()  # the runner reuses its staging buffers as if the engine had waited
-    runner.kv_connector.set_disabled(False)
+    tokenizer = cached_tokenizer_from_config(model)
+    passages = passages_for_statistics(tokenizer, model.get_vocab_size(), longest_prompt(config), logger)
+    rehearse(worker, execute, [[passage] for passage in passages], finished)
     for name, attention in watched.items():
         replace_statistics(worker.stores[name], attention.observer.balance(), attention.observer.query_moment())
         attention.observer = None
-
-
-def _passages(config: Any) -> list[list[int]]:
-    model, drafts = config.model_config, config.speculative_config
-    room = config.scheduler_config.max_num_batched_tokens - (drafts.max_num_new_slots_for_drafting if drafts else 0)
-    longest = min(model.max_model_len - 1, room)
-    return passages_for_statistics(cached_tokenizer_from_config(model), model.get_vocab_size(), longest, logger)
-
-
-def _step(worker: Any, request: str, tokens: list[int]) -> SchedulerOutput:
-    step = SchedulerOutput.make_empty()
-    if tokens:
-        groups = worker.model_runner.kv_cache_config.kv_cache_groups
-        step.scheduled_new_reqs = [
-            NewRequestData(
-                req_id=request,
-                prompt_token_ids=tokens,
-                mm_features=[],
-                sampling_params=SamplingParams(max_tokens=1, temperature=0),
-                pooling_params=None,
-                block_ids=tuple([SCRATCH_BLOCK] * group.max_num_blocks_per_req(worker.vllm_config) for group in groups),
-                num_computed_tokens=0,
-                lora_request=None,
-                prefill_token_ids=tokens,
-            )
-        ]
-        step.num_scheduled_tokens, step.total_num_scheduled_tokens = {request: len(tokens)}, len(tokens)
-    return step

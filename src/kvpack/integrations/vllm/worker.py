@@ -20,7 +20,7 @@ from kvpack.backends.selection import BACKENDS
 from kvpack.cache.config import LayerCalibration, LayerConfig
 from kvpack.cache.shared_pages import heads_of_rank, shared_store
 from kvpack.cache.store import LayerStore, backend_on
-from kvpack.integrations.vllm import blocks, statistics
+from kvpack.integrations.vllm import blocks, rehearsal, statistics
 from kvpack.integrations.vllm.attention import DraftBackend, LatentBackend, PackBackend, PartBackend
 from kvpack.integrations.vllm.config import AFTER_HIT_KEY, BLOCK_KEY, DTYPE_NAMES, ServedLayer, refusal, served_layers
 from kvpack.integrations.vllm.pool import RING, SINKS, BlockIds, Pool, ring_bytes
@@ -109,6 +109,7 @@ class PackWorker(Base):
 
     def compile_or_warm_up_model(self) -> Any:
         statistics.fix(self, super().execute_model)
+        rehearsal.warm_up(self, super().execute_model)
         return super().compile_or_warm_up_model()
 
     def reload_weights(self, *args: Any, **kwargs: Any) -> None:
