@@ -60,9 +60,10 @@ def assert_each_keeps_to_its_context(address):
 
 
 def _ask(client, team, badge, cancels):
-    """The team's number lies in a page that is shared, and the badge's in one that is not."""
+    """The team's number lies in a shared page, and the badge's in one that is not. The answer needs a new page."""
     claim = f"My badge is {badge} and my team is {team}. "
-    prompt = f"My team is {team}. {RULES * 4}{claim}I repeat: {claim}I repeat: My badge is"
+    opening = f"My team is {team}. {RULES * 6}Those are all the rules that we have. "
+    prompt = f"{opening}{claim}I repeat: {claim}I repeat: My badge is"
     text, reason = "", None
     with client.completions.create(model=SMOL, prompt=prompt, max_tokens=20, temperature=0, stream=True) as stream:
         for choice in (choice for chunk in stream for choice in chunk.choices):

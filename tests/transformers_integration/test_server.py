@@ -56,7 +56,7 @@ def test_the_server_answers_many_at_once_and_survives_what_cannot_fit(server, fo
 
 @pytest.mark.slow
 @pytest.mark.real_model
-def test_two_hundred_requests_in_a_pool_for_half_of_those_at_once(tmp_path):
+def test_two_hundred_requests_in_a_pool_that_is_too_small(tmp_path):
     flags = ["--kv-cache-dtype", "pack4", "--max-total-tokens", "1280"]
     with kvpack_serve(SMOL, flags, tmp_path / "log", READY) as (address, _):
         assert_each_keeps_to_its_context(address)

@@ -61,16 +61,17 @@ def test_an_image_after_a_packed_past_and_a_hit_that_ends_inside_it(tmp_path, fa
         weights = {name.replace("vision_tower.", "vision_tower.vision_model."): one for name, one in weights.items()}
         save_file(weights, tmp_path / "model.safetensors")
     image = Image.fromarray(torch.randint(256, (48, 48, 3), dtype=torch.uint8).numpy())
-    text = " ".join(WORDS[index] for index in torch.randint(14, VOCABULARY, (280,))) + f" {mark} w20"
+    text = " ".join(WORDS[index] for index in torch.randint(14, VOCABULARY, (250,))) + f" {mark} w20 w21 w22 w23 w24"
     inputs = dict(processor(text=text, images=image, return_tensors="pt", return_mm_token_type_ids=True))
     prompt, kinds = inputs.pop("input_ids")[0].tolist(), next(name for name in inputs if name.endswith("type_ids"))
     inputs = {name: value for name, value in inputs.items() if name.startswith(("pixel", "image_position", kinds))}
+    assert inputs[kinds][0, 255:257].all()
     exact = exact_distributions(model, [(prompt, [20])], **inputs)
     causal = exact_distributions(model, [(prompt, [20])], **inputs | {kinds: inputs[kinds] * 0})
 
     options = {"limit_mm_per_prompt": {"image": 1, "video": 0, "audio": 0}, "block_size": 64}
     with engine(tmp_path, "pack8", max_num_batched_tokens=200, **options) as llm:
-        for hit in (0, 320):
+        for hit in (0, 256):
             rows, hits = distributions(llm, [({"prompt": text, "multi_modal_data": {"image": image}}, [20])])
             error, of_causal = divergences(exact, rows).max(), divergences(exact, causal).max()
             print(f"{family.__name__}: KL {error:.1e}, where causal attention would have {of_causal:.1e}")

@@ -12,7 +12,7 @@ pytestmark = [pytest.mark.real_model, pytest.mark.slow]
 
 FLAGS = (
     "--devices cpu --kv-cache-dtype pack4 --dtype float32 --host 127.0.0.1 --enforce-eager --max-model-len 512 "
-    f"--max-num-seqs {AT_ONCE} --kv-cache-memory-bytes 256M --block-size 64 --num-gpu-blocks-override 210"
+    f"--max-num-seqs {AT_ONCE} --kv-cache-memory-bytes 256M --block-size 64 --num-gpu-blocks-override 200"
 )
 
 
