@@ -61,8 +61,9 @@ def _unknown_layers(config: Any) -> set[int]:
 
 
 def _measure(worker: Any, execute: Execute, finished: set[str]) -> None:
-    config, model = worker.vllm_config, worker.vllm_config.model_config
-    names = [name for name, store in _target_stores(worker).items() if store.config.layer in _unknown_layers(config)]
+    config = worker.vllm_config
+    model, unknown = config.model_config, _unknown_layers(config)
+    names = [name for name, store in _target_stores(worker).items() if store.config.layer in unknown]
     watched = {name: worker.attention_layers[name].impl for name in names}
     for attention in watched.values():
         attention.observer = HeadStatistics()
