@@ -33,6 +33,14 @@ layer = grow(66)
 print(layer.nbytes, status("VmHWM:") - before)
 """
 
+# `os` is emptied after kvpack's modules, as long as something still holds those.
+KEEP_A_CACHE_TO_THE_END = """
+import os, sys, torch, kvpack
+os.layer = kvpack.LayerCache("pack4", 1, 64, torch.float32)
+os.layer.append(*torch.randn(2, 1, 1, 200, 64))
+os.modules = list(sys.modules.values())
+"""
+
 
 @pytest.mark.parametrize("name", PACK_FORMATS)
 @pytest.mark.parametrize("width", range(64, 513, 16))
@@ -50,6 +58,10 @@ def test_pack4_holds_what_it_reports_and_never_more_while_it_grows():
     reported, peak = (8 * int(size) / (2 * 8 * 33000 * 128) for size in printed.split())
     assert 4.25 < reported <= 4.5
     assert 0.95 * reported < peak <= 5
+
+
+def test_a_cache_that_outlives_the_modules_ends_quietly():
+    assert subprocess.check_output([sys.executable, "-c", KEEP_A_CACHE_TO_THE_END], stderr=subprocess.STDOUT) == b""
 
 
 @pytest.mark.parametrize("remap", [True, False])

@@ -4,7 +4,8 @@ from __future__ import annotations
 
 import copy
 import struct
-from collections.abc import Sequence
+import sys
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from typing import NamedTuple
 
@@ -91,8 +92,9 @@ class PageTable:
         self.side_steps: dict[torch.device, TableStep] = {}
         self.moves = pool.moves  # when those were made
 
-    def __del__(self) -> None:
-        self.pool.abandon(self.blocks)
+    def __del__(self, is_exiting: Callable[[], bool] = sys.is_finalizing) -> None:
+        if not is_exiting():  # by then the modules' globals may be gone, so the test is held as a default
+            self.pool.abandon(self.blocks)
 
     def plan(self, spans: list[Span], padded: bool) -> None:
         """Make private blocks ready for a pass. The stored tokens stay as they are."""
