@@ -3,7 +3,6 @@
 import os
 import random
 import signal
-import socket
 import subprocess
 import sys
 import time
@@ -14,6 +13,7 @@ import openai
 import pytest
 
 from support.measuring import SMOL
+from support.ports import free_port, is_listening
 
 REQUESTS, AT_ONCE, TEAMS = 200, 16, 4
 RULES = "Every member keeps a badge, and shows it at the gate before walking up to the hall. "
@@ -22,16 +22,15 @@ PATIENCE = 3600  # seconds
 
 @contextmanager
 def kvpack_serve(model, flags, log, ready, environment=()):
-    """Yields the address and the process, once the file `log` has the words `ready`."""
-    with socket.create_server(("127.0.0.1", 0)) as probe:
-        port = probe.getsockname()[1]
+    """Yields the address and the process, once it listens and the file `log` has the words `ready`."""
+    port = free_port()
     command = [sys.executable, "-m", "kvpack", "serve", model, *flags, "--port", str(port)]
     with log.open("w") as output:
         streams = {"stdout": output, "stderr": output}
         process = subprocess.Popen(command, env=os.environ | dict(environment), start_new_session=True, **streams)
     try:
         deadline = time.monotonic() + PATIENCE
-        while ready not in log.read_text():
+        while ready not in log.read_text() or not is_listening(port):
             assert process.poll() is None and time.monotonic() < deadline, log.read_text()
             time.sleep(0.2)
         yield f"http://127.0.0.1:{port}", process

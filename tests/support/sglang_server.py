@@ -4,7 +4,6 @@ import logging
 import multiprocessing
 import os
 import signal
-import socket
 import sys
 import tempfile
 import time
@@ -18,6 +17,8 @@ import requests
 import torch
 from transformers import AutoModelForCausalLM
 
+from support.ports import free_port, is_listening
+
 PATIENCE = 900  # seconds
 SMALL = {"dtype": "float32", "max_total_tokens": 2048, "context_length": 1024, "max_running_requests": 4}
 
@@ -28,7 +29,7 @@ class DidNotStart(Exception):
 
 class Server:
     def __init__(self, process, port, log):
-        self.process, self.url, self._log = process, f"http://127.0.0.1:{port}", log
+        self.process, self.port, self.url, self._log = process, port, f"http://127.0.0.1:{port}", log
         self.session = requests.Session()
         self.session.trust_env = False
 
@@ -58,7 +59,7 @@ class Server:
 
     def wait(self):
         deadline = time.monotonic() + PATIENCE
-        while "ready to roll" not in self.log:
+        while "ready to roll" not in self.log or not is_listening(self.port):
             if not self.process.is_alive() or time.monotonic() > deadline:
                 raise DidNotStart(self.log)
             time.sleep(0.3)
@@ -67,9 +68,7 @@ class Server:
 @contextmanager
 def serve(model, name, environment=None, spawned=False, prepare=None, **options):
     """Unless `spawned`, its processes are forks of this one, which saves each the import. The first calls `prepare`."""
-    with socket.socket() as probe:
-        probe.bind(("127.0.0.1", 0))
-        port = probe.getsockname()[1]
+    port = free_port()
     options = {"model_path": model, "kv_cache_dtype": name, "host": "127.0.0.1", "port": port} | SMALL | options
     options |= {"device": "cpu", "skip_server_warmup": True, "watchdog_timeout": PATIENCE, "grammar_backend": "none"}
     options |= {"sleep_on_idle": True}
@@ -116,7 +115,22 @@ def _launch(words, environment, output, spawned, prepare):
     from sglang.launch_server import load_plugins, prepare_server_args, run_server
 
     load_plugins()
-    run_server(prepare_server_args(words))
+    arguments = prepare_server_args(words)
+    _warm_up_once_listening(arguments.port)
+    run_server(arguments)
+
+
+def _warm_up_once_listening(port):
+    """With its warm-up skipped, SGLang calls itself without waiting for its own port, and may log a traceback."""
+    http_server = import_module("sglang.srt.entrypoints.http_server")
+    warm_up = http_server._wait_and_warmup
+
+    def patiently(*arguments, **options):
+        while not is_listening(port):
+            time.sleep(0.05)
+        warm_up(*arguments, **options)
+
+    http_server._wait_and_warmup = patiently
 
 
 def reference(folder):

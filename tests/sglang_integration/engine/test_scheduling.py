@@ -2,7 +2,6 @@
 
 import json
 import random
-import time
 from concurrent.futures import ThreadPoolExecutor
 
 import openai
@@ -107,8 +106,7 @@ def test_200_requests_with_shared_prefixes_cancellations_and_retractions(server,
     assert sum(answer["cached_tokens"] > 0 for _, answer in answers) > 20
     assert any(answer["num_retractions"] for _, answer in answers)
 
-    time.sleep(1)
-    assert server.call("/flush_cache", {}).ok  # it refuses while any request holds memory
+    assert server.call("/flush_cache?timeout=60", {}).ok  # it refuses while any request holds memory
     whole = prompt_of(POOL - 140, seed=3)
     answer = server.generate(whole, 4)
     assert answer["cached_tokens"] == 0 and error_of(exact, whole, answer) < CLOSE
