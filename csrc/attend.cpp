@@ -2,6 +2,7 @@
 #include <algorithm>
 #include <vector>
 
+#include "latent/latent.h"
 #include "operations.h"
 #include "parallel.h"
 
@@ -17,13 +18,18 @@ constexpr int kTailShare = 4;
 constexpr int kLeastPagesPerTask = 32;
 // In query rows times pages. Less is done before a second thread has woken up.
 constexpr int kLeastParallelWork = 12;
+// From here on a chunk attends to itself with a query row in each lane, as a latent does, which is a matrix product.
+constexpr int kLongChunkTokens = 32;
 
 struct Job {
   Tile tile;
   int first_page, pages;
   int64_t bytes;  // of those pages
+  Range own;      // the positions in a long chunk that its first part attends to. The pages then leave the chunk out.
   int parts = 1;
   size_t partials = 0;  // where its parts' results lie, if it has several
+
+  bool has_own() const { return own.first < own.last; }
 };
 
 struct Task {
@@ -35,15 +41,17 @@ std::vector<Job> list_jobs(const Call& call) {
   std::vector<Job> jobs;
   for (int sequence = 0; sequence < call.kv.sequences; sequence++) {
     const Span& span = call.kv.spans[sequence];
+    const bool is_long = call.k.data && span.tokens >= kLongChunkTokens;
     for (int head = 0; head < call.kv.kv_heads; head++) {
       const int64_t bytes = page_bytes(format_of(call.kv.keys, head), call.kv.keys.width, true) +
                             page_bytes(format_of(call.kv.values, head), call.kv.values.width, false);
       for (int row = 0; row < span.tokens * group; row += kTileRows) {
         const int rows = std::min(kTileRows, span.tokens * group - row);
         const int first = visible_to(call, span, row / group).first;
-        const int last = visible_to(call, span, (row + rows - 1) / group).last;
+        const int end = visible_to(call, span, (row + rows - 1) / group).last, last = is_long ? span.length : end;
         const int pages = first < last ? (last - 1) / kPageTokens + 1 - first / kPageTokens : 0;
-        jobs.push_back({{sequence, head, row, rows}, first / kPageTokens, pages, pages * bytes});
+        jobs.push_back(
+            {{sequence, head, row, rows}, first / kPageTokens, pages, pages * bytes, {std::max(first, last), end}});
       }
     }
   }
@@ -55,7 +63,7 @@ std::vector<Job> list_jobs(const Call& call) {
 void attend(const Kernels& kernels, const Call& call, int threads) {
   std::vector<Job> jobs = list_jobs(call);
   int64_t bytes = 0, work = 0;
-  for (const Job& job : jobs) bytes += job.bytes, work += int64_t{job.pages} * job.tile.rows;
+  for (const Job& job : jobs) bytes += job.bytes, work += int64_t{job.pages + job.has_own()} * job.tile.rows;
   // By bytes, because heads may differ in bits.
   const int64_t task_bytes = bytes / std::max(kLeastTasks, kTasksPerThread * threads) + 1;
 
@@ -74,7 +82,11 @@ void attend(const Kernels& kernels, const Call& call, int threads) {
   const std::unique_ptr<float[]> partials(new float[partial_count]);
   std::vector<std::atomic<int>> parts_done(jobs.size());
 
-  const size_t scratch_bytes = kernels.scratch_bytes + kTileRows * partial_floats(kMaxWidth) * sizeof(float);
+  const LatentCall chunk{call, false, false, {}};
+  Call past = call;
+  past.k = past.v = {};
+  const size_t kernel_bytes = std::max(kernels.scratch_bytes, kernels.latent->scratch_bytes);
+  const size_t scratch_bytes = kernel_bytes + kTileRows * partial_floats(kMaxWidth) * sizeof(float);
   for_each_task(
       tasks.size(), work < kLeastParallelWork ? 1 : threads, scratch_bytes, [&](size_t i, std::byte* scratch) {
         const Task& task = tasks[i];
@@ -82,10 +94,14 @@ void attend(const Kernels& kernels, const Call& call, int threads) {
         const auto boundary = [&](int part) {
           return job.first_page + static_cast<int>(int64_t{job.pages} * part / job.parts);
         };
-        float* results =
-            job.parts > 1 ? &partials[job.partials] : reinterpret_cast<float*>(scratch + kernels.scratch_bytes);
-        kernels.attend(call, job.tile, boundary(task.part), boundary(task.part + 1),
-                       results + task.part * job.tile.rows * row_floats, scratch);
+        float* results = job.parts > 1 ? &partials[job.partials] : reinterpret_cast<float*>(scratch + kernel_bytes);
+        float* const partial = results + task.part * job.tile.rows * row_floats;
+        const bool with_own = job.has_own() && task.part == 0;
+        if (with_own) kernels.latent->attend(chunk, job.tile, job.own, partial, scratch);
+        if (job.pages || !with_own) {
+          const Range pages{boundary(task.part), boundary(task.part + 1)};
+          kernels.attend(job.has_own() ? past : call, job.tile, pages, partial, with_own, scratch);
+        }
         if (++parts_done[task.job] == job.parts) kernels.finish(call, job.tile, results, job.parts);
       });
 }

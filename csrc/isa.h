@@ -8,7 +8,7 @@
 namespace kvpack {
 
 // A tile is some query rows of one KV head. Row r is token r / group and query head r % group of that KV head.
-constexpr int kTileRows = 32;
+constexpr int kTileRows = 64;
 
 struct Tile {
   int sequence, head, first_row, rows;
@@ -21,7 +21,8 @@ struct LatentKernels;
 
 struct Kernels {
   size_t scratch_bytes;  // for each thread, aligned to 64
-  void (*attend)(const Call&, const Tile&, int first_page, int last_page, float* partial, void* scratch);
+  // If it `continues`, the partial result already holds that of other tokens.
+  void (*attend)(const Call&, const Tile&, Range pages, float* partial, bool continues, void* scratch);
   // Merges `count` consecutive partial results into the call's output.
   void (*finish)(const Call&, const Tile&, const float* partials, int count);
   void (*observe)(const Call&, int sequence, int head, void* scratch);

@@ -58,6 +58,11 @@ inline void begin_query(const Call& call, const Tile& tile, int row, Query& quer
   for (int c = 0; c < width; c += kLanes) store(query.plain + c, load<Floats>(query.plain + c) * scale);
 }
 
+inline void continue_query(const float* partial, int width, Query& query) {
+  for (int c = 0; c < width; c += kLanes) store(query.sum + c, load<Floats>(partial + c));
+  query.top = partial[width], query.total[0] = partial[width + 1];
+}
+
 KVPACK_INLINE void attend_run(const Call& call, const Side& keys, const Side& values, const Run& run,
                               const Block& block, int rows, bool prefetches) {
   keys.read(run, block, rows);
@@ -75,14 +80,16 @@ KVPACK_INLINE void attend_run(const Call& call, const Side& keys, const Side& va
   values.read(run, block, rows);
 }
 
-inline void attend(const Call& call, const Tile& tile, int first_page, int last_page, float* partial, void* scratch) {
+inline void attend(const Call& call, const Tile& tile, Range part, float* partial, bool continues, void* scratch) {
   const PagedKV& kv = call.kv;
+  const int first_page = part.first, last_page = part.last, width = kv.values.width;
   const Side keys(call, true, tile.sequence, tile.head, last_page),
       values(call, false, tile.sequence, tile.head, last_page);
   auto& [page_rows, queries] = *static_cast<AttentionScratch*>(scratch);
   keys.prefetch_start(first_page);
   for (int r = 0; r < tile.rows; r++) {
     begin_query(call, tile, tile.first_row + r, queries[r]);
+    if (continues) continue_query(partial + r * partial_floats(width), width, queries[r]);
     if (keys.has_codes(first_page) && !has_float_rows(kv.keys.family)) round_query(kv, tile, queries[r]);
   }
   values.prefetch_start(first_page);
@@ -103,7 +110,6 @@ inline void attend(const Call& call, const Tile& tile, int first_page, int last_
     }
   }
 
-  const int width = kv.values.width;
   for (Query* query = queries; query < queries + tile.rows; query++, partial += partial_floats(width)) {
     float* const coded_sum = kv.values.family == Family::kPack ? query->rotated_sum : query->sum;
     const Floats zero_point = sum_lanes(query->zero_point);

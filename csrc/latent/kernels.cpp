@@ -28,7 +28,7 @@ struct Scratch {
   alignas(64) uint32_t rotary[kPageTokens / 4 * kMaxWidth];
   alignas(64) float scales[kPageTokens], rotary_scales[kPageTokens], mean[kMaxWidth], coded_mean[kMaxWidth];
   alignas(64) float tokens[kPageTokens][kTokenFloats];
-  Rows rows[kLatentTileRows / kLanes];
+  Rows rows[kTileRows / kLanes];
 };
 
 class TileAttention {

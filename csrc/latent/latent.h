@@ -19,9 +19,6 @@ struct LatentCall : Call {
   Selection selected;
 };
 
-// The rows that share one unpacking of a page.
-constexpr int kLatentTileRows = 64;
-
 static inline int output_width(const LatentCall& call) { return (call.latent ? call.kv.keys : call.kv.values).width; }
 
 struct LatentKernels {

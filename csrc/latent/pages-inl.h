@@ -113,7 +113,11 @@ class PoolReader {
   // A token as attention sees it, wherever it lies.
   KVPACK_STAGE void read(int position, float* row) const {
     if (position >= span_.length) {
-      return load_row(chunk_.type, row_of(chunk_, span_, tile_.head, position - span_.length), width, row);
+      constexpr int kTokensAhead = 12;  // the rows of a chunk lie too far apart for the processor to foresee
+      const uint8_t* const from = row_of(chunk_, span_, tile_.head, position - span_.length);
+      for (int at = 0; at < width * bits_of(chunk_.type) / 8; at += 64)
+        prefetch(uintptr_t(from) + kTokensAhead * chunk_.token_stride + at);
+      return load_row(chunk_.type, from, width, row);
     }
     if (position < coded.first || position >= coded.last) {
       return load_row(pool_.exact.type, exact_row_of(pool_, span_, tile_.head, position), width, row);

@@ -40,7 +40,7 @@ std::vector<Job> list_jobs(const LatentCall& call) {
     for (int head = 0; head < call.kv.kv_heads; head++) {
       for (int row = 0, rows; row < span.tokens * group; row += rows) {
         // Each token has a selection of its own.
-        rows = std::min(kLatentTileRows, call.sparse ? group - row % group : span.tokens * group - row);
+        rows = std::min(kTileRows, call.sparse ? group - row % group : span.tokens * group - row);
         const Range visible{visible_to(call, span, row / group).first,
                             visible_to(call, span, (row + rows - 1) / group).last};
         jobs.push_back({{sequence, head, row, rows}, call.sparse ? Range{0, call.selected.count} : visible});
@@ -72,7 +72,7 @@ void attend_latent(const Kernels& kernels, const LatentCall& call, int threads) 
   Call merging = call;
   merging.kv.values.width = output_width(call);
   const LatentKernels& latent = *kernels.latent;
-  const size_t scratch_bytes = latent.scratch_bytes + kLatentTileRows * partial_floats(kMaxWidth) * sizeof(float);
+  const size_t scratch_bytes = latent.scratch_bytes + kTileRows * partial_floats(kMaxWidth) * sizeof(float);
   for_each_task(tasks.size(), threads, scratch_bytes, [&](size_t i, std::byte* scratch) {
     const auto [index, part] = tasks[i];
     const Job& job = jobs[index];

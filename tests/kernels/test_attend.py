@@ -11,6 +11,13 @@ PACK_FORMATS = [f"pack{bits}" for bits in PACK_METHODS]
 FORMATS = STANDARD_FORMATS + PACK_FORMATS
 MIXED = ["pack4/pack2", "pack3/fp8", "int8/pack4", "nvfp4/bfloat16", "float16/mxfp4", "pack8+5/pack2+6"]
 ONE_OF_EACH_KIND = ["bfloat16", "fp8_e4m3", "int8", "nvfp4", "pack4"]
+OPTIONS = {
+    "self": AttentionOptions(window=1),
+    "window": AttentionOptions(window=400),
+    "chunk": AttentionOptions(chunk=170),
+    "softcap": AttentionOptions(scale=0.3, softcap=2.0),
+    "sinks": AttentionOptions(window=70, sinks=torch.tensor([-2.0, 0.0, 4.0, 9.0])),
+}
 
 
 def filled(bind, name, lengths, kv_heads=2, width=64, **options):
@@ -28,6 +35,15 @@ def check_attend(rig, name, queries, options=PLAIN):
         wanted, wanted_lse = exact_attention(q.to(rig.dtype), k, v, k.shape[1] - q.shape[1], options)
         assert relative_error(out, wanted) < allowed_error(name)
         assert (lse - wanted_lse).abs().max() < allowed_error(name)
+
+
+def check_step(rig, name, q, k, v, options=PLAIN):
+    past = [rig.stored(index) for index in range(len(q))]
+    outs = rig.step(q, k, v, options)
+    for i in (index for index, queries in enumerate(q) if queries.shape[1]):
+        keys, values = (torch.cat([old, new[i].to(rig.dtype)], 1) for old, new in zip(past[i], (k, v), strict=True))
+        wanted, _ = exact_attention(q[i].to(rig.dtype), keys, values, past[i][0].shape[1], options)
+        assert relative_error(outs[i], wanted) < allowed_error(name)
 
 
 @pytest.mark.parametrize("name", FORMATS + MIXED)
@@ -51,17 +67,7 @@ def test_many_queries_are_causal(bind, name, dtype):
 
 
 @pytest.mark.parametrize("name", ONE_OF_EACH_KIND)
-@pytest.mark.parametrize(
-    "options",
-    [
-        AttentionOptions(window=1),
-        AttentionOptions(window=400),
-        AttentionOptions(chunk=170),
-        AttentionOptions(scale=0.3, softcap=2.0),
-        AttentionOptions(window=70, sinks=torch.tensor([-2.0, 0.0, 4.0, 9.0])),
-    ],
-    ids=["self", "window", "chunk", "softcap", "sinks"],
-)
+@pytest.mark.parametrize("options", OPTIONS.values(), ids=OPTIONS)
 def test_options(bind, name, options):
     check_attend(filled(bind, name, [665, 20]), name, [torch.randn(4, 9, 64), torch.randn(4, 2, 64)], options)
 
@@ -174,14 +180,27 @@ def test_queries_ahead_of_the_cache_see_only_its_tokens(bind, name):
 def test_a_step_sees_the_stored_past_and_its_own_exact_chunk(bind, name):
     rig = filled(bind, name, [255, 2, 70])
     for counts in ([1, 1, 0], [3, 70, 1]):
-        past = [rig.stored(index) for index in range(3)]
-        q, k, v = ([torch.randn(heads, count, 64) for count in counts] for heads in (6, 2, 2))
-        outs = rig.step(q, k, v)
-        for i in (index for index, count in enumerate(counts) if count):
-            keys, values = torch.cat([past[i][0], k[i]], 1), torch.cat([past[i][1], v[i]], 1)
-            wanted, _ = exact_attention(q[i], keys, values, past[i][0].shape[1])
-            assert relative_error(outs[i], wanted) < allowed_error(name)
+        check_step(rig, name, *([torch.randn(heads, count, 64) for count in counts] for heads in (6, 2, 2)))
     assert rig.canaries_are_whole()
+
+
+@pytest.mark.parametrize("name", ["fp8_e4m3", "pack4"])
+@pytest.mark.parametrize("options", OPTIONS.values(), ids=OPTIONS)
+def test_long_chunks_with_options(bind, name, options):
+    rig, counts = filled(bind, name, [460, 0, 20], value_width=48, dtype=torch.bfloat16), (63, 150, 31)
+    shapes = (4, 64), (2, 64), (2, 48)
+    check_step(rig, name, *([torch.randn(heads, n, width) for n in counts] for heads, width in shapes), options)
+
+
+@pytest.mark.parametrize("name", ["bfloat16", "nvfp4", "pack4"])
+@pytest.mark.parametrize("lead", [-80, -8, 0, 8, 80])
+def test_a_long_chunk_that_outweighs_a_split_past_or_is_outweighed(bind, name, lead):
+    """`lead` is added to the chunk's own scores."""
+    rig, (q, k, v) = Rig(bind, name, 1, 64, 4200), torch.randn(3, 1, 40, 64)
+    keys = torch.randn(1, 4100, 64)
+    keys[..., 0], q[..., 0], k[..., 0] = 0, 1, 8 * lead
+    rig.store([keys], [torch.randn(1, 4100, 64)])
+    check_step(rig, name, [q], [k], [v])
 
 
 @pytest.mark.parametrize("name", FORMATS)

@@ -8,7 +8,7 @@ from __future__ import annotations
 import ctypes
 from functools import cache
 
-from torch import Tensor, get_num_threads
+from torch import Tensor, bfloat16, float16, float32, get_num_threads
 from torch.utils.dlpack import to_dlpack
 
 from kvpack import _native
@@ -18,6 +18,8 @@ from kvpack.backends.openmp import openmp_function
 from kvpack.notices import warn_once
 
 NO_OPTIONS = AttentionOptions()
+# Where `step` takes long chunks in place of torch. With AVX-512 torch may have 16-bit arithmetic, and NEON is untimed.
+PROMPT_DTYPES = {"avx2": (float32, bfloat16, float16), "avx512": (float32,)}
 
 _native.view_tensors_with(getattr(Tensor, "__dlpack_c_exchange_api__", None), to_dlpack)
 
@@ -48,6 +50,7 @@ class CpuKernels:
     def __init__(self, kv: PagedKV) -> None:
         share_torch_threads()
         self.kv = kv  # keeps alive the memory whose addresses are bound
+        self.prompt_dtypes = PROMPT_DTYPES.get(instruction_set(), ())
         sequences, table_width = kv.block_table.shape
         self.bound = _native.bind(
             instruction_set(),

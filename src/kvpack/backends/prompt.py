@@ -1,6 +1,6 @@
-"""Long chunks are bound by arithmetic, so torch's fused attention does as much of them as it can.
+"""Long chunks are bound by arithmetic, so torch's fused attention does as much of them as it can do faster.
 
-It always attends within the chunk. On a GPU it also attends to the past, which is unpacked for it a block at a time.
+It attends within the chunk. On a GPU it also attends to the past, which is unpacked for it a block at a time.
 """
 
 from typing import Protocol, runtime_checkable
@@ -25,6 +25,11 @@ PAST_AT_ONCE = 16384
 class Unpacking(Protocol):
     def unpack(self, index: int, first: int, last: int, dtype: torch.dtype) -> tuple[Tensor, Tensor]:
         """The stored keys and values of a sequence in [first, last), as [kv_heads, tokens, width]."""
+
+
+def suits_torch(kernels: Kernels, q: Tensor, v: Tensor, spans: list[Span], options: AttentionOptions) -> bool:
+    """Kernels that are faster than torch on a long chunk say for which dtypes."""
+    return q.dtype not in getattr(kernels, "prompt_dtypes", ()) and is_plain_prompt(q, v, spans, options)
 
 
 def is_plain_prompt(q: Tensor, v: Tensor, spans: list[Span], options: AttentionOptions) -> bool:

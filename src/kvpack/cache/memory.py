@@ -1,8 +1,6 @@
 """Growable arrays of blocks, each one address range."""
 
 import contextlib
-import ctypes
-import itertools
 import math
 import mmap
 import resource
@@ -17,9 +15,6 @@ HUGE_PAGE = 2**21
 # A huge page that is still filling wastes up to 2 MiB, which only a pool of this size can afford.
 HUGE_TAIL_FROM = 2**26
 MOVE_BYTES = 2**23
-# The next layer has to fault its activations in again, which is too slow to do at every layer.
-TRIM_EVERY = 6
-_trim_requests = itertools.count(1)
 _NO_SWAP_RESERVE = getattr(mmap, "MAP_NORESERVE", 0x4000 if sys.platform == "linux" else 0)
 
 
@@ -97,16 +92,6 @@ class ReservedMemory:
         with torch.inference_mode(False):
             flat = torch.frombuffer(self._map, dtype=torch.uint8, count=count * self.block_bytes)
             return flat.view(count, *self._block_shape)
-
-
-def release_heap_holes() -> None:
-    """Give the C heap's free memory back to the system, at every few calls.
-
-    A cache's small, lasting objects are made between a prompt's large activations. glibc may then be unable to
-    reuse the activations' holes for aligned blocks of the same size, so a process would grow with each layer.
-    """
-    if next(_trim_requests) % TRIM_EVERY == 0 and (trim := getattr(ctypes.CDLL(None), "malloc_trim", None)):
-        trim(ctypes.c_size_t(0))
 
 
 def _reservation_for(needed: int) -> int:

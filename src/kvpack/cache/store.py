@@ -9,10 +9,10 @@ import torch
 from torch import Tensor
 
 from kvpack.backends.call import AttentionOptions, LatentKernels, PagedKV, Pool, Span
-from kvpack.backends.prompt import PROMPT_TOKENS, attend_prompt, is_plain_prompt
+from kvpack.backends.prompt import PROMPT_TOKENS, attend_prompt, suits_torch
 from kvpack.backends.selection import Backend, Request, select_backend
 from kvpack.cache.config import LayerConfig
-from kvpack.cache.memory import release_heap_holes
+from kvpack.cache.heap import release_heap_holes
 from kvpack.cache.opening import overrule_opening
 from kvpack.codecs.statistics import fold_moment
 from kvpack.notices import warn_once
@@ -92,20 +92,21 @@ class LayerStore:
         if tokens > RING_TOKENS:
             self._look_ahead(step, k, q)
         long = tokens >= PROMPT_TOKENS and not self.config.latent and selected is None
-        if spans is not None and (mask is not None or (long and is_plain_prompt(q, v, spans, options))):
+        if spans is not None and (mask is not None or (long and suits_torch(kernels, q, v, spans, options))):
             result = attend_prompt(kernels, spans, q, k, v, options, mask)
             self.writing = True
             kernels.store(k, v, q)
-            if q.is_cpu and q.nbytes >= LARGE_CHUNK_BYTES and not spans[0].length:
-                release_heap_holes()
-            return result if out is None else out.copy_(result)
-        if out is None:
-            out = (q.new_zeros if step.padded else q.new_empty)((batch, heads, tokens, self._output_dim))
-        self.writing = True
-        if selected is None:
-            kernels.step(q, k, v, out, options)
+            out = result if out is None else out.copy_(result)
         else:
-            self._bind_sparse(step).step(q, k, v, out, options, selected)
+            if out is None:
+                out = (q.new_zeros if step.padded else q.new_empty)((batch, heads, tokens, self._output_dim))
+            self.writing = True
+            if selected is None:
+                kernels.step(q, k, v, out, options)
+            else:
+                self._bind_sparse(step).step(q, k, v, out, options, selected)
+        if long and spans and q.is_cpu and q.nbytes >= LARGE_CHUNK_BYTES and not spans[0].length:
+            release_heap_holes()
         return out
 
     def append(self, step: Step, k: Tensor, v: Tensor, q: Tensor | None) -> None:

@@ -10,6 +10,8 @@ import torch
 from torch import Tensor
 from transformers import Cache
 
+from kvpack.cache.heap import reusing_heap
+
 CHUNK_TOKENS = 2048
 
 
@@ -35,11 +37,12 @@ def read_prompt(
     # Every chunk must use the rotary frequencies that the whole prompt calls for.
     switch = rotary_switch(model.config)
     first = max(chunk_tokens, switch + 1 - past) if switch and past + input_ids.shape[1] > switch else chunk_tokens
-    for chunk in (input_ids[:, :first], *input_ids[:, first:].split(chunk_tokens, 1)):
-        if chunk.numel():
-            logits = model(chunk, cache=cache, use_cache=True, **last_only).logits[:, -1].clone()
-            if advance:
-                advance(chunk.shape[1])
+    with reusing_heap():
+        for chunk in (input_ids[:, :first], *input_ids[:, first:].split(chunk_tokens, 1)):
+            if chunk.numel():
+                logits = model(chunk, cache=cache, use_cache=True, **last_only).logits[:, -1].clone()
+                if advance:
+                    advance(chunk.shape[1])
     return logits
 
 

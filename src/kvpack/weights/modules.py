@@ -14,7 +14,7 @@ from torch.compiler import is_compiling
 from transformers import modeling_utils
 from transformers.pytorch_utils import Conv1D
 
-from kvpack.cache.memory import release_heap_holes
+from kvpack.cache.heap import release_heap_holes
 from kvpack.weights.products import NARROW_DTYPES, linear, multiply
 from kvpack.weights.tensor import Arena, NarrowWeight
 

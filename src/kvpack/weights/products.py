@@ -58,8 +58,8 @@ def _multiply_widened(x: Tensor, matrix: Tensor, bias: Tensor | None) -> Tensor:
 
 
 def _float32_linear(x: Tensor, matrix: Tensor, bias: Tensor | None) -> Tensor:
-    """With AVX-512, oneDNN is a third faster on AMD's processors than MKL, which torch would take."""
-    if instruction_set() == "avx512" and torch.backends.mkldnn.is_available():
+    """On AMD's processors oneDNN beats MKL, which torch would take: by a third with AVX-512, and a tenth with AVX2."""
+    if instruction_set() in ("avx2", "avx512") and torch.backends.mkldnn.is_available():
         return torch.ops.mkldnn._linear_pointwise(x, matrix, bias, "none", [], "")
     with torch.autocast("cpu", enabled=False):
         return torch.nn.functional.linear(x, matrix, bias)
