@@ -144,6 +144,33 @@ def test_copies_and_beams_never_see_each_others_writes(name):
     assert relative_error(keys[:, :, 100:], new_k) < 0.12
 
 
+def grow_a_copy(layer):
+    copy.deepcopy(layer).append(*chunk(40_000, batch=2)[1:])  # which moves the pages that both share
+
+
+CHANGES = {
+    "nothing": lambda layer: None,
+    "step": lambda layer: layer.step(*chunk(70, batch=2)),
+    "drop": lambda layer: layer.drop_last([100, 3]),
+    "window": lambda layer: layer.keep_last(64),
+    "select": lambda layer: layer.select([1, 0]),
+    "dequantize": lambda layer: layer.dequantize(),
+    "other queries": lambda layer: layer.attend(chunk(5, batch=2)[0], AttentionOptions(window=9)),
+    "a copy grows": grow_a_copy,
+}
+
+
+@pytest.mark.parametrize("change", CHANGES.values(), ids=CHANGES)
+def test_a_repeated_attend_sees_every_change(change, monkeypatch):
+    monkeypatch.setattr("kvpack.cache.memory.RESERVED_BYTES", 2**21)
+    layer, q = LayerCache("pack4", 2, 64), chunk(1, batch=2)[0]
+    layer.append(*chunk(300, batch=2)[1:], padding=[0, 40])
+    first = layer.attend(q)
+    assert torch.equal(layer.attend(q), first)
+    change(layer)
+    assert torch.equal(layer.attend(q), copy.deepcopy(layer).attend(q))
+
+
 def test_static_scales_are_used_to_write_and_to_read():
     scale = torch.tensor([100.0, 300.0])
     layer = LayerCache("fp8", 2, 64, calibration=LayerCalibration(key_scale=scale, value_scale=scale))

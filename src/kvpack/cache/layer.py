@@ -16,11 +16,10 @@ from kvpack.cache import checks, operators
 from kvpack.cache.checks import RefuseGradients, layout_of
 from kvpack.cache.config import LayerCalibration, LayerConfig
 from kvpack.cache.model import ModelCache
+from kvpack.cache.reading import PLAIN_ATTENTION, Reading
 from kvpack.cache.store import backend_on
 from kvpack.cache.table import Paging
 from kvpack.methods import KVCacheQuantMethodBase, LayerFormat
-
-PLAIN_ATTENTION = AttentionOptions()
 
 
 class LayerView:
@@ -99,7 +98,7 @@ class LayerCache(LayerView):
     """
 
     _step_layouts: object  # of the last step's tensors, which passed the checks
-    _reading: object  # the same of the last `attend`, and what the cache held then
+    _reading: Reading | None  # dropped before the cache grows, which may replace its memory
 
     def __init__(
         self,
@@ -202,10 +201,11 @@ class LayerCache(LayerView):
         model, plain = self._model, options is PLAIN_ATTENTION and selected is None
         if model.written:
             model.check_whole()
-        if (reading := (layout_of(q), model.revision)) == self._reading and plain and not q.requires_grad:
-            return model.attend(self._layer, q, options)
-        out = super().attend(q, options, selected=selected)
-        self._reading = reading if q.stride(3) == 1 else None
+        if plain and self._reading and (out := self._reading.repeat(q)) is not None:
+            return out
+        with model.lock:
+            out = super().attend(q, options, selected=selected)
+            self._reading = Reading(model, self._layer, q, out) if plain and q.stride(3) == 1 else None
         return out
 
     def drop_last(self, tokens: int | Sequence[int]) -> None:
@@ -232,13 +232,14 @@ class LayerCache(LayerView):
 
         Rows may come in any order and with repeats, which share their pages. A row of None is a new sequence.
         """
+        self._reading = None
         if batch := len(self.lengths):
             self._model.select(checks.checked_rows(rows, batch))
 
     def __deepcopy__(self, memo: dict[int, Any]) -> LayerCache:
         """The copy shares the pages, until either side writes to one."""
         twin = copy.copy(self)
-        twin._handle, twin._model = operators.handle_of(twin), self._model.copy()
+        twin._handle, twin._model, twin._reading = operators.handle_of(twin), self._model.copy(), None
         return twin
 
     def _open(self, device: torch.device) -> None:
@@ -254,7 +255,7 @@ class LayerCache(LayerView):
         return checks.checked_chunk(k, v, self.config, self.device)
 
     def _begin(self, batch: int, tokens: int, padding: Sequence[int] | None) -> None:
-        counts = [tokens] * batch
+        self._reading, counts = None, [tokens] * batch
         if padding is not None:
             counts = [tokens - pad for pad in checks.checked_counts("padding", padding, counts)]
         if batch != len(self._model.sequences):
