@@ -1,4 +1,4 @@
-// Attention in which many query rows share each token: MLA's absorbed form, and attention to selected tokens.
+// Attention in which many query rows share each token: MLA's absorbed form, selected tokens, and a long chunk.
 #pragma once
 
 #include "isa.h"
