@@ -15,6 +15,12 @@ def require_batching() -> None:
 
 
 def require_transformers(versions: str = TRANSFORMERS_VERSIONS, purpose: str = "Running a model") -> None:
+    if lack := lack_of_transformers(versions):
+        raise MissingExtra(f"{purpose} {lack}. On Python 3.11 or newer, use: pip install 'transformers{versions}'")
+
+
+def lack_of_transformers(versions: str = TRANSFORMERS_VERSIONS) -> str | None:
+    """The end of a sentence that says what is wrong, if anything is."""
     # Imported here, because every command loads this module and `kvpack plan` has to answer at once.
     from importlib import metadata
 
@@ -25,7 +31,5 @@ def require_transformers(versions: str = TRANSFORMERS_VERSIONS, purpose: str = "
     except metadata.PackageNotFoundError:
         installed = None
     if installed is None or not SpecifierSet(versions).contains(installed, prereleases=True):
-        raise MissingExtra(
-            f"{purpose} needs transformers{versions}, but {installed or 'none'} is installed. "
-            f"On Python 3.11 or newer, use: pip install 'transformers{versions}'"
-        )
+        return f"needs transformers{versions}, but {installed or 'none'} is installed"
+    return None

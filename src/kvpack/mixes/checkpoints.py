@@ -7,7 +7,7 @@ import sys
 import tempfile
 from pathlib import Path
 
-from kvpack.extras import MissingExtra, require_transformers
+from kvpack.extras import lack_of_transformers
 from kvpack.methods import CacheSpec
 from kvpack.mixes import store
 from kvpack.mixes.space import allocate
@@ -37,13 +37,11 @@ def measure_mix(plan: Plan, device: str = "auto") -> CacheSpec:
     facts = plan.checkpoint
     if facts.folder is None:
         raise ValueError(f"{plan.kv_cache_dtype} needs a checkpoint's weights. Name its folder, or its hub name.")
-    try:
-        require_transformers(purpose=f"Measuring this checkpoint for {plan.kv_cache_dtype}")
-    except MissingExtra as error:
+    if lack := lack_of_transformers():
         raise ValueError(
-            f"{str(error).partition('. ')[0]}. Run `kvpack tune` in an environment that has it, and pass its plan "
-            "file; or use pack4."
-        ) from None
+            f"Measuring this checkpoint for {plan.kv_cache_dtype} {lack}. "
+            "Run `kvpack tune` in an environment that has it, and pass its plan file; or use pack4."
+        )
     logger.info("Loading %s once, to measure it for %s.", one_line(facts.name), plan.kv_cache_dtype)
     with tempfile.TemporaryDirectory(prefix="kvpack-") as folder:
         result = Path(folder, "measurement.json")
