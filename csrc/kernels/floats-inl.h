@@ -8,6 +8,16 @@ namespace kvpack::KVPACK_ISA {
 // e4m3 is widened by moving its bits into a float16, which leaves it too small by this factor.
 constexpr float kE4M3Factor = 0x1p8f;
 
+// kStrip numbers of an FP8 type, as float16.
+template <Dtype kDtype>
+KVPACK_INLINE Words load_as_halves(const uint8_t* at) {
+  static_assert(kDtype == Dtype::kFp8E4M3 || kDtype == Dtype::kFp8E5M2);
+  if constexpr (kDtype == Dtype::kFp8E5M2) return load_bytes(at) << 8;
+  // Bit 14 is a second copy of the sign. It is cleared, unless a carry from the NaN code reaches it.
+  const Words bits = load_bytes(at) << 7;
+  return bits ^ ((bits + 0x80) & 0x4000);
+}
+
 // The kStrip channels of a row that start at `channel`, without any scale.
 template <Dtype kDtype>
 KVPACK_INLINE void load_strip(const uint8_t* row, int channel, Floats* out) {
@@ -18,13 +28,8 @@ KVPACK_INLINE void load_strip(const uint8_t* row, int channel, Floats* out) {
     for (int i = 0; i < kStripVectors; i++) out[i] = Floats(load_high_words(at + 2 * kLanes * i));
   } else if constexpr (kDtype == Dtype::kFloat16) {
     for (int i = 0; i < kStripVectors; i++) out[i] = load_halves(at + 2 * kLanes * i);
-  } else if constexpr (kDtype == Dtype::kFp8E5M2) {
-    widen_halves(load_bytes(at) << 8, out);
   } else {
-    static_assert(kDtype == Dtype::kFp8E4M3);
-    // Bit 14 is a second copy of the sign. It is cleared, unless a carry from the NaN code reaches it.
-    const Words bits = load_bytes(at) << 7;
-    widen_halves(bits ^ ((bits + 0x80) & 0x4000), out);
+    widen_halves(load_as_halves<kDtype>(at), out);
   }
 }
 

@@ -163,7 +163,12 @@ class Side {
     const float unit = format_.dtype == Dtype::kFp8E4M3 ? scale_ * kE4M3Factor : scale_;
     for (int i = 0; i < run.pages; i++) {
       const FloatRows source{pool_.width, run.range, codes[i] + run.range.first * stride, stride, unit, ahead[i].near};
-      read_floats(format_.dtype, source, block.from(i, 0), rows);
+      if (kLanes == 8 && format_.bits == 8 && rows == kBlockRows) {
+        format_.dtype == Dtype::kFp8E4M3 ? read_through_halves<Dtype::kFp8E4M3>(source, block.from(i, 0), rows)
+                                         : read_through_halves<Dtype::kFp8E5M2>(source, block.from(i, 0), rows);
+      } else {
+        read_floats(format_.dtype, source, block.from(i, 0), rows);
+      }
     }
   }
 
@@ -185,6 +190,24 @@ class Side {
   void read_floats(Dtype dtype, const FloatRows& source, const Block& block, int rows) const {
     const FloatStages& stages = float_stages(dtype)[rows - 1];
     keys_ ? stages.score(source, block) : stages.sum(source, block);
+  }
+
+  // With AVX2, a full block's products would fill the processor's queue while they wait for FP8 to be widened.
+  template <Dtype kDtype>
+  KVPACK_STAGE void read_through_halves(const FloatRows& source, const Block& block, int rows) const {
+    constexpr int kHalves = 8 * kMaxWidth;
+    alignas(64) uint8_t halves[2 * kHalves];
+    const int width = source.width, step = kHalves / width / kLanes * kLanes;
+    uintptr_t ahead = source.ahead;
+    for (int first = source.range.first; first < source.range.last; first += step) {
+      const Range tokens{first, min(first + step, source.range.last)};
+      const uint8_t* const from = source.row(first);
+      const int count = (tokens.last - first) * width;
+      KVPACK_UNROLL
+      for (int at = 0; at < count; at += kStrip) store(halves + 2 * at, load_as_halves<kDtype>(from + at));
+      read_floats(Dtype::kFloat16, {width, tokens, halves, 2 * width, source.scale, ahead}, block, rows);
+      ahead += count;
+    }
   }
 
   // While exact keys are scored their values are fetched, and while those are summed, the next page's keys.

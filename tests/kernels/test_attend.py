@@ -133,7 +133,8 @@ def test_one_token_or_one_value_dominates_each_page(bind, name, shared):
 
 @pytest.mark.parametrize("name", ["fp8_e4m3", "fp8_e5m2"])
 @pytest.mark.parametrize("dtype", [torch.float32, torch.bfloat16])
-def test_every_finite_fp8_code_is_read_exactly(bind, name, dtype):
+@pytest.mark.parametrize("group", [1, 4])
+def test_every_finite_fp8_code_is_read_exactly(bind, name, dtype, group):
     """Each head has one code in all its keys and values, with a query that makes the score 1."""
     codes = torch.arange(256, dtype=torch.uint8)
     numbers = codes.view(torch.float8_e4m3fn if name == "fp8_e4m3" else torch.float8_e5m2).float()
@@ -141,9 +142,9 @@ def test_every_finite_fp8_code_is_read_exactly(bind, name, dtype):
     rig = Rig(bind, name, len(rows), 64, 64, dtype=dtype)
     rig.kv.keys.scale[:] = rig.kv.values.scale[:] = 1
     rig.store([rows], [rows])
-    q = (1 / (8 * rows[:, :1])).to(dtype)
+    q = (1 / (8 * rows[:, :1])).to(dtype).repeat_interleave(group, 0)
     (out,), (lse,) = rig.attend([q])
-    torch.testing.assert_close(out, rows[:, :1], rtol=1e-5, atol=0)
+    torch.testing.assert_close(out, rows[:, :1].repeat_interleave(group, 0), rtol=1e-5, atol=0)
     torch.testing.assert_close(lse.double(), exact_attention(q, rows, rows, 63)[1], rtol=1e-5, atol=0)
 
 
