@@ -9,7 +9,7 @@ from typing import Any
 import torch
 
 from kvpack.backends.selection import BACKENDS
-from kvpack.mixes.text import sample_passages, start_tokens
+from kvpack.mixes.text import sample_passages
 
 
 def require_kernels(backends: Iterable[str], needed_by: str, logger: Logger) -> None:
@@ -27,7 +27,8 @@ def passages_for_statistics(tokenizer: Any | None, vocabulary: int, longest: int
     """Of the tokenizer this needs only `encode`, since an engine's may not be transformers'."""
     if tokenizer is not None:
         logger.info("kvpack measures the heads on built-in text.")
-        return sample_passages(partial(tokenizer.encode, add_special_tokens=False), longest, start_tokens(tokenizer))
+        start = [token for token in tokenizer.encode("a")[:1] if token == tokenizer.bos_token_id]
+        return sample_passages(partial(tokenizer.encode, add_special_tokens=False), longest, start)
     logger.warning("kvpack has no tokenizer, so it measures the heads on random tokens. A plan file is better.")
     chance = torch.Generator().manual_seed(0)
     return sample_passages(lambda text: torch.randint(vocabulary, (len(text),), generator=chance).tolist(), longest)

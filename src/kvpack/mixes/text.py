@@ -18,7 +18,7 @@ def encoder_of(tokenizer: Any) -> Encode:
 
 def start_tokens(tokenizer: Any) -> list[int]:
     """The BOS token, if the tokenizer begins each text with it."""
-    marked = tokenizer.encode("a")
+    marked = tokenizer("a")["input_ids"]
     return marked[:1] if len(marked) > 1 and marked[0] == tokenizer.bos_token_id else []
 
 
