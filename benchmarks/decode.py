@@ -13,10 +13,10 @@ import torch
 
 from kvpack.backends.isa import instruction_set, processor_name
 from kvpack.bench.attention import Case, CaseResult, measure_case
-from kvpack.cli.bench_tables import print_case
-from kvpack.cli.output import print_table
+from kvpack.cli.console.output import print_table
+from kvpack.cli.timing.bench_tables import print_case
 from kvpack.methods import LayerFormat, available_methods
-from kvpack.plotting import COLORS, figure
+from kvpack.plumbing.plotting import COLORS, figure
 
 FORMATS = [LayerFormat(method, method) for method in available_methods() if method.kernel_format and method.bits <= 16]
 # 4 bits on average over 8 KV heads, spread as a measured mix spreads them: most to a few heads' keys.

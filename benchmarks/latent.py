@@ -15,7 +15,7 @@ import kvpack
 from kvpack import LayerCache
 from kvpack.bench.attention import Candidate, kernel_error, layer_count
 from kvpack.bench.timing import median_seconds
-from kvpack.cli.output import print_table
+from kvpack.cli.console.output import print_table
 
 CPU = torch.device("cpu")
 LATENT, ROTARY = 512, 64

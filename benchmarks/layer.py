@@ -12,8 +12,8 @@ from torch.nn.functional import scaled_dot_product_attention
 
 from kvpack import LayerCache
 from kvpack.bench.timing import median_seconds
-from kvpack.cli.output import format_bytes, print_table
-from kvpack.pages import PAGE_TOKENS
+from kvpack.cli.console.output import format_bytes, print_table
+from kvpack.methods.pages import PAGE_TOKENS
 
 CPU = torch.device("cpu")
 

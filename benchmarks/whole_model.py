@@ -23,7 +23,7 @@ from llama_peer import Llama, Setting, converted
 from transformers import AutoTokenizer
 
 from kvpack.backends.isa import instruction_set, processor_name
-from kvpack.cli.output import format_bytes, print_json, print_table, print_text
+from kvpack.cli.console.output import format_bytes, print_json, print_table, print_text
 
 MODEL = "HuggingFaceTB/SmolLM2-135M-Instruct"
 SETTINGS = [Setting("f16", *form) for form in ggml_peer.FORMS]

@@ -13,7 +13,7 @@ from kvpack.backends.latent.triton import attention_launches
 from kvpack.backends.triton.launches import Card, Launch, Tensors
 from kvpack.backends.triton.tuning import ARCHITECTURES, architecture_named
 from kvpack.methods import KVCacheQuantMethodBase, LayerFormat
-from kvpack.pages import EXACT_ROWS, Side
+from kvpack.methods.pages import EXACT_ROWS, Side
 
 LATENT, ROTARY, HEADS, BATCH = 512, 64, 128, 16
 

@@ -17,8 +17,8 @@ from offline_compiler import Case, compile_launch, launches_of, resources_of, st
 from kvpack.backends.cuda.program import Variant, compiled
 from kvpack.backends.triton.runner import INTERPRETED
 from kvpack.backends.triton.tuning import ARCHITECTURES
-from kvpack.cli.output import print_table
-from kvpack.pages import PAGE_TOKENS
+from kvpack.cli.console.output import print_table
+from kvpack.methods.pages import PAGE_TOKENS
 
 #: The Triton kernel is the fallback on NVIDIA cards, and is counted on one of them.
 TRITON_ON_HOPPER = "triton_sm_90"

@@ -14,7 +14,7 @@ from kvpack.backends.triton.launches import Attention, Card, Launch, Tensors, un
 from kvpack.backends.triton.tuning import architecture_named
 from kvpack.codecs.statistics import moment_size
 from kvpack.methods import KVCacheQuantMethodBase, LayerFormat
-from kvpack.pages import EXACT_ROWS, Side
+from kvpack.methods.pages import EXACT_ROWS, Side
 
 KV_HEADS = 8
 # On AMD, Triton addresses a tensor under 2**31 bytes in another way. Decode gets pools above that, and prompts below.

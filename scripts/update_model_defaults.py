@@ -1,4 +1,4 @@
-"""Rewrites planning/model_defaults.json from the installed transformers. Run it after upgrading transformers.
+"""Rewrites planning/model/model_defaults.json from the installed transformers. Run it after upgrading transformers.
 
 The planner cannot import transformers (that takes seconds), yet a config may leave out any value that is its class's
 default. Only the declared defaults of the keys that shape the cache or size the weights are copied.
@@ -12,7 +12,7 @@ from typing import Any
 import transformers
 from transformers.models.auto import modeling_auto
 
-from kvpack.planning import text_config
+from kvpack.planning.model import text_config
 
 OTHER_KEYS = (
     *("kv_lora_rank", "qk_rope_head_dim", "v_head_dim", "index_topk", "indexer_budget", "num_experts_per_tok"),

@@ -5,7 +5,7 @@ import pytest
 import support.triton_mode  # noqa: F401  (must come before anything imports triton)
 import torch
 
-from kvpack.notices import warn_once
+from kvpack.plumbing.notices import warn_once
 
 
 def pytest_configure(config):

@@ -8,10 +8,10 @@ import pytest
 import torch
 from safetensors.torch import save_file
 
-from kvpack import file_kinds
-from kvpack.files import atomic_path, cache_folder, check_writable, read_text
 from kvpack.methods import write_plan_file
-from kvpack.plotting import PICTURE_TYPES, figure
+from kvpack.plumbing import file_kinds
+from kvpack.plumbing.files import atomic_path, cache_folder, check_writable, read_text
+from kvpack.plumbing.plotting import PICTURE_TYPES, figure
 
 TEXT = "Une journée à Zürich.\nThe second line.\n"
 
@@ -107,7 +107,7 @@ def test_a_killed_write_leaves_no_hidden_copy(tmp_path, number):
     (target := tmp_path / "doc.kv").write_text("old")
     program = f"""
 import os, signal, sys
-from kvpack.files import atomic_path
+from kvpack.plumbing.files import atomic_path
 signal.signal(signal.SIGHUP, signal.SIG_DFL)
 with atomic_path(sys.argv[1]) as temporary:
     temporary.write_text("private")

@@ -8,8 +8,8 @@ from pathlib import Path
 
 import pytest
 
-from kvpack import extras
 from kvpack.cli.main import COMMANDS, main
+from kvpack.plumbing import extras
 
 ROOT = Path(__file__).resolve().parents[1]
 WITHOUT_TRANSFORMERS = """

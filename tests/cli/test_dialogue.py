@@ -7,8 +7,8 @@ from prompt_toolkit.input import create_pipe_input
 from tokenizers import Tokenizer, decoders, models, pre_tokenizers, processors
 from transformers import PreTrainedTokenizerFast
 
-from kvpack.cli.chat import line_editor
-from kvpack.cli.dialogue import Dialogue
+from kvpack.cli.generating.chat import line_editor
+from kvpack.cli.generating.dialogue import Dialogue
 from kvpack.inference.tokenizing import SLICE_CHARACTERS, count_tokens
 
 TEMPLATE = "{% for m in messages %}<turn>{{ m.role }}: {{ m.content | trim }}<|end|>{% endfor %}<turn>"

@@ -1,6 +1,6 @@
 import pytest
 
-from kvpack.cli.output import print_table, print_text
+from kvpack.cli.console.output import print_table, print_text
 
 HEADERS = ["format", "sequences that fit", "mean KL", "", "tokens that fit", "bytes per token", "stored as"]
 ROWS = [

@@ -14,7 +14,7 @@ from kvpack.codecs.statistics import (
     freeze,
 )
 from kvpack.methods import CacheSpec, LayerFormat
-from kvpack.pages import EXACT_ROWS, sealed_tokens
+from kvpack.methods.pages import EXACT_ROWS, sealed_tokens
 
 HEADS, WIDTH, TOKENS = 3, 48, 330
 

@@ -19,7 +19,7 @@ from kvpack.backends.trust import verdicts
 from kvpack.backends.trust.checks import CPU, Check, Mismatch
 from kvpack.backends.trust.trial import Subject
 from kvpack.methods import LayerFormat
-from kvpack.notices import warn_once
+from kvpack.plumbing.notices import warn_once
 
 SUBJECT = Subject(LayerFormat.parse("pack4"), 32, 32, torch.float16, group=2)
 MACHINE = {"card": "T4", "driver": "570.1"}

@@ -12,7 +12,7 @@ from transformers import AutoModelForCausalLM
 import kvpack
 from kvpack.calibration import load_calibration
 from kvpack.evaluation.evaluate import Candidate, evaluate
-from kvpack.integrations.transformers import mixes
+from kvpack.integrations.transformers.enabling import mixes
 from kvpack.methods import CacheSpec
 from kvpack.mixes import store
 from kvpack.mixes.checkpoints import measure_mix, stored_mix

@@ -11,7 +11,7 @@ from support.measuring import small_config, small_model
 import kvpack
 from kvpack.evaluation.evaluate import Candidate, compare
 from kvpack.evaluation.replay import unquantized
-from kvpack.integrations.transformers.mixes import ModelReader
+from kvpack.integrations.transformers.enabling.mixes import ModelReader
 from kvpack.methods import CacheSpec
 from kvpack.mixes.frontier import Frontier
 from kvpack.mixes.measure import measure

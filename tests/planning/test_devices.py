@@ -5,9 +5,9 @@ import pytest
 from support.configs import LLAMA, llama, modelopt
 
 import kvpack
-from kvpack.planning import detection
-from kvpack.planning.cards import _CARDS
-from kvpack.planning.devices import parse_devices
+from kvpack.planning.hardware import detection
+from kvpack.planning.hardware.cards import _CARDS
+from kvpack.planning.hardware.devices import parse_devices
 
 FP8 = modelopt()
 

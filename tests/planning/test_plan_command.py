@@ -8,10 +8,10 @@ import pytest
 from support.configs import LLAMA, MLA, llama, modelopt, run_command, write_checkpoint
 
 import kvpack
-from kvpack.cli.plan import shell_word
+from kvpack.cli.planning.plan import shell_word
 from kvpack.methods import LayerFormat
 from kvpack.planning.capacity import head_bytes
-from kvpack.planning.layers import LayerGeometry
+from kvpack.planning.model.layers import LayerGeometry
 
 GIB = 2**30
 

@@ -8,7 +8,7 @@ from support.configs import LLAMA, MLA, compressed, llama, modelopt
 
 import kvpack
 from kvpack.methods import CacheSpec
-from kvpack.planning.text_config import SYNONYMS, class_defaults
+from kvpack.planning.model.text_config import SYNONYMS, class_defaults
 
 quick = settings(derandomize=True, deadline=None, max_examples=300, database=None)
 

@@ -11,9 +11,9 @@ from transformers.cache_utils import get_layer_types_and_kwargs
 from transformers.models.auto.modeling_auto import MODEL_FOR_CAUSAL_LM_MAPPING_NAMES
 
 import kvpack
-from kvpack.planning.checkpoint import read_checkpoint
-from kvpack.planning.geometry import read_geometry
-from kvpack.planning.text_config import HIDDEN_SIZE, LAYERS, QUERY_HEADS, class_defaults
+from kvpack.planning.model.checkpoint import read_checkpoint
+from kvpack.planning.model.geometry import read_geometry
+from kvpack.planning.model.text_config import HIDDEN_SIZE, LAYERS, QUERY_HEADS, class_defaults
 
 REFUSED = ("reformer", "xlnet", "blt", "deepseek_v4")
 # Their default config is not a whole model: it fails transformers' own checks, or has no layer types or head size.

@@ -9,7 +9,7 @@ from kvpack.backends.call import AttentionOptions, PagedKV, Pool, Span
 from kvpack.backends.page_io import SequenceRows
 from kvpack.codecs.statistics import moment_size
 from kvpack.methods import LayerFormat
-from kvpack.pages import EXACT_ROWS, pages_for, sealed_tokens
+from kvpack.methods.pages import EXACT_ROWS, pages_for, sealed_tokens
 
 FORMATS = [
     *("float32", "float16", "bfloat16", "fp8_e4m3", "fp8_e5m2", "int8", "nvfp4", "fp4_mx_block16", "mxfp4"),

@@ -7,7 +7,7 @@ import torch
 from kvpack.backends import reference
 from kvpack.backends.selection import BACKENDS
 from kvpack.codecs.lanes import unpack_codes
-from kvpack.pages import PAGE_TOKENS
+from kvpack.methods.pages import PAGE_TOKENS
 from support.paged import CANARY, PLAIN, Rig, relative_error
 from support.triton_mode import DEVICE
 

@@ -9,7 +9,7 @@ from support.tiny_models import tiny_model, token_ids
 from transformers import ContinuousBatchingConfig, GenerationConfig
 
 import kvpack
-from kvpack.integrations.transformers.paged import PagePool
+from kvpack.integrations.transformers.batching.paged import PagePool
 
 NEW = 6
 

@@ -15,7 +15,8 @@ from support.tiny_models import tiny_config, tiny_model
 from transformers import AutoModelForImageTextToText
 
 from kvpack import PackedCache
-from kvpack.cli import prompt_limits, terminal
+from kvpack.cli.console import terminal
+from kvpack.cli.generating import prompt_limits
 from kvpack.cli.main import main
 from kvpack.inference import loading, session, tokenizing
 

@@ -5,7 +5,7 @@ import torch
 from support.tiny_models import tiny_config
 from transformers import AutoConfig, AutoModelForCausalLM, Gemma3Config, Gemma3TextConfig, LlamaConfig, Qwen2Config
 
-from kvpack.integrations.transformers.identity import check_settings, settings_of
+from kvpack.integrations.transformers.saving.identity import check_settings, settings_of
 
 YARN = {"rope_type": "yarn", "rope_theta": 1e4, "factor": 4.0, "original_max_position_embeddings": 512}
 

@@ -4,7 +4,7 @@ import pytest
 
 import kvpack
 from kvpack.planning import loading_dtype as module
-from kvpack.planning.devices import CPU, parse_devices
+from kvpack.planning.hardware.devices import CPU, parse_devices
 from kvpack.planning.loading_dtype import loading_dtype
 
 LLAMA = {"num_hidden_layers": 4, "num_attention_heads": 4, "hidden_size": 256, "vocab_size": 1000}

@@ -13,7 +13,7 @@ from torch.nn.functional import scaled_dot_product_attention
 
 from kvpack.bench import gpu
 from kvpack.bench.attention import Case, CaseResult, Timing
-from kvpack.cli.bench_tables import print_break_even
+from kvpack.cli.timing.bench_tables import print_break_even
 
 
 def result(context, ms):

@@ -10,7 +10,7 @@ from torch._dynamo.testing import CompileCounterWithBackend
 from kvpack import LayerCache
 from kvpack.backends.call import AttentionOptions
 from kvpack.backends.triton import bind, operators
-from kvpack.pages import sealed_tokens
+from kvpack.methods.pages import sealed_tokens
 
 LENGTH, STEPS = 190, 3  # the second step seals a page
 

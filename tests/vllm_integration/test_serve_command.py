@@ -5,7 +5,7 @@ import sysconfig
 import pytest
 from support.configs import LLAMA, modelopt, run_command, write_checkpoint
 
-from kvpack.cli import serve_vllm
+from kvpack.cli.serving import vllm as serve_vllm
 
 
 @pytest.fixture

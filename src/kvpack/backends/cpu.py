@@ -15,7 +15,7 @@ from kvpack import _native
 from kvpack.backends.call import AttentionOptions, PagedKV, Pool
 from kvpack.backends.isa import instruction_set
 from kvpack.backends.openmp import openmp_function
-from kvpack.notices import warn_once
+from kvpack.plumbing.notices import warn_once
 
 NO_OPTIONS = AttentionOptions()
 # Where `step` takes long chunks in place of torch. With AVX-512 torch may have 16-bit arithmetic, and NEON is untimed.

@@ -8,7 +8,7 @@ from torch import Tensor
 
 from kvpack.backends.call import Pool
 from kvpack.methods.builtin import PACK_METHODS
-from kvpack.pages import Side
+from kvpack.methods.pages import Side
 
 
 def head_table(pool: Pool, side: Side) -> Tensor | None:

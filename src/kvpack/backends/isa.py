@@ -7,7 +7,7 @@ from functools import cache
 from importlib.util import find_spec
 from pathlib import Path
 
-from kvpack.notices import warn_once
+from kvpack.plumbing.notices import warn_once
 
 # Each set, and what it falls back on.
 FALLBACKS = {

@@ -8,7 +8,7 @@ from torch import Tensor
 from kvpack.backends.call import PagedKV, Pool, Span
 from kvpack.codecs.base import PageContext
 from kvpack.codecs.statistics import channel_balance, fold_moment, observed_queries, unfold_moment
-from kvpack.pages import PAGE_TOKENS, RING_TOKENS, SINK_TOKENS, Side, pages_for
+from kvpack.methods.pages import PAGE_TOKENS, RING_TOKENS, SINK_TOKENS, Side, pages_for
 
 # Bounds the scratch memory of a call, whatever the context.
 PAGES_AT_ONCE = 32

@@ -6,7 +6,7 @@ from torch import Tensor
 from kvpack.backends.call import AttentionOptions, PagedKV, Span, spans_of, tokens_of
 from kvpack.backends.page_io import PAGES_AT_ONCE, SequenceRows
 from kvpack.backends.partial import Partial, attend_rows, visibility
-from kvpack.pages import PAGE_TOKENS
+from kvpack.methods.pages import PAGE_TOKENS
 
 KEYS_AT_ONCE = PAGES_AT_ONCE * PAGE_TOKENS
 QUERIES_AT_ONCE = 256

@@ -15,7 +15,7 @@ from kvpack.bench.machine import cold_bytes, free_bytes, half_dtype, memory_read
 from kvpack.bench.timing import median_seconds, using_threads
 from kvpack.cache.layer import LayerCache
 from kvpack.methods import LayerFormat
-from kvpack.pages import PAGE_TOKENS
+from kvpack.methods.pages import PAGE_TOKENS
 
 # A tiny cache would need thousands of layers to leave the processor's own; its time is all overhead anyway.
 MAX_LAYERS = 256

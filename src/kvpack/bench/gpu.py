@@ -16,8 +16,8 @@ from torch.nn.functional import pad, scaled_dot_product_attention
 
 from kvpack.bench.attention import Candidate, CaseResult, kernel_error, layer_count
 from kvpack.bench.machine import half_dtype
-from kvpack.notices import warn_once
-from kvpack.pages import PAGE_TOKENS, pages_for
+from kvpack.methods.pages import PAGE_TOKENS, pages_for
+from kvpack.plumbing.notices import warn_once
 
 FLASHINFER_WORKSPACE_BYTES = 2**27
 

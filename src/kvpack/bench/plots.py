@@ -5,7 +5,7 @@ from __future__ import annotations
 from collections.abc import Sequence
 from typing import TYPE_CHECKING, Any
 
-from kvpack.plotting import figure, literal
+from kvpack.plumbing.plotting import figure, literal
 
 if TYPE_CHECKING:
     from kvpack.bench.attention import CaseResult

@@ -19,7 +19,7 @@ from transformers import DynamicCache
 from kvpack.inference import prompts
 from kvpack.inference.loading import load_weights
 from kvpack.integrations.transformers import PackedCache, enable
-from kvpack.notices import logger
+from kvpack.plumbing.notices import logger
 
 STOCK = "stock"
 WARM_UP_TOKENS = 64

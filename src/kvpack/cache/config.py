@@ -9,7 +9,7 @@ from torch import Tensor
 from kvpack.backends.call import FrozenStatistics
 from kvpack.codecs.statistics import freeze, moment_size
 from kvpack.methods import LayerFormat
-from kvpack.pages import EXACT_ROWS
+from kvpack.methods.pages import EXACT_ROWS
 
 
 @dataclass(frozen=True)

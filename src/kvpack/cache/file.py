@@ -17,9 +17,9 @@ from safetensors import SafetensorError, safe_open
 from safetensors.torch import save_file
 from torch import Tensor
 
-from kvpack.file_kinds import CACHE_FORMAT, SAVED_CACHE
-from kvpack.files import FilePath, atomic_path
-from kvpack.text import one_line, quoted
+from kvpack.plumbing.file_kinds import CACHE_FORMAT, SAVED_CACHE
+from kvpack.plumbing.files import FilePath, atomic_path
+from kvpack.plumbing.text import one_line, quoted
 
 VERSION = 2
 MAX_HEADER_BYTES = 16 * 2**20

@@ -23,7 +23,7 @@ from kvpack.cache.checks import MAX_TOKENS
 from kvpack.cache.config import LayerConfig
 from kvpack.cache.store import LayerStore, Step
 from kvpack.cache.table import PageTable, Paging, SequenceState, TableStep
-from kvpack.pages import PAGE_TOKENS, SINK_TOKENS, Side, pages_for, sealed_tokens
+from kvpack.methods.pages import PAGE_TOKENS, SINK_TOKENS, Side, pages_for, sealed_tokens
 
 INTERRUPTED = "This cache was interrupted in the middle of a change, so it is incomplete. Reset it or make a new one."
 

@@ -5,8 +5,8 @@ from torch import Tensor
 
 from kvpack.backends.call import Span, tokens_of
 from kvpack.codecs.statistics import balance_for, balance_loss, centred_power, finite_or_zero, query_power
-from kvpack.notices import warn_once
-from kvpack.pages import RING_TOKENS
+from kvpack.methods.pages import RING_TOKENS
+from kvpack.plumbing.notices import warn_once
 
 #: In ordinary text the first pages are nearly as good as all, and the bytes then do not depend on where chunks end.
 TOLERATED_LOSS = 1.5

@@ -15,7 +15,7 @@ from kvpack.backends.selection import Backend
 from kvpack.cache.config import LayerConfig
 from kvpack.cache.store import LayerStore
 from kvpack.codecs.statistics import freeze
-from kvpack.pages import PAGE_TOKENS, SINK_TOKENS
+from kvpack.methods.pages import PAGE_TOKENS, SINK_TOKENS
 
 #: A prefix hit brings no recent exact rows, and the next token leans on the latest ones most. So a hit ends at least
 #: this far before its prompt does, and the request then has no fewer such rows than any other is sure of.

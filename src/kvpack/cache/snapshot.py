@@ -22,7 +22,7 @@ from kvpack.cache.checks import MAX_TOKENS
 from kvpack.cache.config import LayerCalibration, LayerConfig
 from kvpack.cache.model import ModelCache
 from kvpack.cache.table import NO_BLOCK, PageTable, Paging
-from kvpack.pages import PAGE_TOKENS, pages_for, sealed_tokens
+from kvpack.methods.pages import PAGE_TOKENS, pages_for, sealed_tokens
 
 SIDES = ("keys", "values")
 

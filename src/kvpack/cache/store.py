@@ -15,8 +15,8 @@ from kvpack.cache.config import LayerConfig
 from kvpack.cache.heap import release_heap_holes
 from kvpack.cache.opening import overrule_opening
 from kvpack.codecs.statistics import fold_moment
-from kvpack.notices import warn_once
-from kvpack.pages import RING_TOKENS
+from kvpack.methods.pages import RING_TOKENS
+from kvpack.plumbing.notices import warn_once
 
 LARGE_CHUNK_BYTES = 2**22
 

@@ -17,7 +17,7 @@ from kvpack.backends.call import Span
 from kvpack.cache.blocks import BlockPool, Blocks
 from kvpack.cache.store import Step
 from kvpack.methods import LayerFormat
-from kvpack.pages import PAGE_TOKENS, pages_for
+from kvpack.methods.pages import PAGE_TOKENS, pages_for
 
 NO_BLOCK = -1
 FIRST_WIDTH = 16  # pages

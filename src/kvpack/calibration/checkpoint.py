@@ -11,10 +11,10 @@ from safetensors import SafetensorError, safe_open
 from torch import Tensor
 
 from kvpack.calibration.scales import Scales, checked_scale
-from kvpack.json_files import read_json_object
-from kvpack.pages import Side
+from kvpack.methods.pages import Side
 from kvpack.planning.result import Plan
-from kvpack.text import one_line, quoted
+from kvpack.plumbing.json_files import read_json_object
+from kvpack.plumbing.text import one_line, quoted
 
 INDEX_FILE = "model.safetensors.index.json"
 

@@ -21,11 +21,11 @@ from kvpack.cache.config import LayerCalibration
 from kvpack.calibration.checkpoint import open_safetensors
 from kvpack.calibration.scales import checked_scale
 from kvpack.calibration.sglang import check_model_type, lowered, other_model, sglang_fields
-from kvpack.file_kinds import CALIBRATION, CALIBRATION_KEY
-from kvpack.files import atomic_path
-from kvpack.json_files import read_json_object
 from kvpack.planning.result import Plan
-from kvpack.text import quoted
+from kvpack.plumbing.file_kinds import CALIBRATION, CALIBRATION_KEY
+from kvpack.plumbing.files import atomic_path
+from kvpack.plumbing.json_files import read_json_object
+from kvpack.plumbing.text import quoted
 
 FORMAT_VERSION = 1
 MAX_FILE_BYTES = 512 * 2**20

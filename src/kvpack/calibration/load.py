@@ -16,12 +16,12 @@ from kvpack.calibration.checkpoint import assign_scales, checkpoint_scales, read
 from kvpack.calibration.file import calibrated_layers, is_safetensors, read_document, read_statistics
 from kvpack.calibration.scales import SIDES, Scales, checked_scale
 from kvpack.calibration.sglang import sglang_scales
-from kvpack.files import FilePath
+from kvpack.methods.pages import Side
 from kvpack.methods.spec import name_layers
-from kvpack.notices import logger
-from kvpack.pages import Side
 from kvpack.planning.result import Plan
-from kvpack.text import one_line, quoted
+from kvpack.plumbing.files import FilePath
+from kvpack.plumbing.notices import logger
+from kvpack.plumbing.text import one_line, quoted
 
 Notice = tuple[int, str]  # a logging level and a sentence
 

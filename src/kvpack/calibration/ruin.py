@@ -12,9 +12,9 @@ from kvpack.cache.layer import LayerView
 from kvpack.calibration.drift import drift_errors
 from kvpack.calibration.trial import SAMPLED_QUERIES, attention_error, query_count, trial_error
 from kvpack.methods import LayerFormat
+from kvpack.methods.pages import RING_TOKENS, SINK_TOKENS
 from kvpack.methods.spec import name_layers
-from kvpack.notices import logger
-from kvpack.pages import RING_TOKENS, SINK_TOKENS
+from kvpack.plumbing.notices import logger
 
 # Errors are relative to the size of a layer's attention output. On SmolLM2 and GPT-2, the worst layer stays under 0.15
 # in fp8_e4m3, 0.35 in pack2 and 0.5 in nvfp4. Between these two limits, it takes a known cause to raise the alarm.

@@ -6,8 +6,8 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from kvpack.pages import Side
-from kvpack.text import quoted
+from kvpack.methods.pages import Side
+from kvpack.plumbing.text import quoted
 
 SIDES: tuple[Side, Side] = ("keys", "values")
 

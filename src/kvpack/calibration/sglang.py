@@ -12,7 +12,7 @@ from torch import Tensor
 from kvpack.calibration.scales import SIDES, Scales, checked_scale
 from kvpack.methods.spec import name_layers
 from kvpack.planning.result import Plan
-from kvpack.text import quoted
+from kvpack.plumbing.text import quoted
 
 DTYPE = "float8_e4m3fn"
 

@@ -10,11 +10,11 @@ from collections.abc import Sequence
 from importlib import import_module
 
 import kvpack
-from kvpack.cli.flags import Parser
-from kvpack.cli.output import line_width, print_text
-from kvpack.cli.streams import guarded_streams
-from kvpack.extras import MissingExtra, require_transformers
-from kvpack.notices import logger
+from kvpack.cli.console.output import line_width, print_text
+from kvpack.cli.console.streams import guarded_streams
+from kvpack.cli.options.flags import Parser
+from kvpack.plumbing.extras import MissingExtra, require_transformers
+from kvpack.plumbing.notices import logger
 
 REFUSED = 2
 INTERRUPTED = 130
@@ -22,15 +22,15 @@ BROKEN_PIPE = 141
 
 # Only the chosen command's module is imported, and it imports torch inside `run`, so that `--help` answers at once.
 COMMANDS = {
-    "generate": "Generate text with a quantized cache",
-    "plan": "Choose the cache format and attention backend for a checkpoint, and say why",
-    "serve": "Start an OpenAI-compatible endpoint on vLLM, SGLang or transformers",
-    "methods": "List the cache formats",
-    "bench": "Time decode attention, or a whole model, beside torch",
-    "eval": "Measure what cache formats cost in quality",
-    "calibrate": "Measure a model's cache scales and head statistics",
-    "tune": "Find the smallest mix of formats within a quality budget",
-    "doctor": "Check and time this machine's kernels",
+    "generate": ("generating", "Generate text with a quantized cache"),
+    "plan": ("planning", "Choose the cache format and attention backend for a checkpoint, and say why"),
+    "serve": ("serving", "Start an OpenAI-compatible endpoint on vLLM, SGLang or transformers"),
+    "methods": ("planning", "List the cache formats"),
+    "bench": ("timing", "Time decode attention, or a whole model, beside torch"),
+    "eval": ("measuring", "Measure what cache formats cost in quality"),
+    "calibrate": ("measuring", "Measure a model's cache scales and head statistics"),
+    "tune": ("measuring", "Find the smallest mix of formats within a quality budget"),
+    "doctor": ("timing", "Check and time this machine's kernels"),
 }
 RUN_MODELS = ("generate", "bench", "eval", "calibrate", "tune")
 #: These hand the flags that they do not know to an engine.
@@ -41,12 +41,12 @@ def build_parser(chosen: str | None) -> Parser:
     parser = Parser(prog="kvpack", description="Quantized KV caches for LLM inference.")
     parser.add_argument("--version", action="version", version=f"kvpack {kvpack.__version__}")
     commands = parser.add_subparsers(dest="command", required=True, metavar="COMMAND")
-    for name, summary in COMMANDS.items():
+    for name, (folder, summary) in COMMANDS.items():
         command = commands.add_parser(
             name, help=summary, description=f"{summary}.", formatter_class=argparse.RawDescriptionHelpFormatter
         )
         if name == chosen:
-            module = import_module(f"kvpack.cli.{name}")
+            module = import_module(f"kvpack.cli.{folder}.{name}")
             module.add_arguments(command)
             command.add_argument("--verbose", action="store_true", help="log debugging details to stderr")
             command.respells = name not in PASS_FLAGS_ON

@@ -6,7 +6,7 @@ from dataclasses import dataclass, replace
 import torch
 from torch import Tensor
 
-from kvpack.pages import Side
+from kvpack.methods.pages import Side
 
 
 @dataclass(frozen=True)

@@ -8,7 +8,7 @@ import torch
 from torch import Tensor
 
 from kvpack.codecs.base import Codec, PageContext, join_bytes, reinterpret
-from kvpack.pages import PAGE_TOKENS
+from kvpack.methods.pages import PAGE_TOKENS
 
 
 def saturating_cast(x: Tensor, dtype: torch.dtype) -> Tensor:

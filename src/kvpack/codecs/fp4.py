@@ -13,7 +13,7 @@ from torch import Tensor
 from kvpack.codecs.base import Codec, PageContext, join_bytes, reinterpret
 from kvpack.codecs.floats import saturating_cast
 from kvpack.codecs.lanes import pack_codes, unpack_codes
-from kvpack.pages import PAGE_TOKENS
+from kvpack.methods.pages import PAGE_TOKENS
 
 MAGNITUDES = (0.0, 0.5, 1.0, 1.5, 2.0, 3.0, 4.0, 6.0)
 MIDPOINTS = (0.25, 0.75, 1.25, 1.75, 2.5, 3.5, 5.0)

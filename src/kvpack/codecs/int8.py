@@ -9,7 +9,7 @@ from torch import Tensor
 
 from kvpack.codecs.base import Codec, PageContext, join_bytes, reinterpret
 from kvpack.codecs.lanes import pack_codes, unpack_codes
-from kvpack.pages import PAGE_TOKENS
+from kvpack.methods.pages import PAGE_TOKENS
 
 ZERO_CODE = 128
 

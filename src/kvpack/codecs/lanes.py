@@ -22,7 +22,7 @@ to tokens 0-31 and quads 4-7 to tokens 32-63.
 import torch
 from torch import Tensor
 
-from kvpack.pages import PAGE_TOKENS, Side
+from kvpack.methods.pages import PAGE_TOKENS, Side
 
 GROUP_DEPTH = {8: 4, 6: 16, 5: 32, 4: 8, 3: 32, 2: 16}
 

@@ -17,7 +17,7 @@ from kvpack.codecs.lanes import pack_codes, unpack_codes
 from kvpack.codecs.rotation import rotation_matrix
 from kvpack.codecs.rounding import round_rows, shaping_for
 from kvpack.codecs.statistics import page_means, shaping_factors
-from kvpack.pages import PAGE_TOKENS, SINK_TOKENS
+from kvpack.methods.pages import PAGE_TOKENS, SINK_TOKENS
 
 NAN_SCALE = 0xFF80
 

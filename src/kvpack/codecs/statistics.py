@@ -7,7 +7,7 @@ from torch import Tensor
 
 from kvpack.codecs.rotation import rotation_matrix
 from kvpack.codecs.rounding import factor_moment
-from kvpack.pages import PAGE_TOKENS, RING_TOKENS, SINK_TOKENS
+from kvpack.methods.pages import PAGE_TOKENS, RING_TOKENS, SINK_TOKENS
 
 # Channels that are quiet at first may wake up later, so no channel's power counts as less than this share of the mean.
 KEY_POWER_FLOOR = 2.0**-8

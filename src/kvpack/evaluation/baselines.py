@@ -14,7 +14,7 @@ from kvpack.codecs.base import PageContext
 from kvpack.codecs.floats import saturating_cast
 from kvpack.codecs.rotation import rotation_matrix
 from kvpack.methods import CacheSpec, KVCacheQuantMethodBase, LayerFormat
-from kvpack.pages import PAGE_TOKENS
+from kvpack.methods.pages import PAGE_TOKENS
 
 BLOCK = 32
 

@@ -12,7 +12,7 @@ from torch import Tensor
 from kvpack.cache.config import LayerCalibration
 from kvpack.codecs.statistics import HeadStatistics
 from kvpack.evaluation.replay import Replay, unquantized
-from kvpack.pages import RING_TOKENS
+from kvpack.methods.pages import RING_TOKENS
 
 #: The stored moment weighs as much as the queries of this many tokens, so that a sequence's own soon take over.
 PRIOR_TOKENS = 256

@@ -17,9 +17,9 @@ from kvpack.evaluation.replay import Candidate, Replay, unquantized
 from kvpack.evaluation.results import Result, Tally
 from kvpack.integrations.transformers import PackedCache
 from kvpack.integrations.transformers.recipe import Recipe
+from kvpack.methods.pages import EXACT_ROWS, PAGE_TOKENS
 from kvpack.mixes.reader import Attention, Rows, attend_as_decoding
 from kvpack.mixes.tasks import Trial, separate_trials
-from kvpack.pages import EXACT_ROWS, PAGE_TOKENS
 
 __all__ = ["Candidate", "Result", "compare", "evaluate"]
 

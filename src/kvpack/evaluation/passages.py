@@ -8,10 +8,10 @@ from itertools import zip_longest
 from pathlib import Path
 from typing import Any
 
-from kvpack.files import read_text
 from kvpack.mixes.text import SEARCH_TEXT, encoder_of, start_tokens
-from kvpack.notices import logger
-from kvpack.text import one_line
+from kvpack.plumbing.files import read_text
+from kvpack.plumbing.notices import logger
+from kvpack.plumbing.text import one_line
 
 BUILT_IN = Path(__file__).parent / "texts"
 DEFAULT_CONTEXT = 2048

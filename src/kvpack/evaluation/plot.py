@@ -7,7 +7,7 @@ from itertools import cycle, product
 from typing import Any, NamedTuple
 
 from kvpack.evaluation.results import Result
-from kvpack.plotting import COLORS, figure, literal
+from kvpack.plumbing.plotting import COLORS, figure, literal
 
 # A logarithmic axis has no place for a format that loses nothing.
 SMALLEST_KL = 1e-9

@@ -10,12 +10,12 @@ from collections.abc import Iterator, Mapping, Sequence
 from pathlib import Path
 from typing import Any, NamedTuple
 
-from kvpack.files import MAX_TEXT_BYTES, read_text
+from kvpack.methods.pages import EXACT_ROWS
 from kvpack.mixes.tasks import Answer, Tail, Trial
 from kvpack.mixes.text import Encode
-from kvpack.notices import logger
-from kvpack.pages import EXACT_ROWS
-from kvpack.text import one_line, quoted
+from kvpack.plumbing.files import MAX_TEXT_BYTES, read_text
+from kvpack.plumbing.notices import logger
+from kvpack.plumbing.text import one_line, quoted
 
 TASK = "questions"
 #: What each field may be called.

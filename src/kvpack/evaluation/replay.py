@@ -21,8 +21,8 @@ from kvpack import planning
 from kvpack.cache.config import LayerCalibration
 from kvpack.calibration import RuinCheck, load_calibration
 from kvpack.integrations.transformers import PackedCache, disable, enable
-from kvpack.integrations.transformers.hooks import enabled_recipe
-from kvpack.integrations.transformers.mixes import forward, observe, resolved
+from kvpack.integrations.transformers.enabling.hooks import enabled_recipe
+from kvpack.integrations.transformers.enabling.mixes import forward, observe, resolved
 from kvpack.integrations.transformers.recipe import Recipe
 from kvpack.methods import CacheSpec
 from kvpack.mixes.reader import Attention, Observer, Rows

@@ -18,7 +18,7 @@ from torch import Tensor
 from kvpack.cache.config import LayerCalibration
 from kvpack.evaluation.estimates import Estimate, estimate
 from kvpack.evaluation.replay import Candidate, Replay, unquantized
-from kvpack.integrations.transformers.mixes import ModelReader
+from kvpack.integrations.transformers.enabling.mixes import ModelReader
 from kvpack.methods import CacheSpec
 from kvpack.mixes.divergence import divergence
 from kvpack.mixes.frontier import Frontier
@@ -26,7 +26,7 @@ from kvpack.mixes.measure import measure
 from kvpack.mixes.measurement import Measurement
 from kvpack.mixes.space import SearchSpace, spec_with
 from kvpack.mixes.tasks import Trial
-from kvpack.notices import logger
+from kvpack.plumbing.notices import logger
 
 SEARCH_TRIALS = 5
 CONFIRMATIONS = 4

@@ -23,13 +23,13 @@ from transformers.modeling_outputs import CausalLMOutputWithPast
 import kvpack
 from kvpack.backends.call import AttentionOptions
 from kvpack.backends.isa import processor_name
-from kvpack.files import atomic_path, cache_folder
 from kvpack.inference.programs import NotCompilable, Replay, write_program
 from kvpack.inference.prompts import rotary_switch
 from kvpack.integrations.transformers import PackedCache
-from kvpack.integrations.transformers.hooks import enabled_recipe
-from kvpack.notices import logger
-from kvpack.text import one_line
+from kvpack.integrations.transformers.enabling.hooks import enabled_recipe
+from kvpack.plumbing.files import atomic_path, cache_folder
+from kvpack.plumbing.notices import logger
+from kvpack.plumbing.text import one_line
 from kvpack.weights.fusing import bind_products
 
 #: Rises when a kept program would no longer be right.

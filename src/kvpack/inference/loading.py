@@ -16,12 +16,12 @@ import transformers
 from transformers import AutoConfig, AutoModelForCausalLM, AutoModelForImageTextToText, AutoTokenizer, PreTrainedConfig
 
 from kvpack import planning
+from kvpack.backends.torch_names import named_dtype
 from kvpack.inference import placement
 from kvpack.methods import is_auto
-from kvpack.planning.detection import torch_device
+from kvpack.planning.hardware.detection import torch_device
 from kvpack.planning.loading_dtype import loading_dtype
-from kvpack.text import one_line, quoted
-from kvpack.torch_names import named_dtype
+from kvpack.plumbing.text import one_line, quoted
 from kvpack.weights import load_with_16bit_weights, narrow_share
 
 

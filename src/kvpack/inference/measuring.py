@@ -6,9 +6,9 @@ from pathlib import Path
 
 from kvpack.inference.loading import open_model
 from kvpack.integrations.transformers import enable
-from kvpack.integrations.transformers.mixes import measurement_of
+from kvpack.integrations.transformers.enabling.mixes import measurement_of
 from kvpack.mixes.store import write_measurement
-from kvpack.notices import logger
+from kvpack.plumbing.notices import logger
 
 
 def main(name: str, revision: str, dtype: str, device: str, output: str) -> int:

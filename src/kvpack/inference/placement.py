@@ -8,9 +8,9 @@ from typing import Any
 
 import torch
 
-from kvpack.notices import logger
-from kvpack.text import quoted
-from kvpack.torch_names import choose_device
+from kvpack.backends.torch_names import choose_device
+from kvpack.plumbing.notices import logger
+from kvpack.plumbing.text import quoted
 
 #: Weights that would take more of the first GPU's free memory leave too little for a cache.
 MOST_OF_ONE_GPU = 0.8

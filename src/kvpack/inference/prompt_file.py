@@ -10,12 +10,12 @@ import torch
 from transformers import PreTrainedConfig
 
 from kvpack.cache.file import read_cache_file, refusal, write_cache_file
-from kvpack.files import FilePath
 from kvpack.integrations.transformers.cache import PackedCache
 from kvpack.integrations.transformers.recipe import Recipe
-from kvpack.integrations.transformers.saving import cache_from_file, cache_to_file
+from kvpack.integrations.transformers.saving.contents import cache_from_file, cache_to_file
 from kvpack.planning import Plan
-from kvpack.text import one_line, quoted
+from kvpack.plumbing.files import FilePath
+from kvpack.plumbing.text import one_line, quoted
 
 _ELSEWHERE = "name another file"
 

@@ -16,8 +16,8 @@ from kvpack.backends.openmp import dismiss_workers
 from kvpack.inference.compiling import compile_step
 from kvpack.inference.loading import ModelSource
 from kvpack.integrations.transformers import enable
-from kvpack.notices import logger
 from kvpack.planning import Plan
+from kvpack.plumbing.notices import logger
 
 #: The batch sizes that get a compiled step. A smaller batch is padded to the next, and a larger one runs uncompiled.
 COMPILED_ROWS = (1, 2, 4, 8)

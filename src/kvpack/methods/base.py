@@ -5,7 +5,7 @@ from __future__ import annotations
 import math
 from typing import TYPE_CHECKING, Any, Literal
 
-from kvpack.pages import PAGE_TOKENS, Side
+from kvpack.methods.pages import PAGE_TOKENS, Side
 
 if TYPE_CHECKING:
     from torch import Tensor

@@ -5,8 +5,8 @@ from __future__ import annotations
 from typing import TYPE_CHECKING
 
 from kvpack.methods.base import Family, KVCacheQuantMethodBase
+from kvpack.methods.pages import PAGE_TOKENS, Side
 from kvpack.methods.registry import register_kv_cache_quant_method
-from kvpack.pages import PAGE_TOKENS, Side
 
 if TYPE_CHECKING:
     from torch import Tensor

@@ -7,9 +7,9 @@ from typing import NoReturn
 
 from kvpack.methods.base import KVCacheQuantMethodBase
 from kvpack.methods.builtin import PACK_METHODS, PackMethod
+from kvpack.methods.pages import Side
 from kvpack.methods.registry import register_name_pattern
-from kvpack.pages import Side
-from kvpack.text import quoted
+from kvpack.plumbing.text import quoted
 
 MAX_HEADS = 1024
 

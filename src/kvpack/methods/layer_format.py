@@ -7,7 +7,7 @@ from math import prod
 
 from kvpack.methods.base import KVCacheQuantMethodBase
 from kvpack.methods.registry import get_kv_cache_quant_method
-from kvpack.text import quoted
+from kvpack.plumbing.text import quoted
 
 
 @dataclass(frozen=True)

@@ -9,10 +9,10 @@ import os
 from collections.abc import Mapping, Sequence
 from typing import Any
 
-from kvpack.file_kinds import PLAN
-from kvpack.files import atomic_path
-from kvpack.json_files import read_json_object
-from kvpack.text import one_line, quoted
+from kvpack.plumbing.file_kinds import PLAN
+from kvpack.plumbing.files import atomic_path
+from kvpack.plumbing.json_files import read_json_object
+from kvpack.plumbing.text import one_line, quoted
 
 FORMAT_VERSION = 1
 MAX_FILE_BYTES = 512 * 2**20

@@ -9,8 +9,8 @@ from typing import TYPE_CHECKING, Any, TypeVar
 
 from kvpack.methods.base import KVCacheQuantMethodBase
 from kvpack.methods.spellings import ALIASES, DEPRECATED, advice, normalized
-from kvpack.notices import logger
-from kvpack.text import one_line, quoted
+from kvpack.plumbing.notices import logger
+from kvpack.plumbing.text import one_line, quoted
 
 if TYPE_CHECKING:
     from importlib.metadata import EntryPoint

@@ -13,7 +13,7 @@ from itertools import groupby
 from kvpack.methods.layer_format import LayerFormat
 from kvpack.methods.plan_file import CacheShape, Statistics, read_plan_file
 from kvpack.methods.spellings import normalized
-from kvpack.text import one_line, quoted
+from kvpack.plumbing.text import one_line, quoted
 
 MAX_LAYERS = 4096
 MAX_SPEC_LENGTH = 2**17

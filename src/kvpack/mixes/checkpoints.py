@@ -7,13 +7,13 @@ import sys
 import tempfile
 from pathlib import Path
 
-from kvpack.extras import lack_of_transformers
 from kvpack.methods import CacheSpec
 from kvpack.mixes import store
 from kvpack.mixes.space import allocate
-from kvpack.notices import logger
 from kvpack.planning import Plan
-from kvpack.text import one_line
+from kvpack.plumbing.extras import lack_of_transformers
+from kvpack.plumbing.notices import logger
+from kvpack.plumbing.text import one_line
 
 _CHECKPOINT_SUFFIXES = (".safetensors", ".bin", ".pt", ".pth")
 

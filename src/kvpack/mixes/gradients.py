@@ -12,9 +12,9 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from kvpack.methods.pages import Side
 from kvpack.mixes.reader import Attention, Continuation, Rows, attend_as_decoding
 from kvpack.mixes.tasks import Tail
-from kvpack.pages import Side
 
 #: A prediction that is surer than this gets no more weight for it.
 LEAST_DOUBT = 1e-4

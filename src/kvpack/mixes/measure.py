@@ -15,13 +15,13 @@ from kvpack.calibration.file import statistics_fields
 from kvpack.calibration.scales import SIDES
 from kvpack.codecs.statistics import HeadStatistics, damped
 from kvpack.methods import KVCacheQuantMethodBase, LayerFormat
+from kvpack.methods.pages import PAGE_TOKENS, RING_TOKENS, SINK_TOKENS, Side
 from kvpack.mixes.forward import PROBE_FORMAT, probe_harms
 from kvpack.mixes.gradients import Fishers, add_fishers
 from kvpack.mixes.measurement import Measurement
 from kvpack.mixes.reader import Attention, Reader, Rows, round_trip
 from kvpack.mixes.tasks import Trial
-from kvpack.notices import logger
-from kvpack.pages import PAGE_TOKENS, RING_TOKENS, SINK_TOKENS, Side
+from kvpack.plumbing.notices import logger
 
 #: Frozen statistics also serve positions far past those measured, where rotary embeddings have turned the queries.
 POSITION_DAMPING = 0.7

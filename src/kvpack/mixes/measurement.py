@@ -5,8 +5,8 @@ from dataclasses import dataclass
 import numpy as np
 from numpy.typing import NDArray
 
+from kvpack.methods.pages import Side
 from kvpack.methods.plan_file import Statistics
-from kvpack.pages import Side
 
 
 @dataclass(frozen=True)

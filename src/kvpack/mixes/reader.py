@@ -14,7 +14,7 @@ from kvpack.cache.config import LayerCalibration
 from kvpack.cache.layer import LayerCache
 from kvpack.calibration.exact import masked_attention
 from kvpack.methods import LayerFormat
-from kvpack.pages import PAGE_TOKENS, SINK_TOKENS
+from kvpack.methods.pages import PAGE_TOKENS, SINK_TOKENS
 
 
 class Attention(NamedTuple):

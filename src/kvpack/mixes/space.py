@@ -14,12 +14,12 @@ from kvpack.calibration.scales import SIDES
 from kvpack.methods import CacheSpec, KVCacheQuantMethodBase, LayerFormat
 from kvpack.methods.builtin import PACK_METHODS
 from kvpack.methods.by_head import pack_method
+from kvpack.methods.pages import PAGE_TOKENS, Side
 from kvpack.methods.spec import name_layers
 from kvpack.mixes.frontier import Frontier
 from kvpack.mixes.measurement import Measurement
-from kvpack.notices import logger
-from kvpack.pages import PAGE_TOKENS, Side
 from kvpack.planning import Plan
+from kvpack.plumbing.notices import logger
 
 #: A head that is idle on these tasks may matter on others, so each counts as this much of a mean head more.
 IDLE_SHARE = 0.05

@@ -10,12 +10,12 @@ from typing import Any
 
 import numpy as np
 
-from kvpack.files import atomic_path, cache_folder
-from kvpack.json_files import read_json_object
 from kvpack.methods.plan_file import MAX_FILE_BYTES
 from kvpack.mixes.measurement import Measurement
-from kvpack.notices import logger, warn_once
-from kvpack.text import one_line
+from kvpack.plumbing.files import atomic_path, cache_folder
+from kvpack.plumbing.json_files import read_json_object
+from kvpack.plumbing.notices import logger, warn_once
+from kvpack.plumbing.text import one_line
 
 #: Raise this when the layout, the tasks or the encoder change: older measurements are then made again.
 FORMAT_VERSION = 1

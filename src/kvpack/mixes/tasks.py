@@ -8,8 +8,8 @@ from dataclasses import dataclass
 from itertools import pairwise
 from typing import NamedTuple
 
+from kvpack.methods.pages import RING_TOKENS, SINK_TOKENS
 from kvpack.mixes.text import Encode
-from kvpack.pages import RING_TOKENS, SINK_TOKENS
 
 TASKS = ("lookups", "quotes", "prose")
 

@@ -1,6 +1,6 @@
 """Chooses the cache format and the attention backend. Nothing here imports torch or transformers."""
 
-from kvpack.planning.geometry import ModelGeometry, geometry_of
+from kvpack.planning.model.geometry import ModelGeometry, geometry_of
 from kvpack.planning.planner import is_fit, is_kv_cache_dtype_supported, plan
 from kvpack.planning.result import LayerPlan, Plan
 

@@ -5,10 +5,10 @@ from collections import Counter
 from collections.abc import Sequence
 
 from kvpack.methods import CacheSpec, LayerFormat
-from kvpack.pages import EXACT_ROWS, PAGE_TOKENS, SINK_TOKENS, pages_for, sealed_tokens
+from kvpack.methods.pages import EXACT_ROWS, PAGE_TOKENS, SINK_TOKENS, pages_for, sealed_tokens
 from kvpack.planning.engines.base import Deployment, Engine
-from kvpack.planning.layers import LayerGeometry
-from kvpack.planning.weights import value_bytes
+from kvpack.planning.model.layers import LayerGeometry
+from kvpack.planning.model.weights import value_bytes
 
 _LONGEST = 2**48
 #: In a server, a request's exact rows live in whole blocks of the pool, with a copy of the sinks. That adds about 15%.

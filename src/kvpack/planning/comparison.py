@@ -7,11 +7,11 @@ from kvpack.methods import CacheSpec, LayerFormat
 from kvpack.methods.by_head import Mix
 from kvpack.planning.capacity import Footprint, bytes_per_token
 from kvpack.planning.engines.base import Deployment, Engine, Launch
+from kvpack.planning.model.weights import Weights
 from kvpack.planning.policy import runnable_formats
 from kvpack.planning.quality import mean_kl, quality_class
 from kvpack.planning.remarks import risky_keys
 from kvpack.planning.room import USABLE_SHARE, Room
-from kvpack.planning.weights import Weights
 
 DEFAULT_CONTEXT = 8192
 _MIXES = [Mix(quarters / 4) for quarters in range(32, 8, -1)]

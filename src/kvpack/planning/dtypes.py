@@ -5,11 +5,11 @@ from typing import Any
 from kvpack.backends.selection import MODEL_DTYPES
 from kvpack.methods import is_auto
 from kvpack.methods.spellings import ALIASES, normalized
-from kvpack.planning.checkpoint import Checkpoint
-from kvpack.planning.rig import Rig
-from kvpack.planning.text_config import nested_configs
-from kvpack.planning.weights import stored_dtype
-from kvpack.text import quoted
+from kvpack.planning.hardware.rig import Rig
+from kvpack.planning.model.checkpoint import Checkpoint
+from kvpack.planning.model.text_config import nested_configs
+from kvpack.planning.model.weights import stored_dtype
+from kvpack.plumbing.text import quoted
 
 
 def _canonical(dtype: Any) -> str | None:

@@ -9,15 +9,15 @@ from typing import TYPE_CHECKING, Any, TypeAlias
 from kvpack.backends import isa
 from kvpack.methods import is_auto
 from kvpack.methods.spellings import normalized
-from kvpack.planning.checkpoint import ModelLike, is_loaded, read_checkpoint
-from kvpack.planning.detection import has_amx
-from kvpack.planning.devices import Device
-from kvpack.planning.directive import read_directive
 from kvpack.planning.dtypes import checkpoint_dtype, running_dtype
 from kvpack.planning.engines.base import Deployment, Engine
-from kvpack.planning.geometry import read_geometry
-from kvpack.planning.rig import assemble_rig
-from kvpack.text import quoted
+from kvpack.planning.hardware.detection import has_amx
+from kvpack.planning.hardware.devices import Device
+from kvpack.planning.hardware.rig import assemble_rig
+from kvpack.planning.model.checkpoint import ModelLike, is_loaded, read_checkpoint
+from kvpack.planning.model.directive import read_directive
+from kvpack.planning.model.geometry import read_geometry
+from kvpack.plumbing.text import quoted
 
 if TYPE_CHECKING:
     import torch

@@ -5,12 +5,12 @@ from collections.abc import Callable
 
 import psutil
 
-from kvpack.notices import logger
-from kvpack.planning.checkpoint import ModelLike
-from kvpack.planning.devices import Device
 from kvpack.planning.engines import ENGINES
 from kvpack.planning.gathering import gather
-from kvpack.planning.weights import measure_weights
+from kvpack.planning.hardware.devices import Device
+from kvpack.planning.model.checkpoint import ModelLike
+from kvpack.planning.model.weights import measure_weights
+from kvpack.plumbing.notices import logger
 
 #: The share of the free memory that weights may take when they are widened.
 MEMORY_SHARE = 0.6

@@ -10,21 +10,21 @@ from typing import TYPE_CHECKING, Any, TypeAlias
 from kvpack.methods import CacheSpec, LayerFormat, is_auto
 from kvpack.methods.registry import KV_CACHE_QUANT_REGISTRY
 from kvpack.methods.spellings import normalized
-from kvpack.notices import logger
 from kvpack.planning.capacity import bytes_per_token
-from kvpack.planning.checkpoint import ModelLike, is_loaded
 from kvpack.planning.command import command_for, why_not_start
 from kvpack.planning.comparison import DEFAULT_CONTEXT, Comparison, compare_formats, fit_warnings, why_nothing_fits
 from kvpack.planning.engines import ENGINES
 from kvpack.planning.engines.base import Deployment, Engine
 from kvpack.planning.gathering import Devices, gather
+from kvpack.planning.model.checkpoint import ModelLike, is_loaded
+from kvpack.planning.model.section import as_number
+from kvpack.planning.model.weights import Weights, measure_weights
 from kvpack.planning.policy import Decision, decide
 from kvpack.planning.remarks import backend_reason, model_warnings, scale_notes, size_notes
 from kvpack.planning.result import CheckpointFacts, LayerPlan, Plan
 from kvpack.planning.room import Room, measure_room
-from kvpack.planning.section import as_number
-from kvpack.planning.weights import Weights, measure_weights
-from kvpack.text import quoted
+from kvpack.plumbing.notices import logger
+from kvpack.plumbing.text import quoted
 
 if TYPE_CHECKING:
     import torch

@@ -4,8 +4,8 @@ from collections.abc import Iterable
 from dataclasses import dataclass, field, replace
 
 from kvpack.methods import CacheSpec, KVCacheQuantMethodBase, LayerFormat, available_methods
-from kvpack.planning.devices import Device, describe_devices
 from kvpack.planning.engines.base import Deployment, Engine, Launch, Unsupported
+from kvpack.planning.hardware.devices import Device, describe_devices
 
 #: The AMD architectures that have FP8 arithmetic.
 _FAST_AMD = ("gfx940", "gfx941", "gfx942", "gfx950", "gfx1200", "gfx1201", "gfx1250")

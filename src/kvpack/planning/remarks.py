@@ -1,10 +1,10 @@
 """What a plan says beside its decision, whichever the engine."""
 
 from kvpack.methods import CacheSpec
-from kvpack.pages import PAGE_TOKENS
+from kvpack.methods.pages import PAGE_TOKENS
 from kvpack.planning.engines.base import Deployment, Engine
+from kvpack.planning.model.weights import value_bytes
 from kvpack.planning.policy import Decision
-from kvpack.planning.weights import value_bytes
 
 #: Families that round keys as they come. They lose the detail of keys that sit on a large constant offset.
 _UNCENTRED = ("fp8", "fp4")

@@ -8,7 +8,7 @@ from typing import Any
 from kvpack.methods import CacheSpec, LayerFormat
 from kvpack.methods.plan_file import CacheShape, plan_file_fields
 from kvpack.planning.comparison import Comparison
-from kvpack.planning.layers import LayerGeometry
+from kvpack.planning.model.layers import LayerGeometry
 
 #: Programs and plan files rely on these, so a new field of `Plan` is not one of them until it is named here.
 _JSON_KEYS = (

@@ -2,9 +2,9 @@
 
 from dataclasses import dataclass
 
-from kvpack.planning.detection import host_memory
 from kvpack.planning.engines.base import Deployment
-from kvpack.planning.weights import Weights
+from kvpack.planning.hardware.detection import host_memory
+from kvpack.planning.model.weights import Weights
 
 #: The rest of a device is left to activations and the runtime.
 USABLE_SHARE = 0.9

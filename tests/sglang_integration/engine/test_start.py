@@ -12,8 +12,8 @@ from support.sglang_server import DidNotStart, error_of, prompt_of, reference, s
 from support.tiny_models import tiny_model
 from torch import tensor
 
-from kvpack.planning.devices import parse_devices
 from kvpack.planning.engines.sglang_pack import SWITCH
+from kvpack.planning.hardware.devices import parse_devices
 
 PROMPT = prompt_of(40, seed=0)
 STOCK = {"attention_backend": "torch_native"}

@@ -12,7 +12,7 @@ from kvpack.backends.call import PagedKV, Pool
 from kvpack.backends.cuda.driver import Function
 from kvpack.backends.cuda.program import KERNEL_NAME, MAX_WARPS, QUERIES_PER_WARP, Variant, compiled
 from kvpack.backends.heads import head_table
-from kvpack.pages import Side
+from kvpack.methods.pages import Side
 
 
 class Settings(NamedTuple):

@@ -22,8 +22,8 @@ from kvpack.backends.triton.launches import (
 )
 from kvpack.backends.triton.runner import Launcher, card_of, on_device
 from kvpack.backends.triton.tuning import query_rows, tiling
-from kvpack.notices import warn_once
-from kvpack.pages import PAGE_TOKENS
+from kvpack.methods.pages import PAGE_TOKENS
+from kvpack.plumbing.notices import warn_once
 
 # A latent's sums take 32 registers of each thread with this many warps.
 WARPS = 8

@@ -20,7 +20,7 @@ from kvpack.backends.triton.runner import INTERPRETED, card_of
 from kvpack.backends.trust.checks import Bind
 from kvpack.backends.trust.trial import PROMPT, Subject
 from kvpack.backends.trust.verdicts import Machine, trusted
-from kvpack.notices import logger
+from kvpack.plumbing.notices import logger
 
 
 class Fallback(ReferenceKernels):

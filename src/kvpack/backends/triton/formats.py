@@ -9,7 +9,7 @@ import triton.language as tl
 from kvpack.backends.triton.device.arguments import BY_HEAD, Format
 from kvpack.backends.triton.tuning import Architecture
 from kvpack.methods import KVCacheQuantMethodBase
-from kvpack.pages import Side
+from kvpack.methods.pages import Side
 
 
 @cache

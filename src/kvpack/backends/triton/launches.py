@@ -16,7 +16,7 @@ from kvpack.backends.triton.device.attention import TRAILER
 from kvpack.backends.triton.formats import format_of, transposed
 from kvpack.backends.triton.tuning import Architecture, Tiling, code_tiling, query_rows, resident_programs, tiling
 from kvpack.methods import LayerFormat
-from kvpack.pages import PAGE_TOKENS, Side, pages_for
+from kvpack.methods.pages import PAGE_TOKENS, Side, pages_for
 
 # Contexts are split until the programs fill the card this many times, so that long sequences even out with short ones.
 WAVES = 2

@@ -12,7 +12,7 @@ from kvpack.backends.page_io import SequenceRows
 from kvpack.backends.prompt import Unpacking, attend_prompt, is_plain_prompt
 from kvpack.backends.trust.trial import Subject, copied, empty_cache, set_spans
 from kvpack.codecs.statistics import HeadStatistics, freeze
-from kvpack.pages import PAGE_TOKENS, RING_TOKENS, Side
+from kvpack.methods.pages import PAGE_TOKENS, RING_TOKENS, Side
 
 Bind = Callable[[PagedKV], Kernels]
 

@@ -11,7 +11,7 @@ from kvpack.backends.call import FrozenStatistics, PagedKV, Pool, Span
 from kvpack.codecs.statistics import moment_size
 from kvpack.methods import KVCacheQuantMethodBase, LayerFormat
 from kvpack.methods.by_head import pack_method
-from kvpack.pages import EXACT_ROWS, Side, pages_for, sealed_tokens
+from kvpack.methods.pages import EXACT_ROWS, Side, pages_for, sealed_tokens
 
 #: One kernel serves all mixes, so these two, with every width on each side, stand for all.
 MIXES = {"keys": pack_method((2, 3, 4, 5, 6, 8)), "values": pack_method((4, 8, 6, 2, 5, 3))}

@@ -12,8 +12,8 @@ import torch
 from kvpack.backends.faults import CudaFault, is_cuda_fault
 from kvpack.backends.trust.checks import Bind, Check, Mismatch, seconds_per_call
 from kvpack.backends.trust.trial import Subject
-from kvpack.files import atomic_path, cache_folder
-from kvpack.notices import logger, warn_once
+from kvpack.plumbing.files import atomic_path, cache_folder
+from kvpack.plumbing.notices import logger, warn_once
 
 RECORD_VERSION = 1
 MAX_FAILURE_LENGTH = 400

@@ -14,11 +14,11 @@ from sglang.srt.model_executor.cuda_graph_config import Backend, Phase, with_pha
 from kvpack.integrations.sglang.plugin import logger
 from kvpack.integrations.starting import require_kernels
 from kvpack.methods import CacheSpec
+from kvpack.methods.pages import PAGE_TOKENS
 from kvpack.mixes.checkpoints import measure_mix
-from kvpack.pages import PAGE_TOKENS
 from kvpack.planning import Plan, plan
-from kvpack.planning.detection import torch_device
 from kvpack.planning.engines.sglang_pack import BACKEND
+from kvpack.planning.hardware.detection import torch_device
 
 #: Options that move, share, rewind or split a request's cache in ways that its exact rows do not follow.
 REFUSED_OPTIONS = (

@@ -20,7 +20,7 @@ from kvpack.integrations.sglang.arguments import refusal
 from kvpack.integrations.sglang.plugin import logger
 from kvpack.integrations.sglang.pool import PackPool
 from kvpack.integrations.starting import passages_for_statistics
-from kvpack.pages import PAGE_TOKENS, pages_for
+from kvpack.methods.pages import PAGE_TOKENS, pages_for
 from kvpack.planning.engines.sglang_pack import BACKEND
 
 #: SGLang gives row 0 and page 0 to no request. It pads with them, and the plugin's own passes write there.

@@ -19,7 +19,7 @@ from sglang.srt.server_args import ServerArgs
 from kvpack.cache.shared_pages import TOKENS_AFTER_HIT
 from kvpack.integrations.sglang import arguments, policy, pool
 from kvpack.integrations.sglang.attention import PackAttention
-from kvpack.pages import PAGE_TOKENS
+from kvpack.methods.pages import PAGE_TOKENS
 from kvpack.planning.engines.sglang_pack import BACKEND
 
 #: Steps of SGLang's resolution of its arguments, and what follows each for one of our formats.

@@ -10,9 +10,9 @@ from sglang.srt.runtime_context import get_parallel, get_spec
 from kvpack.integrations.sglang.arguments import device_of
 from kvpack.integrations.sglang.plugin import logger
 from kvpack.planning import plan
-from kvpack.planning.detection import torch_device
-from kvpack.planning.devices import Device
 from kvpack.planning.engines.sglang_pack import ALWAYS_DROP, SWITCH
+from kvpack.planning.hardware.detection import torch_device
+from kvpack.planning.hardware.devices import Device
 
 #: Whether the target model's directive was dropped. A draft model, which not every rank may have, follows it.
 _verdict: list[bool] = []

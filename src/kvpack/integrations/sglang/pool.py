@@ -18,7 +18,7 @@ from kvpack.cache.store import LayerStore
 from kvpack.calibration import load_calibration
 from kvpack.integrations.sglang.arguments import device_of, plan_for, refusal
 from kvpack.integrations.sglang.plugin import logger
-from kvpack.pages import EXACT_ROWS, PAGE_TOKENS, SINK_TOKENS
+from kvpack.methods.pages import EXACT_ROWS, PAGE_TOKENS, SINK_TOKENS
 from kvpack.planning.engines.sglang_pack import divide
 
 

@@ -30,7 +30,7 @@ from kvpack.integrations.transformers.protocol import (
     eager_function,
     materialized,
 )
-from kvpack.notices import warn_once
+from kvpack.plumbing.notices import warn_once
 
 #: Set on an attention module whose own eager function computes something that the kernels do not.
 UNFUSED = "_kvpack_unfused"

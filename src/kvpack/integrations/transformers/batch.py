@@ -21,7 +21,7 @@ from kvpack.integrations.transformers import padding as pads
 from kvpack.integrations.transformers.padding import Flags
 from kvpack.integrations.transformers.passes import Chunk, LayerCall, Observer, Pass, ShownMask
 from kvpack.integrations.transformers.recipe import Recipe
-from kvpack.notices import warn_once
+from kvpack.plumbing.notices import warn_once
 
 STOCK_ATTENTION = (
     "This model's own attention is reading a PackedCache, which is correct but slow: every step dequantizes the cache. "

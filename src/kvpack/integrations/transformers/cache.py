@@ -16,8 +16,7 @@ from transformers.cache_utils import CacheLayerMixin, LinearAttentionCacheLayerM
 from kvpack.cache.checks import checked_rows
 from kvpack.cache.file import read_cache_file, write_cache_file
 from kvpack.cache.operators import handle_of
-from kvpack.files import FilePath
-from kvpack.integrations.transformers import compiled, saving
+from kvpack.integrations.transformers import compiled
 from kvpack.integrations.transformers.batch import Batch
 from kvpack.integrations.transformers.layers import (
     PACKED_KINDS,
@@ -29,9 +28,11 @@ from kvpack.integrations.transformers.layers import (
 from kvpack.integrations.transformers.passes import Observer
 from kvpack.integrations.transformers.protocol import TRACING, Handoff, KeyCount, is_traceable
 from kvpack.integrations.transformers.recipe import Recipe, with_backends
+from kvpack.integrations.transformers.saving import contents as saving
 from kvpack.methods.spec import name_layers
-from kvpack.notices import warn_once
 from kvpack.planning import Plan
+from kvpack.plumbing.files import FilePath
+from kvpack.plumbing.notices import warn_once
 
 
 class PackedCache(DynamicCache):

@@ -29,7 +29,7 @@ from kvpack.integrations.transformers.batch import Batch
 from kvpack.integrations.transformers.masks import UNUSUAL_MASK
 from kvpack.integrations.transformers.passes import ShownMask
 from kvpack.integrations.transformers.protocol import Handoff
-from kvpack.notices import warn_once
+from kvpack.plumbing.notices import warn_once
 
 #: Enabled models by the id of their config, since a compiled `forward` runs none of its model's hooks.
 ENABLED: WeakValueDictionary[int, Any] = WeakValueDictionary()

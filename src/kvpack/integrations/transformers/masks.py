@@ -14,7 +14,7 @@ from kvpack.backends.call import AttentionOptions
 from kvpack.backends.partial import visibility
 from kvpack.integrations.transformers.padding import Flags, suits_kernels
 from kvpack.integrations.transformers.protocol import TRACING, KeyCount, LazyMask, Pattern, is_traceable, make_lazy
-from kvpack.notices import warn_once
+from kvpack.plumbing.notices import warn_once
 
 UNUSUAL_MASK = (
     "The fused kernels cannot follow this attention mask, so these steps dequantize the cache, which is correct but "

@@ -13,10 +13,10 @@ from kvpack.backends.selection import BACKENDS, MODEL_DTYPES, Backend
 from kvpack.cache.config import LayerCalibration, LayerConfig
 from kvpack.cache.store import backend_on
 from kvpack.calibration import RuinCheck, load_calibration
-from kvpack.files import FilePath
 from kvpack.methods import LayerFormat, is_auto
 from kvpack.planning import Plan
-from kvpack.text import quoted
+from kvpack.plumbing.files import FilePath
+from kvpack.plumbing.text import quoted
 
 
 @dataclass(frozen=True, eq=False)

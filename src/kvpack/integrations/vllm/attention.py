@@ -21,7 +21,7 @@ from kvpack.backends.partial import visibility
 from kvpack.codecs.statistics import HeadStatistics
 from kvpack.integrations.vllm.config import refusal
 from kvpack.integrations.vllm.pool import Batch, Chunk, Pool
-from kvpack.pages import PAGE_TOKENS
+from kvpack.methods.pages import PAGE_TOKENS
 
 
 class PackBuilder(AttentionMetadataBuilder[Batch]):

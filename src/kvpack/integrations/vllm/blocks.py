@@ -21,7 +21,7 @@ from vllm.v1.core import single_type_kv_cache_manager as managers
 from vllm.v1.core.kv_cache_planning import DefaultKVCacheConfigBuilder
 from vllm.v1.kv_cache_interface import AttentionSpec, KVCacheGroup, KVQuantMode, MambaSpec
 
-from kvpack.pages import PAGE_TOKENS
+from kvpack.methods.pages import PAGE_TOKENS
 from kvpack.planning.engines.vllm_pack import PART_ALIGNMENT, cheapest_split
 
 STATE_ALIGNMENT = 256

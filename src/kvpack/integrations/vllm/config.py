@@ -15,7 +15,7 @@ from kvpack.calibration.file import statistics_fields
 from kvpack.integrations.starting import require_kernels
 from kvpack.integrations.vllm.plugin import logger
 from kvpack.methods.builtin import PACK_METHODS
-from kvpack.pages import PAGE_TOKENS
+from kvpack.methods.pages import PAGE_TOKENS
 from kvpack.planning import Plan
 from kvpack.planning.engines.vllm_pack import CALIBRATION_KEY, SINKS_INSIDE_FROM, block_tokens
 

@@ -10,11 +10,11 @@ from vllm.config.cache import KV_CACHE_DTYPES, register_kv_cache_dtype
 from vllm.engine import arg_utils
 from vllm.v1.kv_cache_interface import KVQuantMode
 
-from kvpack import notices
 from kvpack.integrations.vllm import policy
 from kvpack.integrations.vllm.config import DTYPE_NAMES, prepare
 from kvpack.integrations.vllm.plugin import logger
 from kvpack.planning import Plan
+from kvpack.plumbing import notices
 
 
 @dataclass

@@ -5,7 +5,7 @@ from typing import Any
 from vllm.distributed.kv_transfer.kv_connector.v1 import offloading_connector
 
 from kvpack.integrations.vllm.config import AFTER_HIT_KEY
-from kvpack.pages import PAGE_TOKENS
+from kvpack.methods.pages import PAGE_TOKENS
 
 
 class OffloadingConnector(offloading_connector.OffloadingConnector):

@@ -11,9 +11,9 @@ from typing import Any
 from kvpack.integrations.vllm.plugin import logger
 from kvpack.mixes.checkpoints import measure_mix
 from kvpack.planning import Plan, plan
-from kvpack.planning.detection import detect_devices
-from kvpack.planning.devices import Device, parse_devices
 from kvpack.planning.engines.vllm_pack import BACKEND, apart_refusal
+from kvpack.planning.hardware.detection import detect_devices
+from kvpack.planning.hardware.devices import Device, parse_devices
 
 SWITCH = "KVPACK_VLLM_POLICY"
 

@@ -17,7 +17,7 @@ from vllm.utils import torch_utils
 from kvpack.backends.call import Span
 from kvpack.cache.shared_pages import shared_spans
 from kvpack.cache.store import LayerStore, Step
-from kvpack.pages import EXACT_ROWS, PAGE_TOKENS, SINK_TOKENS
+from kvpack.methods.pages import EXACT_ROWS, PAGE_TOKENS, SINK_TOKENS
 
 RING, SINKS = ".kvpack_ring", ".kvpack_sinks"
 #: A chunk this long gets a step of its own, in which it can take torch's attention. Shorter ones share one launch.

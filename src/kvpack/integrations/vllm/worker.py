@@ -25,7 +25,7 @@ from kvpack.integrations.vllm.attention import DraftBackend, LatentBackend, Pack
 from kvpack.integrations.vllm.config import AFTER_HIT_KEY, BLOCK_KEY, DTYPE_NAMES, ServedLayer, refusal, served_layers
 from kvpack.integrations.vllm.pool import RING, SINKS, BlockIds, Pool, ring_bytes
 from kvpack.methods import LayerFormat
-from kvpack.pages import PAGE_TOKENS, SINK_TOKENS
+from kvpack.methods.pages import PAGE_TOKENS, SINK_TOKENS
 from kvpack.planning.engines.vllm_pack import SINKS_INSIDE_FROM
 
 Base: Any = Any if TYPE_CHECKING else object

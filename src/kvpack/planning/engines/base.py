@@ -8,14 +8,14 @@ from functools import cached_property
 
 from kvpack.backends.selection import Choice, Request, choose_backend
 from kvpack.methods import CacheSpec, LayerFormat
-from kvpack.pages import PAGE_TOKENS
-from kvpack.planning.checkpoint import Checkpoint
-from kvpack.planning.devices import Device
-from kvpack.planning.directive import Directive
-from kvpack.planning.geometry import ModelGeometry
-from kvpack.planning.layers import LayerGeometry
-from kvpack.planning.rig import Rig
-from kvpack.planning.weights import value_bytes
+from kvpack.methods.pages import PAGE_TOKENS
+from kvpack.planning.hardware.devices import Device
+from kvpack.planning.hardware.rig import Rig
+from kvpack.planning.model.checkpoint import Checkpoint
+from kvpack.planning.model.directive import Directive
+from kvpack.planning.model.geometry import ModelGeometry
+from kvpack.planning.model.layers import LayerGeometry
+from kvpack.planning.model.weights import value_bytes
 
 
 @dataclass(frozen=True)

@@ -6,10 +6,10 @@ from collections.abc import Iterable
 import kvpack
 from kvpack.methods import CacheSpec, KVCacheQuantMethodBase, LayerFormat
 from kvpack.methods.spec import layer_ranges
-from kvpack.planning.devices import Device
 from kvpack.planning.engines.base import Deployment, Engine, Launch, Unsupported
-from kvpack.planning.layers import LayerGeometry
-from kvpack.planning.text_config import EXPERTS, text_config
+from kvpack.planning.hardware.devices import Device
+from kvpack.planning.model.layers import LayerGeometry
+from kvpack.planning.model.text_config import EXPERTS, text_config
 
 #: The backend of a plan in which no layer is ours.
 STOCK = "transformers"

@@ -9,7 +9,7 @@ from kvpack.planning.engines.sglang_backends import FP4, candidates, default_bac
 from kvpack.planning.engines.sglang_pack import ALWAYS_DROP, SWITCH, pack_launch
 from kvpack.planning.engines.vllm_backends import AITER_ARCHITECTURES, FP8
 from kvpack.planning.engines.vllm_pack import needs_plugin
-from kvpack.planning.rig import Rig
+from kvpack.planning.hardware.rig import Rig
 
 SPELLINGS = {
     **{name: name for name in (*FP8, *FP4)},

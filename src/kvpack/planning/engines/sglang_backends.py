@@ -2,10 +2,10 @@
 
 from dataclasses import replace
 
-from kvpack.planning.devices import Device
 from kvpack.planning.engines.base import LayerCase, Rule, basics, first_failure, head_size
 from kvpack.planning.engines.vllm_backends import AITER_ARCHITECTURES, FP8
-from kvpack.planning.layers import LayerGeometry
+from kvpack.planning.hardware.devices import Device
+from kvpack.planning.model.layers import LayerGeometry
 
 FP4 = ("nvfp4", "fp4_mx_block16")
 

@@ -4,7 +4,7 @@ from collections.abc import Iterator
 from typing import NamedTuple
 
 from kvpack.methods import CacheSpec
-from kvpack.pages import PAGE_TOKENS
+from kvpack.methods.pages import PAGE_TOKENS
 from kvpack.planning.engines.base import Deployment, Launch, Unsupported
 from kvpack.planning.engines.vllm_pack import plugin_launch
 

@@ -5,12 +5,12 @@ from collections import Counter
 from importlib.util import find_spec
 
 from kvpack.methods import CacheSpec, LayerFormat
-from kvpack.planning.checkpoint import Checkpoint
 from kvpack.planning.engines import base
 from kvpack.planning.engines.base import Deployment, Engine, Launch, LayerCase, Unsupported
 from kvpack.planning.engines.vllm_backends import FP8, RULES, candidates
 from kvpack.planning.engines.vllm_pack import BACKEND, needs_plugin, pack_launch
-from kvpack.planning.layers import LayerGeometry
+from kvpack.planning.model.checkpoint import Checkpoint
+from kvpack.planning.model.layers import LayerGeometry
 
 SPELLINGS = {
     **{name: name for name in ("float16", "bfloat16", *FP8, "nvfp4")},

@@ -4,10 +4,10 @@ from collections import Counter
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 
 from kvpack.methods import CacheSpec, LayerFormat
-from kvpack.pages import EXACT_ROWS, PAGE_TOKENS
+from kvpack.methods.pages import EXACT_ROWS, PAGE_TOKENS
 from kvpack.planning.engines.base import Deployment, Launch, Unsupported
-from kvpack.planning.geometry import ModelGeometry
-from kvpack.planning.layers import LayerGeometry
+from kvpack.planning.model.geometry import ModelGeometry
+from kvpack.planning.model.layers import LayerGeometry
 
 #: The key of vLLM's --additional-config that names a calibration file.
 CALIBRATION_KEY = "kvpack_calibration"

@@ -5,8 +5,8 @@ from typing import NamedTuple
 import triton
 import triton.language as tl
 
-from kvpack import pages
 from kvpack.backends import call
+from kvpack.methods import pages
 
 PAGE = tl.constexpr(pages.PAGE_TOKENS)
 SINKS = tl.constexpr(pages.SINK_TOKENS)

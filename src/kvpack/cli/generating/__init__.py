@@ -1,0 +1,1 @@
+"""`kvpack generate`."""

@@ -1,0 +1,1 @@
+"""The commands that run text through a model to measure it: eval, calibrate and tune."""

@@ -1,0 +1,1 @@
+"""The commands that answer without loading a model: plan and methods."""

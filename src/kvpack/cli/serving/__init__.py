@@ -1,0 +1,1 @@
+"""`kvpack serve`, with a module for each engine."""

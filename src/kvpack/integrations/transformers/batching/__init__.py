@@ -1,0 +1,1 @@
+"""transformers' continuous batching on packed pages."""

@@ -1,0 +1,1 @@
+"""Switching a model over to packed caches, and back."""

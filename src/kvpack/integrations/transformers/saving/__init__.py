@@ -1,0 +1,1 @@
+"""A `PackedCache` in a file."""

@@ -1,0 +1,1 @@
+"""Facts about the devices, and which of them take part."""

@@ -1,0 +1,135 @@
+"""Which of the visible devices take part, and how the model is split over them."""
+
+import os
+import re
+from collections.abc import Sequence
+from dataclasses import dataclass
+from typing import Any
+
+from kvpack.planning.hardware.detection import detect_devices, devices_of
+from kvpack.planning.hardware.devices import MAX_DEVICES, Device, describe_devices, parse_devices
+from kvpack.planning.model.checkpoint import is_loaded
+from kvpack.planning.model.layers import LayerGeometry
+from kvpack.planning.model.section import as_number
+from kvpack.plumbing.text import quoted
+
+_FLAGS = ("--tensor-parallel-size", "--pipeline-parallel-size", "--data-parallel-size")
+
+
+@dataclass(frozen=True)
+class Rig:
+    #: Ordered by replica, then pipeline stage, then tensor rank.
+    devices: tuple[Device, ...]
+    tensor: int
+    pipeline: int
+    data: int
+    notes: tuple[str, ...]
+    warnings: tuple[str, ...]
+    #: Each device's number among the visible ones, as in "cuda:1".
+    ordinals: tuple[int, ...]
+
+    @property
+    def takes_first_devices(self) -> bool:
+        return self.ordinals == tuple(range(len(self.ordinals)))
+
+    @property
+    def kinds(self) -> list[Device]:
+        """One device of each architecture."""
+        return list({device.architecture: device for device in self.devices}.values())
+
+
+def assemble_rig(
+    model: Any, devices: Any, sizes: Sequence[Any], layers: Sequence[LayerGeometry], splits_heads: bool
+) -> Rig:
+    """`sizes` are the tensor, pipeline and data parallel sizes, each None if it was not given."""
+    given = [_size(flag, size) for flag, size in zip(_FLAGS, sizes, strict=True)]
+    placed = devices is None and is_loaded(model)
+    visible, warnings, ordinals = (devices_of(model), [], None) if placed else _visible_devices(devices)
+    rank = None if placed or len(visible) == 1 else _environment_number("LOCAL_RANK")
+
+    tensor, pipeline, data = (size or 1 for size in given)
+    if any(given):
+        count = tensor * pipeline * data
+        asked = " with ".join(f"{flag} {size}" for flag, size in zip(_FLAGS, given, strict=True) if size)
+    else:
+        count = len(visible) if rank is None else _environment_number("LOCAL_WORLD_SIZE") or 1
+        asked = f"LOCAL_WORLD_SIZE={count}"
+    if count > len(visible):
+        raise ValueError(f"{asked} needs {count} devices, but {len(visible)} can be seen: {describe_devices(visible)}.")
+    # Every rank of one group sees the same devices here, so that all of them decide alike.
+    first = (rank or 0) // count * count
+    if first + count > len(visible):
+        raise ValueError(f"LOCAL_RANK={rank} needs device {first + count - 1}, but only {len(visible)} can be seen.")
+
+    if not any(given):
+        tensor, pipeline, data = _default_split(count, layers, splits_heads)
+    elif problem := _why_not_split(tensor, layers):
+        fitting = [size for size in range(1, len(visible) + 1) if not _why_not_split(size, layers)]
+        raise ValueError(f"--tensor-parallel-size {tensor} does not fit: {problem}. Sizes that fit: {fitting}.")
+    elif pipeline > len(layers):
+        raise ValueError(f"--pipeline-parallel-size {pipeline} does not fit: the model has {len(layers)} layers.")
+
+    idle = visible[:first] + visible[first + count :]
+    cause = f"LOCAL_RANK={rank}" if rank is not None else asked
+    notes: tuple[str, ...] = (
+        f"With {cause}, {len(idle)} of the {len(visible)} visible devices take no part and do not count.",
+    )
+    notes = notes if idle else ()
+    if not any(given) and count > 1:
+        notes = (f"No parallel size was given, so {'all ' if not idle else ''}{count} devices take part.", *notes)
+    taken = slice(first, first + count)
+    numbers = tuple((ordinals or range(len(visible)))[taken])
+    return Rig(tuple(visible[taken]), tensor, pipeline, data, notes, tuple(warnings), numbers)
+
+
+def _visible_devices(devices: Any) -> tuple[list[Device], list[str], list[int] | None]:
+    """With warnings, and the devices' numbers if they were named by those."""
+    spelling = ",".join(map(str, devices)) if isinstance(devices, list | tuple) else str(devices)
+    names = [name.strip().lower() for name in spelling.split(",", MAX_DEVICES)]
+    if devices is None or names == ["auto"]:
+        return *detect_devices(), None
+    if not all(re.fullmatch(r"(cuda|gpu)(:[0-9]{1,4})?", name) for name in names):
+        return parse_devices(devices), [], None
+    found, warnings = detect_devices()
+    chosen: list[int] = []
+    for name in names:  # torch's names for this machine's cards
+        index = name.partition(":")[2]
+        if int(index or 0) >= len(found) or found[0].vendor == "cpu":
+            raise ValueError(f"This machine has no device {quoted(name)}. Name a card such as A100, or cpu.")
+        chosen += [int(index)] if index else range(len(found))
+    return parse_devices([found[number] for number in chosen]), warnings, chosen
+
+
+def _size(flag: str, size: Any) -> int | None:
+    if size is None:
+        return None
+    number = as_number(size, default=0)
+    if not (1 <= number <= MAX_DEVICES and number.is_integer()):
+        raise ValueError(f"{flag} must be a whole number from 1 to the limit of {MAX_DEVICES}, not {quoted(size)}.")
+    return int(number)
+
+
+def _environment_number(variable: str) -> int | None:
+    text = os.environ.get(variable, "").strip()
+    if text in ("", "-1"):  # launchers write -1 for "not distributed"
+        return None
+    if not re.fullmatch("[0-9]{1,9}", text):
+        raise ValueError(f"{variable} is {quoted(text)}; expected a whole number such as 0.")
+    return int(text)
+
+
+def _why_not_split(tensor: int, layers: Sequence[LayerGeometry]) -> str | None:
+    for layer in dict.fromkeys(layer for layer in layers if layer.cached):
+        if layer.query_heads % tensor:
+            return f"it does not divide the model's {layer.query_heads} attention heads"
+        if layer.kv_heads % tensor and tensor % layer.kv_heads:
+            return f"the model's {layer.kv_heads} KV heads can be neither split nor replicated evenly"
+    return None
+
+
+def _default_split(count: int, layers: Sequence[LayerGeometry], splits_heads: bool) -> tuple[int, int, int]:
+    """Use every device: split heads as far as the engine and the model allow, then layers, and replicate the rest."""
+    divisors = [size for size in range(count, 0, -1) if count % size == 0]
+    tensor = next(size for size in divisors if not _why_not_split(size, layers)) if splits_heads else 1
+    pipeline = next(size for size in divisors if count // tensor % size == 0 and size <= len(layers))
+    return tensor, pipeline, count // tensor // pipeline

@@ -1,0 +1,1 @@
+"""Facts about a checkpoint: its layers, its weights, and the cache that it asks for."""

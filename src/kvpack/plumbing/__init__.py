@@ -1,0 +1,1 @@
+"""What any program needs, and nothing about caches: files, messages, plots and optional dependencies."""
