@@ -66,7 +66,7 @@ def test_two_hundred_requests_in_a_pool_that_is_too_small(tmp_path):
 @pytest.mark.parametrize(
     ("flags", "cause"),
     [
-        ("--api-key secret", "does not take '--api-key'"),
+        ("--enforce-eager --api-key secret", "does not take '--enforce-eager'"),
         ("-tp 2", "--tensor-parallel-size is for vLLM"),
         ("--port 70000", "0 to 65535"),
         ("--max-model-len 1M --dry-run", "at most 1024"),

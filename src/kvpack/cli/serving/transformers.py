@@ -13,6 +13,7 @@ from kvpack.plumbing.notices import logger
 from kvpack.plumbing.text import one_line, quoted
 
 INSTALL = "pip install '.[serve]', in kvpack's checkout"
+READS_ENDPOINT_FLAGS = True
 _PACKAGES = ("transformers", "fastapi", "uvicorn", "pydantic", "openai")
 _ELSEWHERE = ("devices", "tensor_parallel_size", "pipeline_parallel_size", "data_parallel_size", "without")
 
@@ -25,8 +26,6 @@ def own_parser() -> argparse.ArgumentParser:
     """These flags are parsed only once the engine is known, since other engines have some of the same name."""
     parser = argparse.ArgumentParser(add_help=False, allow_abbrev=False, exit_on_error=False, usage=argparse.SUPPRESS)
     add = parser.add_argument_group("with --engine transformers").add_argument
-    add("--host", default="127.0.0.1", help="the address to listen on (default: 127.0.0.1)")
-    add("--port", type=_port, default=8000, help="default: 8000")
     add("--max-model-len", "--context", type=token_count, metavar="N", help="tokens in a prompt and its answer")
     add("--max-num-seqs", type=positive_int, metavar="N", help="requests at once (default: up to 64)")
     add("--max-total-tokens", type=token_count, metavar="N", help="the cache's size (default: by the free memory)")
@@ -103,13 +102,8 @@ def _parsed(args: argparse.Namespace) -> argparse.Namespace:
         raise ValueError(
             f"transformers' server does not take {quoted(unknown[0].partition('=')[0])}. It takes {known}."
         )
+    flags.host, flags.port = args.host, 8000 if args.port is None else args.port
     return flags
-
-
-def _port(text: str) -> int:
-    if not (text.isascii() and text.isdigit() and len(text) < 6 and int(text) < 2**16):
-        raise argparse.ArgumentTypeError(f"expected a port from 0 to 65535, not {quoted(text)}")
-    return int(text)
 
 
 def _check_address(host: str, port: int) -> None:
@@ -127,5 +121,5 @@ def _show(plan: Plan, args: argparse.Namespace) -> None:
     words = ["kvpack", "serve", args.model, "--engine", "transformers", "--kv-cache-dtype", plan.kv_cache_dtype]
     for name in ("revision", "calibration"):
         words += [f"--{name}", getattr(args, name)] if getattr(args, name) else []
-    line = " ".join(map(shell_word, [*words, "--dtype", plan.model_dtype, *args.rest]))
+    line = " ".join(map(shell_word, [*words, "--dtype", plan.model_dtype, *args.endpoint_words, *args.rest]))
     print_json(plan.to_dict() | {"command": line}) if args.json else print(line)
