@@ -7,6 +7,7 @@ from typing import Any
 
 import torch
 
+from kvpack.inference.prefix_folder import common_prefix
 from kvpack.inference.prompts import read_prompt, rotary_switch
 from kvpack.integrations.transformers.cache import PackedCache
 from kvpack.integrations.transformers.layers import stock_nbytes
@@ -73,8 +74,3 @@ class Session:
                     * (held.key_dim + held.value_dim)
                 )
         return total
-
-
-def common_prefix(first: list[int], second: list[int]) -> int:
-    differing = (index for index, (a, b) in enumerate(zip(first, second, strict=False)) if a != b)
-    return next(differing, min(len(first), len(second)))
