@@ -1,0 +1,11 @@
+"""A cache under another's scheduler, which owns the blocks and shares them between requests. It imports no engine.
+
+A shared page must mean the same to every request. So it is encoded in the step that fills it, with statistics that are
+frozen for the whole model. Its owner goes on reading it from the exact rows for one more page.
+"""
+
+from kvpack.served.cache import TOKENS_AFTER_HIT, Arrival, ServedCache
+from kvpack.served.layers import ServedLayer, served_layers
+from kvpack.served.memory import KEPT_SINKS, Place
+
+__all__ = ["KEPT_SINKS", "TOKENS_AFTER_HIT", "Arrival", "Place", "ServedCache", "ServedLayer", "served_layers"]
