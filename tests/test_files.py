@@ -1,8 +1,8 @@
 import json
-import os
 import signal
 import subprocess
 import sys
+from xml.etree import ElementTree
 
 import pytest
 import torch
@@ -16,31 +16,25 @@ from kvpack.plumbing.plotting import PICTURE_TYPES, figure
 TEXT = "Une journée à Zürich.\nThe second line.\n"
 
 
-@pytest.mark.parametrize("encoding", ["utf-8", "utf-8-sig", "utf-16", "utf-16-le", "utf-16-be", "utf-32", "cp1252"])
+@pytest.mark.parametrize("encoding", ["utf-8", "utf-8-sig", "utf-16", "utf-16-le", "utf-16-be", "utf-32"])
 @pytest.mark.parametrize("newline", ["\n", "\r\n", "\r"])
 def test_text_reads_the_same_however_it_was_saved(tmp_path, encoding, newline):
     (tmp_path / "text").write_bytes(TEXT.replace("\n", newline).encode(encoding))
     assert read_text(tmp_path / "text") == TEXT
 
 
-@pytest.mark.parametrize(
-    ("text", "encoding"),
-    [
-        ("café", "cp1252"),
-        ("“Quoted” ¿qué? €5", "cp1252"),
-        ("Crème brûlée, naïve café " + "abcdefghij " * 60, "cp1252"),
-        ("plain text " * 3000 + "naïve", "cp1252"),
-        ("Příliš žluťoučký kůň úpěl ďábelské ódy a běžel přes řeku domů.", "cp1250"),
-        ("Это первое предложение. Это второе предложение.", "cp1251"),
-        ("吾輩は猫である。名前はまだ無い。どこで生れたかとんと見当がつかぬ。", "shift_jis"),
-        ("Hi", "utf-16-le"),
-        ("{}[]<>\x1b|~^" * 40, "utf-16"),
-    ],
-    ids=lambda value: ascii(value[:9]),
-)
-def test_other_encodings(tmp_path, text, encoding):
+@pytest.mark.parametrize("text", ["?!", "é", "", "😀 ┌──┬──┐ ±", "a+AGE-b ~{ab~}", "{}[]<>\x1b|~^" * 40], ids=ascii)
+@pytest.mark.parametrize("encoding", ["utf-8", "utf-16"])
+def test_text_that_looks_like_another_encoding_is_read_as_it_is(tmp_path, text, encoding):
     (tmp_path / "text").write_bytes(text.encode(encoding))
     assert read_text(tmp_path / "text") == text
+
+
+@pytest.mark.parametrize(("text", "encoding"), [("café", "cp1252"), ("Это", "cp1251"), ("猫である。", "shift_jis")])
+def test_a_code_page_is_refused_with_its_line_and_never_guessed(tmp_path, text, encoding):
+    (tmp_path / "text").write_bytes(f"one\ntwo\n{text}".encode(encoding))
+    with pytest.raises(ValueError, match=r"is not UTF-8 text: line 3 has the byte 0x.*iconv"):
+        read_text(tmp_path / "text")
 
 
 @pytest.mark.parametrize(("data", "message"), [(b"x" * 101, "larger than"), (b"\0\0\0\0" * 9, "binary")])
@@ -74,6 +68,10 @@ def test_a_file_is_replaced_only_by_its_own_kind(tmp_path):
     for suffix in PICTURE_TYPES:
         with figure(tmp_path / f"PLOT.{suffix}"):
             pass
+        if suffix == "svg":
+            ElementTree.parse(tmp_path / "PLOT.svg")
+        elif suffix != "pdf":
+            Image.open(tmp_path / f"PLOT.{suffix}").load()
     save_file(weight, tmp_path / "model.safetensors", {"format": "pt"})
     (tmp_path / "config.json").write_text('{"model_type": "llama", "kv_cache_dtype": "fp8"}')
     (tmp_path / "notes.svg").write_text("How to use Matplotlib")
@@ -102,24 +100,18 @@ def test_a_trailing_slash_means_a_folder(tmp_path):
         check_writable(f"{tmp_path}/new/")
 
 
-@pytest.mark.parametrize("number", [signal.SIGTERM, signal.SIGHUP, signal.SIGKILL])
-def test_a_killed_write_leaves_no_hidden_copy(tmp_path, number):
+def test_a_killed_write_leaves_the_old_file_and_no_hidden_copy(tmp_path):
     (target := tmp_path / "doc.kv").write_text("old")
-    program = f"""
+    program = """
 import os, signal, sys
 from kvpack.plumbing.files import atomic_path
-signal.signal(signal.SIGHUP, signal.SIG_DFL)
 with atomic_path(sys.argv[1]) as temporary:
     temporary.write_text("private")
-    os.kill(os.getpid(), {int(number)})
+    os.kill(os.getpid(), signal.SIGKILL)
 """
-    assert subprocess.run([sys.executable, "-c", program, target]).returncode == -number
-    left = set(os.listdir(tmp_path)) - {"doc.kv"}
-    assert target.read_text() == "old" and len(left) == (number == signal.SIGKILL)
-    assert not any(name.startswith(".") for name in left)
-    with atomic_path(target) as temporary:
-        temporary.write_text("new")
-    assert os.listdir(tmp_path) == ["doc.kv"]
+    assert subprocess.run([sys.executable, "-c", program, target]).returncode == -signal.SIGKILL
+    [left] = set(tmp_path.iterdir()) - {target}
+    assert target.read_text() == "old" and left.name.startswith("doc.kv.partial-") and not left.stat().st_mode & 0o77
 
 
 def test_a_write_leaves_another_one_in_progress_alone(tmp_path):

@@ -9,15 +9,11 @@ from typing import Any, NamedTuple
 #: What a saved cache has as `format` in its safetensors metadata, and the key of a calibration's document there.
 CACHE_FORMAT = "kvpack-cache"
 CALIBRATION_KEY = "kvpack_calibration"
-#: matplotlib signs PNG and SVG files with its name, and `plotting` does so for JPEG and WebP.
-PLOT_SIGNATURE = "Matplotlib"
+#: Ends each plot. Picture formats ignore what follows their data, and in SVG this is a comment.
+PLOT_SIGNATURE = b"<!-- drawn by kvpack -->\n"
 
 MAX_JSON_BYTES = 512 * 2**20
 MAX_HEADER_BYTES = 100_000_000  # safetensors' own limit
-_SIGNED_BYTES = 1024
-# A paper that only includes a plot has the signature too, but not this first line.
-_MATPLOTLIB_PDF = b"%PDF-1.4\n%\xac\xdc \xab\xba\n"
-_PICTURE_STARTS = (b"\x89PNG", b"\xff\xd8", b"RIFF", b"<?xml")
 
 
 class FileKind(NamedTuple):
@@ -55,10 +51,8 @@ def _json_object(data: bytes) -> dict[str, Any]:
 
 
 def _has_keys(path: Path, *keys: str) -> bool:
-    size, start = os.path.getsize(path), _read(path, 0, 64).lstrip(b"\xef\xbb\xbf\xfe\xff\0 \t\r\n")
-    if size > MAX_JSON_BYTES or not start.startswith(b"{"):
-        return False
-    return set(keys) <= {key.strip().lower() for key in _json_object(_read(path, 0, size))}
+    size = os.path.getsize(path)
+    return size <= MAX_JSON_BYTES and set(keys) <= {key.strip().lower() for key in _json_object(_read(path, 0, size))}
 
 
 def _safetensors_metadata(path: Path) -> dict[str, Any]:
@@ -73,10 +67,7 @@ def _is_calibration(path: Path) -> bool:
 
 
 def _is_plot(path: Path) -> bool:
-    head = _read(path, 0, _SIGNED_BYTES)
-    tail = _read(path, max(os.path.getsize(path) - _SIGNED_BYTES, 0), _SIGNED_BYTES)
-    signed = head.startswith(_PICTURE_STARTS) and PLOT_SIGNATURE.encode() in head + tail
-    return signed or head.startswith(_MATPLOTLIB_PDF)
+    return _read(path, max(os.path.getsize(path) - len(PLOT_SIGNATURE), 0), len(PLOT_SIGNATURE)) == PLOT_SIGNATURE
 
 
 PLAN = json_kind("a plan file", "format_version", "kv_cache_dtype", "cache_shapes")

@@ -1,30 +1,23 @@
 """Reading the text that users save, and writing files so that neither a slip nor an interruption loses anything."""
 
-import fcntl
+import json
 import os
-import re
-import secrets
 import shutil
-import signal
-import threading
 from collections.abc import Iterator
 from contextlib import contextmanager, suppress
 from pathlib import Path
+from tempfile import TemporaryDirectory
 
 from kvpack.plumbing.file_kinds import FileKind
-from kvpack.plumbing.notices import logger
 from kvpack.plumbing.text import one_line
 
 FilePath = str | os.PathLike[str]
 
 MAX_TEXT_BYTES = 64 * 2**20
 
-# Short or mostly ASCII text fits many encodings equally well, and these are the ones that Windows writes.
-_USUAL_ENCODINGS = ("cp1252", "utf_16_le")
-
 
 def read_text(path: FilePath, max_bytes: int = MAX_TEXT_BYTES) -> str:
-    """The file's text in any common encoding, with \\n line endings."""
+    """The file's text in UTF-8, UTF-16 or UTF-32, with \\n line endings."""
     try:
         with open(path, "rb") as file:
             data = file.read(max_bytes + 1)
@@ -38,33 +31,17 @@ def read_text(path: FilePath, max_bytes: int = MAX_TEXT_BYTES) -> str:
 def decode_text(data: bytes, source: str) -> str:
     """Like `read_text`, for bytes that came from `source`."""
     try:
-        text = data.decode("utf-8-sig")
-    except UnicodeDecodeError:
-        text = None
-    if text is None or "\0" in text:  # UTF-16 can pass for UTF-8
-        text = _decode_other(data, source)
+        # A byte-order mark or zero bytes tell the three apart. Guessing among code pages would misread some texts.
+        text = data.decode(json.detect_encoding(data))
+    except UnicodeDecodeError as error:
+        line, byte = data.count(b"\n", 0, error.start) + 1, error.object[error.start]
+        raise ValueError(
+            f"'{source}' is not {error.encoding.upper()} text: line {line} has the byte {byte:#04x}. "
+            "Save it as UTF-8, or convert it, as in `iconv -f cp1252 -t utf-8`."
+        ) from None
+    if "\0" in text:
+        raise ValueError(f"'{source}' holds binary data. Name a text file, in UTF-8.")
     return text.replace("\r\n", "\n").replace("\r", "\n")
-
-
-def _decode_other(data: bytes, source: str) -> str:
-    from charset_normalizer import from_bytes
-
-    matches = from_bytes(data, preemptive_behaviour=False)
-    best = matches.best()
-    if best is not None and best.bom and "\0" not in str(best):
-        return str(best).removeprefix("\ufeff")
-    fitting = [name for each in matches if best and each.chaos <= best.chaos for name in each.could_be_from_charset]
-    # A few accents in one line are too few for statistics.
-    if len(data) < 64 and sum(byte >= 128 for byte in data) < len(data) / 2:
-        fitting.append("cp1252")
-    for encoding in sorted(fitting, key=lambda name: name not in _USUAL_ENCODINGS):
-        with suppress(UnicodeDecodeError):
-            if "\0" not in (text := data.decode(encoding)):
-                logger.warning(
-                    "'%s' is not UTF-8; reading it as %s. Save it as UTF-8 if that is wrong.", source, encoding
-                )
-                return text
-    raise ValueError(f"'{source}' holds binary data, or text in an unknown encoding. Save it as UTF-8.")
 
 
 def cache_folder() -> Path:
@@ -112,79 +89,17 @@ def atomic_path(path: FilePath, kind: FileKind | None = None) -> Iterator[Path]:
     check_writable(path, kind)
     target = Path(os.path.realpath(path))
     try:
-        with _staging_folder(target) as folder:
-            yield (temporary := folder / target.name)
+        # A folder, since safetensors makes hidden files of its own beside what it writes.
+        with TemporaryDirectory(prefix=f"{target.name[:48]}.partial-", dir=target.parent) as folder:
+            yield (temporary := Path(folder, target.name))
             with open(temporary, "rb+") as file:
                 os.fsync(file.fileno())
             with suppress(FileNotFoundError, PermissionError):  # no earlier file, or a file system without modes
-                earlier = target.stat()
-                os.chmod(temporary, earlier.st_mode)
-                os.chown(temporary, earlier.st_uid if os.geteuid() == 0 else -1, earlier.st_gid)
+                shutil.copymode(target, temporary)
+                os.chown(temporary, target.stat().st_uid if os.geteuid() == 0 else -1, target.stat().st_gid)
             os.replace(temporary, target)
     except (OSError, SafetensorError) as error:
         if isinstance(error, OSError) and error.errno is None:  # the writer has worded it
             raise
         cause = f"Cannot write '{one_line(path)}': {getattr(error, 'strerror', error)}."
         raise (type(error) if isinstance(error, OSError) else OSError)(cause) from error
-
-
-@contextmanager
-def _staging_folder(target: Path) -> Iterator[Path]:
-    """A private folder beside the target, since safetensors makes hidden files of its own beside what it writes.
-
-    Only SIGKILL or a crash leaves it behind: in plain sight, and until the next write, which finds its lock free.
-    """
-    prefix = f"{target.name[:48]}.partial-"
-    _remove_abandoned(target.parent, prefix)
-    folder = target.with_name(prefix + secrets.token_hex(8))
-    with _removed_on_exit(folder):
-        while True:
-            folder.mkdir(mode=0o700)
-            with _locked(folder, fcntl.LOCK_EX):
-                if folder.exists():  # another writer may have taken it for abandoned before it was locked
-                    yield folder
-                    return
-
-
-def _remove_abandoned(parent: Path, prefix: str) -> None:
-    with suppress(OSError):
-        for name in filter(re.compile(re.escape(prefix) + "[0-9a-f]{16}").fullmatch, os.listdir(parent)):
-            with _locked(parent / name, fcntl.LOCK_EX | fcntl.LOCK_NB) as is_abandoned:
-                if is_abandoned:
-                    shutil.rmtree(parent / name)
-
-
-@contextmanager
-def _locked(folder: Path, how: int) -> Iterator[bool]:
-    """Yields whether the lock is held. Some file systems have no locks."""
-    descriptor, held = None, False
-    try:
-        with suppress(OSError):
-            descriptor = os.open(folder, os.O_RDONLY | os.O_DIRECTORY)
-            fcntl.flock(descriptor, how)
-            held = True
-        yield held
-    finally:
-        if descriptor is not None:
-            os.close(descriptor)
-
-
-@contextmanager
-def _removed_on_exit(folder: Path) -> Iterator[None]:
-    """Also on the signals that would end the process without unwinding it."""
-
-    def remove_and_die(number: int, frame: object) -> None:
-        shutil.rmtree(folder, ignore_errors=True)
-        signal.signal(number, signal.SIG_DFL)
-        signal.raise_signal(number)
-
-    endings = (signal.SIGTERM, signal.SIGHUP) if threading.current_thread() is threading.main_thread() else ()
-    unhandled = [number for number in endings if signal.getsignal(number) == signal.SIG_DFL]
-    try:
-        for number in unhandled:
-            signal.signal(number, remove_and_die)
-        yield
-    finally:
-        shutil.rmtree(folder, ignore_errors=True)
-        for number in unhandled:
-            signal.signal(number, signal.SIG_DFL)

@@ -49,24 +49,14 @@ def figure(path: str | os.PathLike[str], columns: int = 1, rows: int = 1) -> Ite
     with matplotlib.rc_context(_STYLE | {"axes.prop_cycle": cycler(color=COLORS)}):
         picture = Figure(figsize=(5.4 * columns, 4.0 * rows), layout="constrained")
         yield list(picture.subplots(rows, columns, squeeze=False).flat)
-        with atomic_path(path, PLOT) as temporary:
-            picture.savefig(temporary, format=_picture_type(path), **_signature(_picture_type(path)))
+        with atomic_path(path, PLOT) as temporary, open(temporary, "wb") as file:
+            picture.savefig(file, format=_picture_type(path))
+            file.write(PLOT_SIGNATURE)
 
 
 def literal(text: str) -> str:
     """A label that matplotlib will not read as a formula."""
     return text.replace("$", r"\$")
-
-
-def _signature(picture_type: str) -> dict[str, Any]:
-    """Tells a plot, which a later one may replace, from a photograph."""
-    if picture_type not in ("jpg", "jpeg", "webp"):
-        return {}
-    from PIL import ExifTags, Image
-
-    exif = Image.Exif()
-    exif[ExifTags.Base.Software] = PLOT_SIGNATURE
-    return {"pil_kwargs": {"exif": exif.tobytes()}}
 
 
 def _picture_type(path: str | os.PathLike[str]) -> str:
