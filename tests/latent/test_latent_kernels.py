@@ -8,8 +8,8 @@ from support.latent import OPTIONS, LatentRig, random_selection
 from support.paged import CANARY, FORMATS, PLAIN, allowed_error
 from support.replay import REPLAYED, ReplayKernels
 
+from kvpack.backends import cpu, reference
 from kvpack.backends.isa import runnable_instruction_sets
-from kvpack.backends.latent import cpu, reference
 from kvpack.bench.timing import using_threads
 
 MIXED = ["pack4/bfloat16", "pack3/int8", "int8/pack2", "fp8_e4m3/pack4", "pack4/pack8", "pack8/nvfp4"]

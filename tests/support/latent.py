@@ -4,8 +4,8 @@ from dataclasses import replace
 
 import torch
 
+from kvpack.backends import reference
 from kvpack.backends.call import AttentionOptions
-from kvpack.backends.latent import reference
 from support.paged import PLAIN, Rig, relative_error
 
 OPTIONS = {

@@ -70,7 +70,7 @@ class PagedKV:
     encodes_when_full: bool = False
     # MLA's absorbed form. There is one KV head, whose keys are the latent and whose values are the rotary part. Queries
     # are as wide as both together, a score is the sum over both pools, and the output is a sum of latents. Such a cache
-    # binds to `LatentKernels`, and has a balance but no moment: its rounding is not shaped, as it serves values too.
+    # has a balance but no moment: its rounding is not shaped, as it serves values too.
     latent: bool = False
 
 
@@ -86,28 +86,7 @@ class AttentionOptions(NamedTuple):
 
 
 class Kernels(Protocol):
-    """A backend bound to one `PagedKV`. Attention is causal. `out` is float32 or has the queries' dtype."""
-
-    def attend(self, q: Tensor, out: Tensor, lse: Tensor | None, options: AttentionOptions, ahead: bool) -> None:
-        """Attend to the stored tokens. The queries are the last of those or, if `ahead`, the tokens that follow them.
-
-        `lse` is a dense float32 [batch, heads, tokens] for the natural log-sum-exp. A query that sees nothing gets
-        zeros and -inf.
-        """
-
-    def store(self, k: Tensor, v: Tensor, q: Tensor | None) -> None:
-        """Write a chunk after the stored tokens. `q` only feeds the statistics.
-
-        A pool with exact rows first encodes the tokens from `sealed` to `seal_to`, out of its ring and the chunk. Then
-        the chunk's last 128 tokens enter the ring. Any other pool encodes the whole chunk.
-        """
-
-    def step(self, q: Tensor, k: Tensor, v: Tensor, out: Tensor, options: AttentionOptions) -> None:
-        """Attend to the stored tokens and to this exact chunk, then store the chunk."""
-
-
-class LatentKernels(Protocol):
-    """`Kernels` for a latent cache: `k` is the latent and `v` the rotary part.
+    """A backend bound to one `PagedKV`. Attention is causal. `out` is float32 or has the queries' dtype.
 
     `selected` is int32 [batch, tokens, count]: for sparse attention, the only positions that each query sees, in any
     order and each at most once. Entries that are negative, or that the query could not see anyway, are skipped.
@@ -121,13 +100,27 @@ class LatentKernels(Protocol):
         options: AttentionOptions,
         ahead: bool,
         selected: Tensor | None = None,
-    ) -> None: ...
+    ) -> None:
+        """Attend to the stored tokens. The queries are the last of those or, if `ahead`, the tokens that follow them.
 
-    def store(self, k: Tensor, v: Tensor, q: Tensor | None) -> None: ...
+        `lse` is a dense float32 [batch, heads, tokens] for the natural log-sum-exp. A query that sees nothing gets
+        zeros and -inf.
+        """
+
+    def store(self, k: Tensor, v: Tensor, q: Tensor | None) -> None:
+        """Write a chunk after the stored tokens. `q` only feeds the statistics.
+
+        A pool with exact rows first encodes the tokens from `sealed` to `seal_to`, out of its ring and the chunk. Then
+        the chunk's last 128 tokens enter the ring. Any other pool encodes the whole chunk.
+        """
 
     def step(
         self, q: Tensor, k: Tensor, v: Tensor, out: Tensor, options: AttentionOptions, selected: Tensor | None = None
-    ) -> None: ...
+    ) -> None:
+        """Attend to the stored tokens and to this exact chunk, then store the chunk."""
+
+
+LatentKernels = Kernels
 
 
 def spans_of(kv: PagedKV) -> list[Span]:

@@ -66,14 +66,33 @@ class CpuKernels:
             kv.encodes_when_full,
         )
 
-    def attend(self, q: Tensor, out: Tensor, lse: Tensor | None, options: AttentionOptions, ahead: bool) -> None:
-        _native.run(self.bound, q, None, None, out, lse, options, ahead, get_num_threads())
+    def attend(
+        self,
+        q: Tensor,
+        out: Tensor,
+        lse: Tensor | None,
+        options: AttentionOptions,
+        ahead: bool,
+        selected: Tensor | None = None,
+    ) -> None:
+        bound, latent = self.bound, self.kv.latent
+        if selected is None and not latent:
+            _native.run(bound, q, None, None, out, lse, options, ahead, get_num_threads())
+        else:
+            _native.run_latent(bound, q, None, None, out, lse, options, ahead, latent, selected, get_num_threads())
 
     def store(self, k: Tensor, v: Tensor, q: Tensor | None) -> None:
-        _native.run(self.bound, q, k, v, None, None, NO_OPTIONS, True, get_num_threads())
+        _native.run(self.bound, None if self.kv.latent else q, k, v, None, None, NO_OPTIONS, True, get_num_threads())
 
-    def step(self, q: Tensor, k: Tensor, v: Tensor, out: Tensor, options: AttentionOptions) -> None:
-        _native.run(self.bound, q, k, v, out, None, options, True, get_num_threads())
+    def step(
+        self, q: Tensor, k: Tensor, v: Tensor, out: Tensor, options: AttentionOptions, selected: Tensor | None = None
+    ) -> None:
+        if selected is None and not self.kv.latent:
+            _native.run(self.bound, q, k, v, out, None, options, True, get_num_threads())
+        else:
+            _native.run_latent(
+                self.bound, q, k, v, out, None, options, True, self.kv.latent, selected, get_num_threads()
+            )
 
 
 def read_memory(parts: Tensor, streams: int) -> int:

@@ -39,7 +39,7 @@ class Backend:
     needs: tuple[str, ...] = ()
     #: The devices that its kernels are made for, "cpu" or "cuda". None for the fallback, which runs on any.
     device_type: str | None = None
-    latent_module: str = "kvpack.backends.latent.reference"  # holds `bind(kv) -> LatentKernels`
+    latent_module: str = "kvpack.backends.reference"  # holds `bind(kv) -> LatentKernels`
 
     def why_not(self, request: Request) -> list[str]:
         """The reasons why this backend cannot serve the request on any machine; none if it can."""
@@ -106,7 +106,7 @@ BACKENDS = {
         _cpu_limits,
         needs=("kvpack._native",),
         device_type="cpu",
-        latent_module="kvpack.backends.latent.cpu",
+        latent_module="kvpack.backends.cpu",
     ),
     "triton": Backend(
         "triton",
