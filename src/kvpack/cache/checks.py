@@ -12,27 +12,20 @@ from kvpack.cache.config import LayerConfig
 MAX_TOKENS = 2**31 - 2**10  # positions are int32
 
 
-def layout_of(x: Tensor) -> object:
-    """All that the checks ask of a tensor, or an object that equals no other. Comparing is quicker than checking."""
-    if type(x) is Tensor and x.layout is torch.strided and not x.is_neg():
-        return x.shape, x.stride(), x.dtype, x.device
-    return object()
-
-
-def _checked_tensor(name: str, x: Tensor, width: int, config: LayerConfig, device: torch.device) -> Tensor:
+def checked_tensor(name: str, x: Tensor, width: int, config: LayerConfig, device: torch.device) -> Tensor:
     """`x`, copied only if its last axis is not dense."""
     if not isinstance(x, Tensor):
         raise TypeError(f"{name} must be a torch tensor, not {type(x).__name__}.")
     shape = x.shape
     if len(shape) != 4 or shape[3] != width or not shape[0] or not shape[1]:
         raise ValueError(f"{name} must have the shape [batch, heads, tokens, {width}], not {list(shape)}.")
-    if x.dtype != config.dtype:
+    if x.dtype is not config.dtype:
         raise ValueError(f"{name} is {x.dtype}, but this cache was made for {config.dtype}.")
     if x.device != device:
         raise ValueError(f"{name} is on the device {x.device}, but this cache is on {device}.")
-    if x.layout != torch.strided:
+    if x.layout is not torch.strided:
         raise ValueError(f"{name} must be a dense tensor (torch.strided), not {x.layout}.")
-    return x if x.stride(3) == 1 and not x.is_neg() else x.resolve_neg().contiguous()
+    return x if x.stride()[3] == 1 and not x.is_neg() else x.resolve_neg().contiguous()
 
 
 def checked_device(device: torch.device) -> torch.device:
@@ -43,8 +36,8 @@ def checked_device(device: torch.device) -> torch.device:
 
 
 def checked_chunk(k: Tensor, v: Tensor, config: LayerConfig, device: torch.device) -> tuple[Tensor, Tensor]:
-    k = _checked_tensor("k", k, config.key_dim, config, device)
-    v = _checked_tensor("v", v, config.value_dim, config, device)
+    k = checked_tensor("k", k, config.key_dim, config, device)
+    v = checked_tensor("v", v, config.value_dim, config, device)
     batch, heads, tokens, _ = k.shape
     if heads != config.kv_heads:
         raise ValueError(f"k has {heads} heads, but this cache was made for kv_heads={config.kv_heads}.")
@@ -55,14 +48,33 @@ def checked_chunk(k: Tensor, v: Tensor, config: LayerConfig, device: torch.devic
     return k, v
 
 
-def checked_queries(q: Tensor, k: Tensor | None, config: LayerConfig, device: torch.device) -> Tensor:
-    q = _checked_tensor("q", q, config.query_dim, config, device)
-    batch, heads, tokens, _ = q.shape
+def checked_queries(q: Tensor, k: Tensor, config: LayerConfig, device: torch.device) -> Tensor:
+    q = checked_tensor("q", q, config.query_dim, config, device)
+    (batch, heads, tokens, _), keys = q.shape, k.shape
+    check_groups(heads, config)
+    if batch != keys[0] or tokens != keys[2]:
+        raise ValueError(f"q has the shape {list(q.shape)}, but must have the batch and tokens of k, {list(keys)}.")
+    return q
+
+
+def check_reading(shape: torch.Size, config: LayerConfig, lengths: list[int]) -> None:
+    """Of queries that are to be the last stored tokens."""
+    batch, heads, tokens, _ = shape
+    check_filled(lengths)
+    check_groups(heads, config)
+    check_batch(batch, lengths)
+    if not 0 < tokens <= max(lengths):
+        raise ValueError(f"q has {tokens} tokens, but must have from 1 to the {max(lengths)} that the cache holds.")
+
+
+def check_filled(lengths: list[int]) -> None:
+    if not any(lengths):
+        raise ValueError("The cache is empty. Store tokens with append() or step() first.")
+
+
+def check_groups(heads: int, config: LayerConfig) -> None:
     if heads % config.kv_heads:
         raise ValueError(f"q has {heads} heads, which is not a multiple of kv_heads={config.kv_heads}.")
-    if k is not None and (batch != k.shape[0] or tokens != k.shape[2]):
-        raise ValueError(f"q has the shape {list(q.shape)}, but must have the batch and tokens of k, {list(k.shape)}.")
-    return q
 
 
 def check_batch(batch: int, lengths: list[int]) -> None:

@@ -61,7 +61,7 @@ class LayerConfig:
             raise ValueError(f"A latent cache has one KV head, not {self.kv_heads}.")
         self._check_calibration()
 
-    @property
+    @cached_property
     def query_dim(self) -> int:
         return self.key_dim + self.value_dim if self.latent else self.key_dim
 

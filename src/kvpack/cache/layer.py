@@ -13,13 +13,14 @@ from torch.compiler import is_dynamo_compiling
 from kvpack.backends.call import AttentionOptions
 from kvpack.backends.selection import MODEL_DTYPES
 from kvpack.cache import checks, operators
-from kvpack.cache.checks import RefuseGradients, layout_of
+from kvpack.cache.checks import RefuseGradients
 from kvpack.cache.config import LayerCalibration, LayerConfig
 from kvpack.cache.model import ModelCache
-from kvpack.cache.reading import PLAIN_ATTENTION, Reading
 from kvpack.cache.store import backend_on
 from kvpack.cache.table import Paging
 from kvpack.methods import KVCacheQuantMethodBase, LayerFormat
+
+PLAIN_ATTENTION = AttentionOptions()
 
 
 class LayerView:
@@ -52,18 +53,13 @@ class LayerView:
         self, q: Tensor, options: AttentionOptions = PLAIN_ATTENTION, *, selected: Tensor | None = None
     ) -> Tensor:
         """Causal attention of queries that are the last stored tokens. Changes nothing."""
-        lengths = self._filled_lengths()
-        q = checks.checked_queries(q, None, self.config, self.device)
+        q = checks.checked_tensor("q", q, self.config.query_dim, self.config, self.device)
         if options is not PLAIN_ATTENTION:
             checks.check_options(options, q)
         if selected is not None:
             checks.check_selected(selected, q)
         if q.requires_grad and torch.is_grad_enabled():
             return RefuseGradients.apply(self.attend(q.detach(), options, selected=selected), q)
-        batch, _, tokens, _ = q.shape
-        checks.check_batch(batch, lengths)
-        if not 0 < tokens <= max(lengths):
-            raise ValueError(f"q has {tokens} tokens, but must have from 1 to the {max(lengths)} that the cache holds.")
         return self._model.attend(self._layer, q, options, selected)
 
     def dequantize(self, dtype: torch.dtype | None = None) -> tuple[Tensor, Tensor]:
@@ -71,7 +67,7 @@ class LayerView:
 
         Sequences end together: shorter ones get zeros on the left.
         """
-        self._filled_lengths()
+        checks.check_filled(self.lengths)
         dtype = dtype or self.config.dtype
         return self._model.read(self._layer, "keys", dtype), self._model.read(self._layer, "values", dtype)
 
@@ -83,11 +79,6 @@ class LayerView:
         balance = store.slots["balance"][self._model.sequences[sequence].slot]
         return balance if balance.all() else None
 
-    def _filled_lengths(self) -> list[int]:
-        if not any(lengths := self.lengths):
-            raise ValueError("The cache is empty. Store tokens with append() or step() first.")
-        return lengths
-
 
 class LayerCache(LayerView):
     """Paged keys and values with fused attention: a model cache of one layer.
@@ -96,9 +87,6 @@ class LayerCache(LayerView):
     given, the device. `max_tokens` allocates that many tokens per sequence at once, and refuses more. With `latent`,
     `head_dim` is the width of MLA's latent and `value_dim` that of its rotary part.
     """
-
-    _step_layouts: object  # of the last step's tensors, which passed the checks
-    _reading: Reading | None  # dropped before the cache grows, which may replace its memory
 
     def __init__(
         self,
@@ -156,10 +144,8 @@ class LayerCache(LayerView):
         """
         if is_dynamo_compiling():
             return operators.step(self._handle, q, k, v, self.config.output_dim, padding, mask, selected, *options)
-        if (layout_of(q), layout_of(k), layout_of(v)) != self._step_layouts:
-            k, v = self._checked_chunk(k, v)
-            q = checks.checked_queries(q, k, self.config, self.device)
-            self._step_layouts = layout_of(q), layout_of(k), layout_of(v)
+        k, v = self._checked_chunk(k, v)
+        q = checks.checked_queries(q, k, self.config, self.device)
         if options is not PLAIN_ATTENTION:
             checks.check_options(options, q)
         if torch.is_grad_enabled() and (q.requires_grad or k.requires_grad or v.requires_grad):
@@ -198,15 +184,9 @@ class LayerCache(LayerView):
         """Causal attention of queries that are the last stored tokens. Changes nothing."""
         if is_dynamo_compiling():
             return operators.attend(self._handle, q, self.config.output_dim, selected, *options)
-        model, plain = self._model, options is PLAIN_ATTENTION and selected is None
-        if model.written:
-            model.check_whole()
-        if plain and self._reading and (out := self._reading.repeat(q)) is not None:
-            return out
-        with model.lock:
-            out = super().attend(q, options, selected=selected)
-            self._reading = Reading(model, self._layer, q, out) if plain and q.stride(3) == 1 else None
-        return out
+        if self._model.written:
+            self._model.check_whole()
+        return LayerView.attend(self, q, options, selected=selected)
 
     def drop_last(self, tokens: int | Sequence[int]) -> None:
         """Remove the newest tokens of every sequence, or a number for each. What is kept is not rounded again."""
@@ -232,14 +212,13 @@ class LayerCache(LayerView):
 
         Rows may come in any order and with repeats, which share their pages. A row of None is a new sequence.
         """
-        self._reading = None
         if batch := len(self.lengths):
             self._model.select(checks.checked_rows(rows, batch))
 
     def __deepcopy__(self, memo: dict[int, Any]) -> LayerCache:
         """The copy shares the pages, until either side writes to one."""
         twin = copy.copy(self)
-        twin._handle, twin._model, twin._reading = operators.handle_of(twin), self._model.copy(), None
+        twin._handle, twin._model = operators.handle_of(twin), self._model.copy()
         return twin
 
     def _open(self, device: torch.device) -> None:
@@ -247,7 +226,6 @@ class LayerCache(LayerView):
         model = ModelCache({config.layer: Paging.of(config.format)}, config.max_tokens)
         model.open(config, backend_on(config, device, self._requested_backend), device)
         super().__init__(model, config.layer)
-        self._step_layouts = self._reading = None
 
     def _checked_chunk(self, k: Tensor, v: Tensor) -> tuple[Tensor, Tensor]:
         if not self._model.sequences and self._follows_input and isinstance(k, Tensor) and k.device != self.device:
@@ -255,7 +233,7 @@ class LayerCache(LayerView):
         return checks.checked_chunk(k, v, self.config, self.device)
 
     def _begin(self, batch: int, tokens: int, padding: Sequence[int] | None) -> None:
-        self._reading, counts = None, [tokens] * batch
+        counts = [tokens] * batch
         if padding is not None:
             counts = [tokens - pad for pad in checks.checked_counts("padding", padding, counts)]
         if batch != len(self._model.sequences):

@@ -19,7 +19,7 @@ from kvpack.backends.call import AttentionOptions, Span
 from kvpack.backends.page_io import PAGES_AT_ONCE, SequenceRows
 from kvpack.backends.selection import Backend
 from kvpack.cache.blocks import BlockPool
-from kvpack.cache.checks import MAX_TOKENS
+from kvpack.cache.checks import MAX_TOKENS, check_reading
 from kvpack.cache.config import LayerConfig
 from kvpack.cache.store import LayerStore, Step
 from kvpack.cache.table import PageTable, Paging, SequenceState, TableStep
@@ -159,9 +159,11 @@ class ModelCache:
         """Attention of queries that are each sequence's last tokens. A shorter sequence counts as padded."""
         store, table = self.stores[layer], self.table_of[layer]
         with self.lock:
-            reads = q.shape[2], self.revision, layer in self.written, self._broken, table.revision, table.pool.moves
+            reads = q.shape, self.revision, layer in self.written, self._broken, table.revision, table.pool.moves
             if (step := table.side_steps.get(store.device)) is None or step.reads != reads:
-                step = self._reading_step(layer, reads[0], self.held_by(layer))
+                held = self.held_by(layer)
+                check_reading(q.shape, store.config, [s.length for s in held])
+                step = self._reading_step(layer, q.shape[2], held)
                 step.reads = reads
             return store.attend(step, q, options, selected)
 

@@ -60,7 +60,7 @@ class LayerStore:
             )
         self.config, self.backend, self.device, self.encodes_when_full = config, backend, device, encodes_when_full
         #: True from the first byte that a call writes. Whoever tracks interruptions clears it.
-        self.writing, self._output_dim = False, config.output_dim
+        self.writing, self._output_like_queries = False, config.output_dim == config.query_dim
         with torch.inference_mode(False):
             #: What each sequence holds outside the pools: its exact rows and its running statistics.
             self.slots = {
@@ -88,7 +88,7 @@ class LayerStore:
         `LatentKernels`, and excludes it.
         """
         kernels, spans = step.kernels.get(self) or self.bind(step), step.host_spans
-        batch, heads, tokens, _ = q.shape
+        tokens = q.shape[2]
         if tokens > RING_TOKENS:
             self._look_ahead(step, k, q)
         long = tokens >= PROMPT_TOKENS and not self.config.latent and selected is None
@@ -99,7 +99,7 @@ class LayerStore:
             out = result if out is None else out.copy_(result)
         else:
             if out is None:
-                out = (q.new_zeros if step.padded else q.new_empty)((batch, heads, tokens, self._output_dim))
+                out = self._new_output(step, q)
             self.writing = True
             if selected is None:
                 kernels.step(q, k, v, out, options)
@@ -117,8 +117,7 @@ class LayerStore:
 
     def attend(self, step: Step, q: Tensor, options: AttentionOptions, selected: Tensor | None = None) -> Tensor:
         """The queries are the last stored tokens."""
-        batch, heads, tokens, _ = q.shape
-        out = (q.new_zeros if step.padded else q.new_empty)((batch, heads, tokens, self._output_dim))
+        out = self._new_output(step, q)
         if selected is None:
             (step.kernels.get(self) or self.bind(step)).attend(q, out, None, options, False)
         else:
@@ -130,6 +129,11 @@ class LayerStore:
         if self not in step.kernels:
             step.kernels[self] = self.backend.bind(self.paged(step))
         return step.kernels[self]
+
+    def _new_output(self, step: Step, q: Tensor) -> Tensor:
+        if self._output_like_queries and not step.padded and q.is_contiguous():
+            return torch.empty_like(q)  # in half the time of naming a shape
+        return (q.new_zeros if step.padded else q.new_empty)((*q.shape[:3], self.config.output_dim))
 
     def _look_ahead(self, step: Step, k: Tensor, q: Tensor | None) -> None:
         if step.host_spans is not None and "balance" in self.slots and self.config.calibration.balance is None:
