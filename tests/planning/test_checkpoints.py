@@ -163,17 +163,9 @@ def test_a_folder_in_mistral_s_layout(tmp_path):
     (tmp_path / "params.json").write_text(json.dumps(params))
     plan = kvpack.plan(tmp_path, "H100", engine="vllm", compare=True)
     assert (plan.bytes_per_token_16bit, plan.obstacle) == (32 * 2 * 8 * 128 * 2, None)
-    assert plan.comparison.weights.size == pytest.approx(2 * 7_248_023_552, rel=0.001)  # Mistral 7B v0.3
+    assert plan.comparison.weights is None
     assert "--engine vllm" in kvpack.plan(tmp_path, "H100").obstacle
     assert kvpack.plan(write_checkpoint(tmp_path), "H100").bytes_per_token_16bit == 16384
-
-
-def test_gguf_is_named_as_such(tmp_path):
-    for name in ("model.Q4_K_M.GGUF", "sha256-ab"):
-        (tmp_path / name).write_bytes(b"GGUF\3\0\0\0")
-    for model in (tmp_path, tmp_path / "sha256-ab", tmp_path / "model.Q4_K_M.GGUF", "org/model/absent.gguf"):
-        with pytest.raises(ValueError, match=r"GGUF is llama\.cpp's format"):
-            kvpack.plan(model, "A100")
 
 
 @pytest.mark.parametrize(

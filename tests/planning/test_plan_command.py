@@ -10,7 +10,7 @@ from support.configs import LLAMA, MLA, llama, modelopt, run_command, write_chec
 import kvpack
 from kvpack.cli.planning.plan import shell_word
 from kvpack.methods import LayerFormat
-from kvpack.planning.capacity import head_bytes
+from kvpack.planning.capacity import sequence_bytes
 from kvpack.planning.model.layers import LayerGeometry
 
 GIB = 2**30
@@ -67,7 +67,7 @@ def test_the_counted_memory_is_what_a_cache_holds(name):
 
     cache = kvpack.LayerCache(name, kv_heads=2, head_dim=64, dtype=torch.bfloat16)
     cache.append(*torch.randn(2, 1, 2, 1024, 64, dtype=torch.bfloat16))
-    counted = 2 * head_bytes(LayerGeometry("full", 2, 2, 64, 64), LayerFormat.parse(name), 1024, "bfloat16")
+    counted = sequence_bytes(LayerGeometry("full", 2, 2, 64, 64), LayerFormat.parse(name), "bfloat16", 1024)
     assert counted == pytest.approx(cache.nbytes, rel=0.01)
 
 
@@ -129,6 +129,7 @@ def test_bad_numbers(tmp_path, capsys, flags):
 
 
 def test_planning_imports_nothing_heavy(tmp_path):
+    (tmp_path / "model.safetensors").write_bytes(bytes(2000))
     script = f"""
 import sys, kvpack
 from kvpack.cli.main import main

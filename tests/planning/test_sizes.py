@@ -83,17 +83,10 @@ SCHEMES = {
     "expressions": (
         {
             "quant_method": "compressed-tensors",
-            "config_groups": {
-                "a": group(8, r"re:.*self_attn\.[qkvo]_proj$", "re:.*lm_head"),
-                "b": group(4, "re:.*experts"),
-            },
-            "ignore": ["model.layers.0.self_attn", "model.layers.0.self_attn.q_proj"],
+            "config_groups": {"a": group(4)},
+            "ignore": ["model.layers.0.self_attn", "model.layers.0.self_attn.q_proj", "re:.*experts.*down_proj$"],
         },
-        lambda name: 16 if "0.self_attn.q" in name else 4.5 if "experts" in name else 16 if "mlp" in name else 8,
-    ),
-    "by layer": (
-        {"quant_algo": "MIXED_PRECISION", "quantized_layers": {"model.layers.0.mlp.experts": {"quant_algo": "FP8"}}},
-        lambda name: 8 if "0.mlp.experts" in name else 16,
+        lambda name: 16 if "0.self_attn.q" in name or "down_proj" in name or "lm_head" in name else 4.5,
     ),
     "names": (
         {"quant_method": "awq", "bits": 4, "group_size": 128, "modules_to_not_convert": ["down_proj"]},
@@ -103,7 +96,7 @@ SCHEMES = {
 
 
 @pytest.mark.parametrize("scheme", SCHEMES)
-def test_quantized_weights_follow_their_targets_and_what_they_ignore(scheme):
+def test_quantized_weights_follow_their_scheme_and_what_it_ignores(scheme):
     config = transformers.Qwen3MoeConfig(num_hidden_layers=3, num_experts=8, vocab_size=4096)
     with torch.device("meta"):
         model = transformers.Qwen3MoeForCausalLM(config)

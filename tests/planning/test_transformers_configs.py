@@ -10,7 +10,6 @@ import transformers
 from transformers.cache_utils import get_layer_types_and_kwargs
 from transformers.models.auto.modeling_auto import MODEL_FOR_CAUSAL_LM_MAPPING_NAMES
 
-import kvpack
 from kvpack.planning.model.checkpoint import read_checkpoint
 from kvpack.planning.model.geometry import read_geometry
 from kvpack.planning.model.text_config import HIDDEN_SIZE, LAYERS, QUERY_HEADS, class_defaults
@@ -44,7 +43,7 @@ NEEDS_NUMBERS = re.compile("meta tensor|Meta tensor|meta_registrations|data-depe
 
 
 def geometry(config):
-    return read_geometry(read_checkpoint(config).config).layers
+    return read_geometry(read_checkpoint(config)).layers
 
 
 def geometry_or_none(config):
@@ -148,39 +147,3 @@ def test_shapes_are_those_that_a_forward_pass_stores(model_type, monkeypatch):
                 pytest.skip("it needs real numbers before its first attention layer")
             planned = {index: shape for index, shape in planned.items() if index <= max(stored)}
     assert planned == stored
-
-
-# Encoders with embeddings of another width, a draft model that borrows its attention, and an untied default.
-NOT_SIZED = ("electra", "roc_bert", "gemma4_unified_assistant", "bigbird_pegasus")
-COMMON_TYPES = (
-    *(
-        "llama",
-        "gemma3",
-        "gemma4",
-        "gpt2",
-        "gpt_neox",
-        "falcon",
-        "phi3",
-        "mixtral",
-        "qwen2_moe",
-        "gpt_oss",
-        "llama4_text",
-    ),
-    *("deepseek_v3", "qwen3_next", "nemotron_h", "jamba", "falcon_h1", "mamba2", "lfm2", "minimax", "recurrent_gemma"),
-)
-
-
-@pytest.mark.parametrize(
-    "model_type",
-    [
-        name if name in COMMON_TYPES else pytest.param(name, marks=pytest.mark.slow)
-        for name in KNOWN_TYPES
-        if name not in CANNOT_BE_BUILT + NOT_SIZED
-    ],
-)
-def test_weights_are_estimated_within_a_tenth(model_type):
-    config = transformers.CONFIG_MAPPING[model_type]()
-    with torch.device("meta"):
-        model = transformers.AutoModelForCausalLM.from_config(config)
-    weights = kvpack.plan(saved(config), "H100", dtype="bfloat16", compare=True, log=False).comparison.weights
-    assert weights.size == pytest.approx(2 * model.num_parameters(), rel=0.1)

@@ -3,8 +3,8 @@
 import os
 
 from kvpack.methods import CacheSpec
-from kvpack.planning.capacity import Footprint
 from kvpack.planning.engines.base import Deployment, Engine, Launch
+from kvpack.planning.footprint import Footprint
 from kvpack.planning.room import Room
 
 

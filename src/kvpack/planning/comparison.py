@@ -5,8 +5,8 @@ from dataclasses import dataclass
 
 from kvpack.methods import CacheSpec, LayerFormat
 from kvpack.methods.by_head import Mix
-from kvpack.planning.capacity import Footprint, bytes_per_token
 from kvpack.planning.engines.base import Deployment, Engine, Launch
+from kvpack.planning.footprint import Footprint, bytes_per_token
 from kvpack.planning.model.weights import Weights
 from kvpack.planning.policy import runnable_formats
 from kvpack.planning.quality import mean_kl, quality_class
@@ -62,7 +62,11 @@ def compare_formats(
     context = deployment.context or min(deployment.model.max_context or DEFAULT_CONTEXT, DEFAULT_CONTEXT)
     batch, free = deployment.batch or 1, room.free()
     values = context * batch * bytes_per_token(deployment, CacheSpec.parse("float16")) // 2
-    mixes = _widest_mix(engine, deployment, free, context, batch) if deployment.context or deployment.batch else []
+    mixes = (
+        _widest_mix(engine, deployment, free, context, batch)
+        if free and (deployment.context or deployment.batch)
+        else []
+    )
     launches = dict([*([chosen] if chosen else []), *mixes, *runnable_formats(engine, deployment)])
     rows, ranks = [], {}
     for spec, launch in launches.items():

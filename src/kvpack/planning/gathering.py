@@ -46,9 +46,12 @@ def gather(
     """`sizes` are the tensor, pipeline and data parallel sizes."""
     absent = _libraries(without)
     checkpoint = read_checkpoint(model, revision)
-    geometry = read_geometry(checkpoint.config)
+    geometry = read_geometry(checkpoint)
+    devices = "cpu" if devices in (None, "auto") and checkpoint.gguf else devices
     rig = assemble_rig(model, devices, sizes, geometry.layers, splits_heads=engine.serves)
     saved = checkpoint_dtype(checkpoint)
+    if checkpoint.gguf:  # llama.cpp chooses its own arithmetic, and its unquantized cache is this
+        saved = dtype = "float16"
     if is_auto(dtype) and is_loaded(model) and not engine.serves:
         dtype = getattr(model, "dtype", None)
     model_dtype, notes = running_dtype(dtype, saved, rig, keeps_float32=not engine.serves)
@@ -64,7 +67,7 @@ def gather(
 
     cpu = next((device for device in rig.devices if device.vendor == "cpu"), None)
     instruction_set = (cpu.instruction_set or isa.instruction_set()) if cpu else None
-    notes = [*directive.notes, *checkpoint.notes, *rig.notes, *notes, *geometry.notes]
+    notes = [*directive.notes, *checkpoint.notes, *rig.notes, *notes]
     return Deployment(
         geometry,
         directive,

@@ -29,7 +29,7 @@ def loading_dtype(model: ModelLike, device: Device, narrow_share: Callable[[], f
         logger.info("Running in %s on %s, not in the checkpoint's %s. --dtype overrides this.", planned, device, saved)
     if device.vendor != "cpu" or planned == "float32":
         return planned
-    weights = measure_weights(deployment.checkpoint, deployment.model, saved, "float32")
+    weights = measure_weights(deployment.checkpoint, saved, "float32", not deployment.model.unread)
     room = MEMORY_SHARE * psutil.virtual_memory().available
     wide = math.inf if weights is None else weights.size
     if wide <= room or (share := narrow_share()) >= NEARLY_ALL or wide * (1 - share / 2) <= room:

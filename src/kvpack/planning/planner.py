@@ -10,13 +10,14 @@ from typing import TYPE_CHECKING, Any, TypeAlias
 from kvpack.methods import CacheSpec, LayerFormat, is_auto
 from kvpack.methods.registry import KV_CACHE_QUANT_REGISTRY
 from kvpack.methods.spellings import normalized
-from kvpack.planning.capacity import bytes_per_token
 from kvpack.planning.command import command_for, why_not_start
 from kvpack.planning.comparison import DEFAULT_CONTEXT, Comparison, compare_formats, fit_warnings, why_nothing_fits
-from kvpack.planning.engines import ENGINES
+from kvpack.planning.engines import engine_named
 from kvpack.planning.engines.base import Deployment, Engine
+from kvpack.planning.footprint import bytes_per_token
 from kvpack.planning.gathering import Devices, gather
 from kvpack.planning.model.checkpoint import ModelLike, is_loaded
+from kvpack.planning.model.gguf import is_gguf
 from kvpack.planning.model.section import as_number
 from kvpack.planning.model.weights import Weights, measure_weights
 from kvpack.planning.policy import Decision, decide
@@ -40,7 +41,7 @@ def plan(
     model: ModelLike,
     devices: Devices | None = None,
     kv_cache_dtype: CacheDtype | None = "auto",
-    engine: str = "kvpack",
+    engine: str | None = None,
     *,
     tensor_parallel_size: int | None = None,
     pipeline_parallel_size: int | None = None,
@@ -51,6 +52,8 @@ def plan(
     context: int | None = None,
     batch: int | None = None,
     memory: int | None = None,
+    weights: int | None = None,
+    widths: CacheSpec | None = None,
     compare: bool = False,
     log: bool = True,
 ) -> Plan:
@@ -64,15 +67,15 @@ def plan(
     "fit" is the most faithful one that holds them, and by default one sequence of the model's longest context. With
     "fit", any of those three or `compare`, the weights are sized and the plan has a `comparison` of all formats.
 
+    `widths` is what a mix was measured to. The plan then has them in its layers, under the name of the mix.
+
     With `log`, an ignored directive is logged as one info line, and each of the plan's warnings as a warning.
     """
     fit = is_fit(kv_cache_dtype)
-    request = None if fit or is_auto(kv_cache_dtype) else CacheSpec.parse(kv_cache_dtype)
+    runner = engine_named(engine, is_gguf(model))
+    request = None if fit or is_auto(kv_cache_dtype) else runner.parse(kv_cache_dtype)
     context, batch = _count("context", context, MAX_COUNT), _count("batch", batch, MAX_COUNT)
-    memory = _count("memory", memory, MAX_MEMORY)
-    runner = ENGINES.get(normalized(str(engine)))
-    if runner is None:
-        raise ValueError(f"Unknown engine {quoted(engine)}. Available: {list(ENGINES)}")
+    memory, weights = _count("memory", memory, MAX_MEMORY), _count("weights", weights, MAX_MEMORY)
     sizes = (tensor_parallel_size, pipeline_parallel_size, data_parallel_size)
     deployment = gather(runner, model, devices, sizes, without, dtype, revision)
     if fit and context is None:
@@ -80,18 +83,19 @@ def plan(
     deployment = replace(deployment, context=context, batch=batch)
 
     room = comparison = None
-    if context or batch or memory or compare:
-        room = measure_room(deployment, _weights(runner, model, deployment), memory)
+    if context or batch or memory or weights or compare:
+        room = measure_room(deployment, Weights(weights) if weights else _weights(runner, model, deployment), memory)
     if room and fit:
         comparison = compare_formats(runner, deployment, room, None)
         decision = _decide_by_fit(runner, deployment, room, comparison)
     else:
         decision = decide(runner, deployment, request)
         comparison = compare_formats(runner, deployment, room, (decision.spec, decision.launch)) if room else None
-    result = _freeze(runner, deployment, decision, room, comparison)
-    if room and comparison and (context or batch) and comparison.recommended not in (None, result.kv_cache_dtype):
+    recommended = None
+    if room and comparison and (context or batch) and comparison.recommended not in (None, decision.spec.name):
         better = _decide_by_fit(runner, deployment, room, comparison)
-        result = replace(result, recommended=_freeze(runner, deployment, better, room, comparison))
+        recommended = _freeze(runner, deployment, better, room, comparison)
+    result = _freeze(runner, deployment, decision, room, comparison, widths, recommended)
     if log:
         if decision.ignored:
             logger.info("%s", decision.reason)
@@ -110,7 +114,7 @@ def is_kv_cache_dtype_supported(
     name: CacheDtype | None,
     model: ModelLike | None = None,
     devices: Devices | None = None,
-    engine: str = "kvpack",
+    engine: str | None = None,
     **options: Any,
 ) -> bool:
     """True exactly when `plan` succeeds with these arguments. Without a model, a plain Llama stands in."""
@@ -135,7 +139,7 @@ def _weights(engine: Engine, model: Any, deployment: Deployment) -> Weights | No
     if is_loaded(model):
         return Weights(sum(weight.numel() * weight.element_size() for weight in model.parameters()), estimated=False)
     return measure_weights(
-        deployment.checkpoint, deployment.model, deployment.saved_dtype, engine.weight_dtype(deployment)
+        deployment.checkpoint, deployment.saved_dtype, engine.weight_dtype(deployment), not deployment.model.unread
     )
 
 
@@ -144,14 +148,20 @@ def _decide_by_fit(engine: Engine, deployment: Deployment, room: Room, compariso
         decide(engine, deployment, CacheSpec.parse(deployment.model_dtype))  # raises, with the engine's reasons
     if comparison.recommended is None:
         raise ValueError(f"Cannot choose a format by fit. {why_nothing_fits(comparison, room)}")
-    decision = decide(engine, deployment, CacheSpec.parse(comparison.recommended))
+    decision = decide(engine, deployment, engine.parse(comparison.recommended))
     return replace(
         decision, reason=f"{comparison.recommended} is the most faithful format that fits {comparison.request}."
     )
 
 
 def _freeze(
-    engine: Engine, deployment: Deployment, decision: Decision, room: Room | None, comparison: Comparison | None
+    engine: Engine,
+    deployment: Deployment,
+    decision: Decision,
+    room: Room | None,
+    comparison: Comparison | None,
+    widths: CacheSpec | None = None,
+    recommended: Plan | None = None,
 ) -> Plan:
     spec, launch, checkpoint = decision.spec, decision.launch, deployment.checkpoint
     directive, rig = deployment.directive, deployment.rig
@@ -176,10 +186,11 @@ def _freeze(
             warnings.append("The size of the weights is unknown and counts as none, so less may fit.")
     warnings = list(dict.fromkeys(warnings))
 
-    layers = []
+    layers, stored = [], widths or spec
+    stored.check_shapes(deployment.model.cache_shapes)
     for index, layer in enumerate(deployment.model.layers):
         backend = launch.layer_backends.get((layer, spec.for_layer(index)), launch.backend) if layer.cached else None
-        layers.append(LayerPlan(index, layer, spec.for_layer(index) if backend else None, backend, backend))
+        layers.append(LayerPlan(index, layer, stored.for_layer(index) if backend else None, backend, backend))
     return Plan(
         kv_cache_dtype=spec.name,
         checkpoint_directive=None if directive.unknown else directive.name,
@@ -202,7 +213,10 @@ def _freeze(
         environment=launch.environment | engine.device_variables(rig),
         obstacle=why_not_start(engine, deployment, spec, launch, room),
         comparison=comparison,
-        spec=spec,
+        recommended=recommended,
+        context=deployment.context,
+        batch=deployment.batch,
+        spec=stored,
         layers=tuple(layers),
         checkpoint=CheckpointFacts(
             checkpoint.name,
@@ -213,5 +227,7 @@ def _freeze(
             directive.producer,
             directive.declares_scales,
             directive.per_head_scales,
+            deployment.model.max_context,
+            checkpoint.gguf.path if checkpoint.gguf else None,
         ),
     )

@@ -62,7 +62,7 @@ def runnable_formats(
 ) -> list[tuple[CacheSpec, Launch]]:
     """Each of these methods, or of the registered ones, that would run if it were requested for all layers."""
     found = []
-    for method in available_methods() if methods is None else methods:
+    for method in [*available_methods(), *engine.own_methods()] if methods is None else methods:
         spec = CacheSpec(LayerFormat(method, method))
         try:
             found.append((spec, _launch(engine, deployment, spec)))

@@ -7,10 +7,12 @@ MEASURED_ON = "SmolLM2-135M"
 #: The mean KL divergence from the exact model's next token, in nats.
 MEAN_KL = {
     "pack8": 0.0000041,
+    "q8_0": 0.00004,
     "int8": 0.00029,
     "pack4": 0.00063,
     "pack3": 0.0027,
     "fp8_e4m3": 0.0067,
+    "q4_0": 0.011,
     "pack2": 0.013,
     "fp8_e5m2": 0.030,
     "nvfp4": 0.053,

@@ -3,8 +3,9 @@
 from kvpack.methods import CacheSpec
 from kvpack.methods.pages import PAGE_TOKENS
 from kvpack.planning.engines.base import Deployment, Engine
-from kvpack.planning.model.weights import value_bytes
+from kvpack.planning.model.layers import value_bytes
 from kvpack.planning.policy import Decision
+from kvpack.plumbing.text import quoted
 
 #: Families that round keys as they come. They lose the detail of keys that sit on a large constant offset.
 _UNCENTRED = ("fp8", "fp4")
@@ -17,6 +18,8 @@ def backend_reason(engine: Engine, deployment: Deployment, decision: Decision) -
         return f"No layer of this model stores keys and values, so {title} has no cache to quantize."
     if backend == "transformers":
         return f"No layer fits the formats of {title}, so transformers keeps its own cache and attention."
+    if backend == engine.name:
+        return f"{title} keeps its own cache and attention."
     if backend == "auto":
         return f"The choice of backend is left to {title}."
     if engine.serves and backend != "CUSTOM" and not decision.launch.pinned:
@@ -34,6 +37,8 @@ def scale_notes(deployment: Deployment, spec: CacheSpec) -> list[str]:
 def size_notes(engine: Engine, deployment: Deployment, spec: CacheSpec) -> list[str]:
     """What the sizes count beyond keys and values, and where the engine may take more."""
     model, notes = deployment.model, []
+    if model.encoder_decoder:
+        notes.append("Only the decoder's self-attention is counted; cross-attention stays on the framework's cache.")
     if model.recurrence is not None:
         size = len(model.recurrent_layers) * model.recurrence.state_bytes(value_bytes(deployment.model_dtype))
         more = f" {engine.title} keeps further copies of it for prefix caching, which are not." if engine.serves else ""
@@ -42,7 +47,7 @@ def size_notes(engine: Engine, deployment: Deployment, spec: CacheSpec) -> list[
         size = len(model.indexed_layers) * engine.index_bytes(deployment)
         notes.append(f"The sparse-attention indexer adds {size:,} bytes a token in any format, which are counted.")
     if padded := next((kind for kind in deployment.stored(spec) if engine.pads_latent_rows(deployment, *kind)), None):
-        row, plain = engine.page_bytes(deployment, *padded, 1) // PAGE_TOKENS, padded[0].key_dim + padded[0].value_dim
+        row, plain = engine.page_bytes(deployment, *padded) // PAGE_TOKENS, padded[0].key_dim + padded[0].value_dim
         notes.append(
             f"A latent row is counted as the {row} bytes of FlashMLA's layout. The TensorRT-LLM kernels, which are "
             f"preferred on sm_10x, take {plain}."
@@ -57,11 +62,23 @@ def risky_keys(deployment: Deployment, spec: CacheSpec) -> str | None:
     """The format of this cache that is known to ruin this family's keys."""
     if not deployment.model.model_type.startswith("qwen2"):
         return None
-    return next((entry.keys.name for entry in spec.formats if entry.keys.family in _UNCENTRED), None)
+    return next(
+        (entry.keys.name for entry in spec.formats if entry.keys.family in _UNCENTRED or entry.keys.name == "q4_0"),
+        None,
+    )
 
 
 def model_warnings(engine: Engine, deployment: Deployment, spec: CacheSpec) -> list[str]:
-    model, warnings = deployment.model, list(deployment.model.warnings)
+    model, warnings = deployment.model, []
+    if model.recurrent_layers and model.recurrence is None:
+        warnings.append("The state of the recurrent layers is not counted, because kvpack cannot tell its size.")
+    if model.sparse and not model.index_dim:
+        warnings.append("The keys of the sparse-attention indexer are not counted: kvpack cannot tell their size.")
+    if model.unread:
+        warnings.append(
+            f"The sizes may be wrong: kvpack did not read {', '.join(map(quoted, model.unread))} in the config of this "
+            f"{quoted(model.model_type or 'unnamed')} model, which could change the cache."
+        )
     if risky := risky_keys(deployment, spec):
         warnings.append(
             f"Qwen2's keys have large constant offsets, and {risky} keys can ruin its output without any error. "

@@ -44,6 +44,10 @@ class CheckpointFacts:
     #: The checkpoint says that it was calibrated for static cache scales. It may still lack the tensors.
     declares_scales: bool
     per_head_scales: bool
+    #: The longest context that the model allows.
+    max_context: int | None = None
+    #: Of a GGUF or its first part: the absolute path, or with `hub_name` the path within that repository.
+    gguf_file: str | None = None
 
 
 @dataclass(frozen=True)
@@ -77,6 +81,9 @@ class Plan:
     environment: dict[str, str] = field(default_factory=dict)
     #: Why that command is known not to start.
     obstacle: str | None = None
+    #: The tokens of a sequence and the sequences at a time, if they were asked for or `fit` made room for them.
+    context: int | None = None
+    batch: int | None = None
     comparison: Comparison | None = field(default=None, repr=False)
     #: The plan for the most faithful format that fits the context and the batch, if that is another format.
     recommended: Plan | None = field(default=None, repr=False)

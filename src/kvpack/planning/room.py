@@ -17,14 +17,18 @@ class Room:
     memory: tuple[int, ...] | None
     #: The devices that one copy of the weights is spread over.
     shards: int
+    tensor: int
 
     @property
     def weights_per_device(self) -> int:
         return self.weights.size // self.shards if self.weights else 0
 
     def free(self, share: float = USABLE_SHARE) -> list[int]:
-        """On each device, and below zero where the weights overflow it. Empty if the memory is unknown."""
-        return [int(size * share) - self.weights_per_device for size in self.memory or ()]
+        """On each stage's fullest device, and below zero where the weights overflow. Empty if it is unknown."""
+        stages: dict[int, list[int]] = {}
+        for device, size in enumerate(self.memory or ()):
+            stages.setdefault(device % self.shards // self.tensor, []).append(size)
+        return [int(min(sizes) * share) - self.weights_per_device for sizes in stages.values()]
 
 
 def measure_room(deployment: Deployment, weights: Weights | None, memory: int | None) -> Room:
@@ -33,4 +37,4 @@ def measure_room(deployment: Deployment, weights: Weights | None, memory: int | 
     hosts = [device for device in rig.devices if device.vendor == "cpu" and device.present]
     share = host_memory() // len(hosts) if hosts and memory is None else None
     sizes = tuple(memory or (share if device in hosts else device.memory) or 0 for device in rig.devices)
-    return Room(weights, sizes if all(sizes) else None, rig.tensor * rig.pipeline)
+    return Room(weights, sizes if all(sizes) else None, rig.tensor * rig.pipeline, rig.tensor)

@@ -22,7 +22,7 @@ EXAMPLE = "kvpack plan Qwen/Qwen3-8B --devices 4090 --context 32k --batch 4 --en
 SCOPE = "This judges the cache alone: whether the weights' format runs on these devices is not checked."
 _PLAN_OPTIONS = (
     *("tensor_parallel_size", "pipeline_parallel_size", "data_parallel_size"),
-    *("without", "dtype", "revision", "context", "batch", "memory"),
+    *("without", "dtype", "revision", "context", "batch", "memory", "weights"),
 )
 _UNITS = {"": 2**30, "k": 2**10, "m": 2**20, "g": 2**30, "t": 2**40}
 
@@ -40,10 +40,10 @@ def memory_size(text: str) -> int:
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
     add = parser.add_argument
-    add("model", metavar="MODEL", help="a hub name, a folder or a config.json")
+    add("model", metavar="MODEL", help="a hub name, a folder, a config.json or a GGUF")
     add("--devices", help="the visible devices in order, such as 2xV100,T4 or sm_90 or M3 or cpu (default: detect)")
     add("--kv-cache-dtype", default="auto", metavar="FORMAT", help="auto (default), fit, a format, or a plan file")
-    add("--engine", default="kvpack", metavar="NAME", help="kvpack (default), vllm or sglang")
+    add("--engine", metavar="NAME", help="transformers (default), vllm, sglang, or llama.cpp (default for a GGUF)")
     for kind, meaning in (
         ("tensor", "devices that share each layer's heads; with any size, only the first devices take part"),
         ("pipeline", "stages that the layers are split into"),
@@ -56,6 +56,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     add("--context", type=token_count, metavar="N", help="tokens in a sequence, such as 32k (default: up to 8192)")
     add("--batch", type=token_count, metavar="N", help="sequences at a time (default: 1)")
     add("--memory", type=memory_size, metavar="SIZE", help="of each device, such as 24GB (default: the card's own)")
+    add("--weights", type=memory_size, metavar="SIZE", help="of all the weights, such as 140GB (default: their files')")
     add("--json", action="store_true", help="print JSON, which --kv-cache-dtype also accepts as a plan file")
 
 

@@ -5,17 +5,17 @@ from collections import Counter
 from collections.abc import Callable, Container, Iterable
 from dataclasses import dataclass, field
 from functools import cached_property
+from itertools import accumulate, pairwise
 
 from kvpack.backends.selection import Choice, Request, choose_backend
-from kvpack.methods import CacheSpec, LayerFormat
+from kvpack.methods import CacheSpec, KVCacheQuantMethodBase, LayerFormat
 from kvpack.methods.pages import PAGE_TOKENS
+from kvpack.planning.capacity import Share, exact_bytes, page_bytes, window_pages
 from kvpack.planning.hardware.devices import Device
 from kvpack.planning.hardware.rig import Rig
 from kvpack.planning.model.checkpoint import Checkpoint
 from kvpack.planning.model.directive import Directive
-from kvpack.planning.model.geometry import ModelGeometry
-from kvpack.planning.model.layers import LayerGeometry
-from kvpack.planning.model.weights import value_bytes
+from kvpack.planning.model.layers import LayerGeometry, ModelGeometry, value_bytes
 
 
 @dataclass(frozen=True)
@@ -48,6 +48,13 @@ class Deployment:
     @cached_property
     def _layer_counts(self) -> Counter[LayerGeometry]:
         return Counter(layer for _, layer in self.cached_layers)
+
+    @property
+    def stages(self) -> list[range]:
+        """The layers of each pipeline stage. The servers give those that are left over to the last stages but one."""
+        stages, (even, over) = self.rig.pipeline, divmod(len(self.model.layers), self.rig.pipeline)
+        ends = [0, *accumulate(even + (stages - 1 - over <= stage < stages - 1) for stage in range(stages))]
+        return [range(*pair) for pair in pairwise(ends)]
 
     def count_stored(self, spec: CacheSpec) -> dict[tuple[LayerGeometry, LayerFormat], int]:
         """How many layers there are of each pair of sizes and format."""
@@ -82,6 +89,8 @@ class Launch:
     environment: dict[str, str] = field(default_factory=dict)
     #: Why the engine will fail although it accepts these flags.
     obstacle: str | None = None
+    #: What of kvpack's must be installed in the engine.
+    needs: str | None = None
 
     @property
     def pinned(self) -> bool:
@@ -98,6 +107,7 @@ class Engine(ABC):
     version: str
     #: It is a server that shards heads over devices and runs float32 checkpoints in 16 bits.
     serves = True
+    reads_gguf = False
     #: Of an engine that stops unless one sequence of its longest context fits: what makes it shorten that instead.
     shorter_context_flags: tuple[str, ...] = ()
 
@@ -107,6 +117,13 @@ class Engine(ABC):
 
     @abstractmethod
     def command(self, model: str, args: list[str]) -> list[str]: ...
+
+    def parse(self, kv_cache_dtype: object) -> CacheSpec:
+        return CacheSpec.parse(kv_cache_dtype)
+
+    def own_methods(self) -> list[KVCacheQuantMethodBase]:
+        """Its formats that kvpack's registry lacks."""
+        return []
 
     def missing_libraries(self) -> set[str]:
         return set()
@@ -136,11 +153,18 @@ class Engine(ABC):
     def device_variables(self, rig: Rig) -> dict[str, str]:
         return {}
 
-    def page_bytes(self, deployment: Deployment, layer: LayerGeometry, stored: LayerFormat, heads: int) -> int:
-        """What it allocates for 64 tokens of some KV heads."""
+    def cache_bytes(self, deployment: Deployment, share: Share, context: int, batch: int) -> int:
+        """What it must have on one device to hold `batch` sequences of `context` tokens at once."""
+        total = share.state_bytes + context * share.indexed_layers * self.index_bytes(deployment)
+        for (layer, stored), count in share.layers.items():
+            pages = window_pages(layer, context) * self.page_bytes(deployment, layer, stored)
+            total += count * (pages + exact_bytes(layer, stored, deployment.model_dtype, 156))
+        return batch * total
+
+    def page_bytes(self, deployment: Deployment, layer: LayerGeometry, stored: LayerFormat) -> int:
         if self.pads_latent_rows(deployment, layer, stored):
             return PAGE_TOKENS * (_scaled_fp8_bytes(layer.key_dim) + 2 * layer.value_dim)
-        return stored.block_bytes(heads, layer.key_dim, layer.value_dim)
+        return page_bytes(layer, stored)
 
     def pads_latent_rows(self, deployment: Deployment, layer: LayerGeometry, stored: LayerFormat) -> bool:
         """FlashMLA's FP8 for sparse attention has scales in each row, and leaves the rotary part in 16 bits."""

@@ -6,6 +6,7 @@ from collections.abc import Iterable
 import kvpack
 from kvpack.methods import CacheSpec, KVCacheQuantMethodBase, LayerFormat
 from kvpack.methods.spec import layer_ranges
+from kvpack.planning.capacity import Share, sequence_bytes
 from kvpack.planning.engines.base import Deployment, Engine, Launch, Unsupported
 from kvpack.planning.hardware.devices import Device
 from kvpack.planning.model.layers import LayerGeometry
@@ -38,6 +39,10 @@ class Kvpack(Engine):
         has_experts = text_config(deployment.checkpoint.config).find(*EXPERTS)
         narrow = _on_cpu(deployment) and deployment.model_dtype == "float32" and not has_experts
         return (narrow and deployment.saved_dtype) or deployment.model_dtype
+
+    def cache_bytes(self, deployment: Deployment, share: Share, context: int, batch: int) -> int:
+        pages = sum(n * sequence_bytes(*kind, deployment.model_dtype, context) for kind, n in share.layers.items())
+        return batch * (pages + share.state_bytes + context * share.indexed_layers * self.index_bytes(deployment))
 
     def why_not_load(self, deployment: Deployment) -> str | None:
         if deployment.checkpoint.mistral_layout:

@@ -1,4 +1,4 @@
-"""Finds a model's config.json and its ModelOpt sidecar. No weights are read, and none of its code is run."""
+"""Finds a model's config.json and ModelOpt sidecar, or its GGUF header. No weights are read, and no code is run."""
 
 import os
 import re
@@ -7,6 +7,7 @@ from dataclasses import dataclass
 from typing import TYPE_CHECKING, Any, TypeAlias
 
 from kvpack.planning.model import hub
+from kvpack.planning.model.gguf import Gguf, is_gguf, read_gguf
 from kvpack.planning.model.section import Section
 from kvpack.planning.model.text_config import class_defaults
 from kvpack.plumbing.json_files import check_nesting, read_json_object
@@ -37,6 +38,7 @@ class Checkpoint:
     notes: tuple[str, ...] = ()
     #: It has a params.json in place of a config.json, and transformers cannot load it.
     mistral_layout: bool = False
+    gguf: Gguf | None = None
 
     @property
     def needs_own_code(self) -> bool:
@@ -50,7 +52,8 @@ def is_loaded(model: Any) -> bool:
 
 def read_checkpoint(model: ModelLike, revision: str | None = None) -> Checkpoint:
     if isinstance(model, str | bytes | os.PathLike):
-        return _from_name(os.fsdecode(model), isinstance(model, str), revision)
+        name = os.fsdecode(model)
+        return _from_gguf(name, revision) if is_gguf(name) else _from_name(name, isinstance(model, str), revision)
     if isinstance(model, Mapping):
         return Checkpoint("", _checked(model))
     config: Any = getattr(model, "config", model)
@@ -77,18 +80,17 @@ def _from_name(name: str, may_be_remote: bool, revision: str | None) -> Checkpoi
     if not name.strip() or "\0" in name:
         raise ValueError(f"The model name {quoted(name)} is not valid. Give a folder, a config.json or a hub name.")
     path = next(filter(os.path.exists, (name, os.path.expanduser(name.strip()))), None)
-    if name.strip().lower().endswith(".gguf") and not (path and os.path.isdir(path)):
-        raise _gguf_refusal(f"'{one_line(name[:1000])}' is a GGUF file")
     if path is not None:
         return _from_path(path)
     repository = name.strip().removeprefix("https://huggingface.co/").removesuffix("/")
     if not may_be_remote or not _HUB_NAME.fullmatch(repository) or repository.lower().endswith(".json"):
         raise ValueError(f"The model '{one_line(name[:1000])}' was not found: no such file or folder.")
     config = hub.download(repository, CONFIG, revision) or hub.download(repository, PARAMS, revision)
-    if config is None and "gguf" in repository.lower():
-        raise _gguf_refusal(f"{quoted(repository)} has no {CONFIG}, and by its name holds GGUF files")
     if config is None:
-        raise ValueError(f"The model {quoted(repository)} was not found on the hub, or it has no {CONFIG}.")
+        raise ValueError(
+            f"The model {quoted(repository)} was not found on the hub, or it has no {CONFIG}. "
+            "A GGUF there is named as owner/repo:Q4_K_M."
+        )
     commit, notes = hub.commit_of(config), []
     try:
         sidecar = hub.download(repository, SIDECAR, commit)
@@ -102,32 +104,22 @@ def _from_name(name: str, may_be_remote: bool, revision: str | None) -> Checkpoi
 
 def _from_path(path: str) -> Checkpoint:
     folder = path if os.path.isdir(path) else os.path.dirname(path) or "."
-    if folder != path and _is_gguf(path):
-        raise _gguf_refusal(f"'{one_line(path)}' is a GGUF file")
     names_config = folder != path and not path.lower().endswith((*_WEIGHT_SUFFIXES, SIDECAR))
     config = path if names_config else _file_in(folder, CONFIG) or _file_in(folder, PARAMS)
     if config is None:
-        if any(name.lower().endswith(".gguf") for name in os.listdir(folder)):
-            raise _gguf_refusal(f"The folder '{one_line(folder)}' holds GGUF files and no {CONFIG}")
         adapter = " It holds an adapter: plan its base model." if _file_in(folder, "adapter_config.json") else ""
         raise ValueError(f"The folder '{one_line(folder)}' has no {CONFIG}, which planning needs.{adapter}")
     mistral = os.path.basename(config).lower() == PARAMS and not _file_in(folder, CONFIG)
     return Checkpoint(folder, _read(config), _sidecar_in(folder), os.path.abspath(folder), mistral_layout=mistral)
 
 
-def _is_gguf(path: str) -> bool:
-    """By its first bytes, because Ollama's files have no suffix."""
-    if not (os.path.isfile(path) and os.access(path, os.R_OK)):
-        return False
-    with open(path, "rb") as file:
-        return file.read(4) == b"GGUF"
-
-
-def _gguf_refusal(finding: str) -> ValueError:
-    return ValueError(
-        f"{finding}. GGUF is llama.cpp's format, which kvpack does not read: name the Hugging Face checkpoint that it "
-        "was made from, such as Qwen/Qwen3-8B."
-    )
+def _from_gguf(name: str, revision: str | None) -> Checkpoint:
+    file = read_gguf(name, revision)
+    family = file.metadata.get("general.architecture")
+    values = {key.removeprefix(f"{family}."): value for key, value in file.metadata.items()}
+    config = Section({**values, "model_type": family}, f"'{one_line(name)}'")
+    folder = None if file.repository else os.path.dirname(file.path)
+    return Checkpoint(name, config, folder=folder, hub_name=file.repository, revision=file.revision, gguf=file)
 
 
 def _file_in(folder: str, filename: str) -> str | None:

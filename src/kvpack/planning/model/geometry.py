@@ -1,14 +1,13 @@
 """The size of each layer's keys and values, from a config alone."""
 
 from contextlib import suppress
-from dataclasses import dataclass
 from typing import Any
 
-from kvpack.methods.plan_file import CacheShape
-from kvpack.planning.model.checkpoint import ModelLike, read_checkpoint
+from kvpack.planning.model.checkpoint import Checkpoint, ModelLike, read_checkpoint
+from kvpack.planning.model.gguf_geometry import gguf_geometry
 from kvpack.planning.model.layer_kinds import check_layer_limit, layer_kinds, recurrent_layers, unknown_shape
-from kvpack.planning.model.layers import LayerGeometry, LayerKind
-from kvpack.planning.model.recurrent import Recurrence, read_recurrence
+from kvpack.planning.model.layers import LayerGeometry, LayerKind, ModelGeometry
+from kvpack.planning.model.recurrent import read_recurrence
 from kvpack.planning.model.section import Section, as_number
 from kvpack.planning.model.text_config import HEAD_DIM, HIDDEN_SIZE, KV_HEADS, LAYERS, QUERY_HEADS, WINDOW, text_config
 from kvpack.planning.model.unread_keys import is_known, unread_keys
@@ -23,47 +22,22 @@ _NOT_KEYS_AND_VALUES = {
 #: Their softmax has a learned extra logit, which narrows the choice of backends. No config key says so.
 _SINK_FAMILIES = ("gpt_oss", "flint", "granite_swa", "granitemoe_swa", "hy_v4", "mimo_v2_flash")
 _SINK_FLAGS = ("add_swa_attention_sink_bias", "add_full_attention_sink_bias", "attention_sinks", "learnable_sink")
+_ALIBI_FAMILIES = ("bloom", "mpt", "jais", "refact", "gpt_refact")
 _PER_LAYER_SIZES = ("num_attention_heads", "num_key_value_heads", "head_dim", "v_head_dim", "kv_lora_rank")
 _CONTEXT = ("max_position_embeddings", "n_positions", "max_seq_len", "seq_length", "max_sequence_length")
 # What sliding layers have where the config does not say.
 _DOTS3_SLIDING = {"num_attention_heads": 64, "kv_lora_rank": 1024, "head_dim": 256, "qk_nope_head_dim": 192}
 
 
-@dataclass(frozen=True)
-class ModelGeometry:
-    model_type: str
-    layers: tuple[LayerGeometry, ...]
-    #: An indexer picks the tokens to attend to, and keeps keys of its own.
-    sparse: bool
-    #: The tokens of an image attend to each other in both directions.
-    image_prefix: bool
-    notes: tuple[str, ...]
-    #: Why the sizes may be wrong.
-    warnings: tuple[str, ...]
-    #: A looped layer is in `layers` once for each pass, and is counted once here.
-    distinct_layers: int
-    #: The longest context that the config allows.
-    max_context: int | None
-    #: Attention scores go through a tanh, which some engines' backends leave out.
-    soft_cap: bool
-    recurrent_layers: tuple[int, ...]
-    #: The same for all of those layers. None if its sizes are unknown.
-    recurrence: Recurrence | None
-    #: The layers whose indexer keeps a key of `index_dim` values for each token.
-    indexed_layers: tuple[int, ...]
-    index_dim: int
-
-    @property
-    def cache_shapes(self) -> tuple[CacheShape, ...]:
-        return tuple(layer.shape for layer in self.layers)
-
-
 def geometry_of(model: ModelLike, revision: str | None = None) -> ModelGeometry:
     """What each layer of a model stores, whatever the devices and the format."""
-    return read_geometry(read_checkpoint(model, revision).config)
+    return read_geometry(read_checkpoint(model, revision))
 
 
-def read_geometry(config: Section) -> ModelGeometry:
+def read_geometry(checkpoint: Checkpoint) -> ModelGeometry:
+    config = checkpoint.config
+    if checkpoint.gguf:
+        return gguf_geometry(config, checkpoint.gguf)
     text = text_config(config)
     model_type = text.word("model_type") or ""
     outer_type = config.word("model_type") or ""
@@ -77,52 +51,28 @@ def read_geometry(config: Section) -> ModelGeometry:
     recurrence = read_recurrence(text) if stateful else None
     sparse = text.find("index_topk", "indexer_budget") is not None
     indexed, index_dim = _indexer(text, layers) if sparse else ((), 0)
-
-    notes, warnings = [], []
-    if config.flag("is_encoder_decoder"):
-        notes.append("Only the decoder's self-attention is counted; cross-attention stays on the framework's cache.")
-    if stateful and recurrence is None:
-        warnings.append("The state of the recurrent layers is not counted, because kvpack cannot tell its size.")
-    if sparse and not index_dim:
-        warnings.append("The keys of the sparse-attention indexer are not counted: kvpack cannot tell their size.")
-    if not is_known(config, text) and (unread := unread_keys(text, len(distinct))):
-        warnings.append(
-            f"The sizes may be wrong: kvpack does not know the code of this {quoted(model_type or 'unnamed')} model, "
-            f"and did not read {', '.join(map(quoted, unread))} in its config, which could change the cache."
-        )
+    alibi = text.flag("alibi") or text.child("attn_config").flag("alibi") or model_type in _ALIBI_FAMILIES
     return ModelGeometry(
         model_type,
         tuple(layers),
-        sparse,
-        image_prefix=outer_type in ("gemma3", "paligemma") or text.word("use_bidirectional_attention") == "vision",
-        notes=tuple(notes),
-        warnings=tuple(warnings),
-        distinct_layers=_distinct_layers(text, distinct),
         max_context=_max_context(text),
-        soft_cap=as_number(text.get("attn_logit_softcapping"), default=50 * (model_type == "gemma2")) > 0,
+        sparse=sparse,
+        position_bias=alibi or text.word("position_embedding_type") == "alibi",
         recurrent_layers=stateful,
         recurrence=recurrence,
         indexed_layers=indexed,
         index_dim=index_dim,
+        image_prefix=outer_type in ("gemma3", "paligemma") or text.word("use_bidirectional_attention") == "vision",
+        soft_cap=as_number(text.get("attn_logit_softcapping"), default=50 * (model_type == "gemma2")) > 0,
+        encoder_decoder=bool(config.flag("is_encoder_decoder")),
+        unread=() if is_known(config, text) else tuple(unread_keys(text, len(distinct))),
     )
-
-
-def layer_config(text: Section, index: int, kind: LayerKind) -> Section:
-    """The config as one layer sees it."""
-    own = _with_own_values(text, index)
-    return own.merged(_overrides(own, kind))
 
 
 def _with_own_values(text: Section, index: int) -> Section:
     by_layer = text.child("per_layer_config")
     spellings = (str(index).zfill(digits) for digits in range(1, 5))
     return text.merged(by_layer.child(by_layer.find(*spellings) or "").values) if by_layer.values else text
-
-
-def _distinct_layers(text: Section, listed: list[LayerGeometry]) -> int:
-    if text.word("model_type") == "hrm_text":  # two stacks take turns
-        return 2 * (text.count("num_layers_per_stack") or text.count(*LAYERS) or 0)
-    return sum(layer.kind != "none" for layer in listed) if text.find("n_recurrent_loops") else len(listed)
 
 
 def _max_context(text: Section) -> int | None:

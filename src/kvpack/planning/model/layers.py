@@ -1,4 +1,4 @@
-"""What one layer keeps in the cache."""
+"""What a model keeps in its cache, layer by layer, whichever file told of it."""
 
 from dataclasses import dataclass
 from typing import Literal
@@ -30,3 +30,51 @@ class LayerGeometry:
     @property
     def shape(self) -> CacheShape:
         return (self.kv_heads, self.key_dim, self.value_dim) if self.cached else None
+
+
+@dataclass(frozen=True)
+class Recurrence:
+    """The state that one recurrent layer keeps for each sequence."""
+
+    #: The recent inputs of the short convolution, in the model's dtype.
+    conv_values: int
+    state_values: int
+    #: Of a value of the state. Most models keep it in float32, whatever they run in.
+    value_bytes: int = 4
+
+    def state_bytes(self, model_value_bytes: int) -> int:
+        return self.conv_values * model_value_bytes + self.state_values * self.value_bytes
+
+
+@dataclass(frozen=True)
+class ModelGeometry:
+    model_type: str
+    #: A looped layer is here once for each pass.
+    layers: tuple[LayerGeometry, ...]
+    #: The longest context that the model allows.
+    max_context: int | None
+    #: An indexer picks the tokens to attend to, and keeps keys of its own.
+    sparse: bool
+    #: Scores get a bias by distance, as with ALiBi, which kvpack's kernels do not add.
+    position_bias: bool
+    recurrent_layers: tuple[int, ...]
+    #: The same for all of those layers. None if its sizes are unknown.
+    recurrence: Recurrence | None
+    #: The layers whose indexer keeps a key of `index_dim` values for each token.
+    indexed_layers: tuple[int, ...]
+    index_dim: int
+    #: The tokens of an image attend to each other in both directions.
+    image_prefix: bool = False
+    #: Attention scores go through a tanh, which some engines' backends leave out.
+    soft_cap: bool = False
+    encoder_decoder: bool = False
+    #: Keys of the config that could change the cache or its attention, and that nothing here understands.
+    unread: tuple[str, ...] = ()
+
+    @property
+    def cache_shapes(self) -> tuple[CacheShape, ...]:
+        return tuple(layer.shape for layer in self.layers)
+
+
+def value_bytes(dtype: str) -> int:
+    return 4 if dtype == "float32" else 2

@@ -1,7 +1,8 @@
-"""The sizes of a recurrent layer: the state that it keeps for each sequence, and its projections."""
+"""The state that a recurrent layer keeps for each sequence, from a config."""
 
-from dataclasses import dataclass
+from dataclasses import replace
 
+from kvpack.planning.model.layers import Recurrence
 from kvpack.planning.model.section import Section
 from kvpack.planning.model.text_config import HEAD_DIM, HIDDEN_SIZE, QUERY_HEADS
 
@@ -10,20 +11,6 @@ _CONV_KERNEL = (
     *("conv1d_width", "conv_l_cache"),
 )
 _STATE_DTYPE = ("mamba_ssm_cache_dtype", "mamba_ssm_dtype")
-
-
-@dataclass(frozen=True)
-class Recurrence:
-    #: The recent inputs of the short convolution, in the model's dtype.
-    conv_values: int
-    state_values: int
-    #: The size of each matrix, by its name in the layer.
-    projections: tuple[tuple[str, int], ...]
-    #: Of a value of the state. Most models keep it in float32, whatever they run in.
-    value_bytes: int = 4
-
-    def state_bytes(self, model_value_bytes: int) -> int:
-        return self.conv_values * model_value_bytes + self.state_values * self.value_bytes
 
 
 def read_recurrence(text: Section) -> Recurrence | None:
@@ -37,21 +24,19 @@ def read_recurrence(text: Section) -> Recurrence | None:
     except ValueError:
         return None
     if found and text.word(*_STATE_DTYPE) in ("float16", "bfloat16"):
-        return Recurrence(found.conv_values, found.state_values, found.projections, value_bytes=2)
+        return replace(found, value_bytes=2)
     return found
 
 
 def _delta_net(text: Section, hidden: int, kernel: int) -> Recurrence | None:
-    """Gated DeltaNet, and Kimi's variant of it, whose output gate has a low rank."""
+    """Gated DeltaNet, and Kimi's variant of it."""
     heads = text.count("linear_num_value_heads", "linear_num_heads")
     key_dim = text.count("linear_key_head_dim", "linear_head_dim")
     if not (heads and key_dim):
         return None
     keys = (text.count("linear_num_key_heads") or heads) * key_dim
     values = heads * (text.count("linear_value_head_dim") or key_dim)
-    gate = hidden * values if text.find("linear_num_value_heads") else 2 * key_dim * (hidden + values)
-    projections = {"in_proj_qkv": hidden * (2 * keys + values), "in_proj_z": gate, "out_proj": values * hidden}
-    return Recurrence((2 * keys + values) * kernel, key_dim * values, tuple(projections.items()))
+    return Recurrence((2 * keys + values) * kernel, key_dim * values)
 
 
 def _mamba(text: Section, hidden: int, kernel: int) -> Recurrence | None:
@@ -64,9 +49,7 @@ def _mamba(text: Section, hidden: int, kernel: int) -> Recurrence | None:
     inner = stated or by_heads or hidden * (text.count("mamba_expand", "expand") or 2)
     # Only Mamba-2 has groups, and it convolves their B and C too.
     convolved = inner + 2 * state * (text.count("mamba_n_groups", "mamba_ngroups", "n_groups") or 0)
-    steps = 0 if convolved > inner else inner * (hidden // 8 + 3 * state)
-    projections = {"in_proj": hidden * (inner + convolved), "x_proj": steps, "out_proj": inner * hidden}
-    return Recurrence(convolved * kernel, inner * state, tuple(projections.items()))
+    return Recurrence(convolved * kernel, inner * state)
 
 
 def _lightning(text: Section, hidden: int, kernel: int) -> Recurrence | None:
@@ -74,14 +57,13 @@ def _lightning(text: Section, hidden: int, kernel: int) -> Recurrence | None:
         return None
     heads = text.count("lightning_nh", *QUERY_HEADS) or 1
     width = text.count("lightning_head_dim", *HEAD_DIM) or hidden // heads
-    inner = heads * width
-    return Recurrence(0, inner * width, (("qkv_proj", 4 * hidden * inner), ("out_proj", inner * hidden)))
+    return Recurrence(0, heads * width * width)
 
 
 def _short_convolution(text: Section, hidden: int, kernel: int) -> Recurrence | None:
     """LFM2's, which is all that the layer keeps, and Griffin's, which feeds a vector of state."""
     if width := text.count("lru_width"):
-        return Recurrence(width * kernel, width, (("in_proj", 2 * hidden * width), ("out_proj", width * hidden)))
+        return Recurrence(width * kernel, width)
     if text.find("conv_l_cache"):
-        return Recurrence(hidden * kernel, 0, (("in_proj", 3 * hidden * hidden), ("out_proj", hidden * hidden)))
+        return Recurrence(hidden * kernel, 0)
     return None

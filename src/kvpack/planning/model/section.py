@@ -17,7 +17,7 @@ class Section:
     """Getters take synonyms, best first, and return None where all are absent or null."""
 
     def __init__(self, values: Mapping[Any, Any], source: str) -> None:
-        self.source = source
+        self.source, self.original = source, values
         #: Every key that was looked for, here or in a merged copy.
         self.asked: set[str] = set()
         self.values: dict[str, Any] = {}
