@@ -27,7 +27,7 @@ from kvpack.integrations.transformers.layers import (
 )
 from kvpack.integrations.transformers.passes import Observer
 from kvpack.integrations.transformers.protocol import TRACING, Handoff, KeyCount, is_traceable
-from kvpack.integrations.transformers.recipe import Recipe, with_backends
+from kvpack.integrations.transformers.recipe import Recipe, as_it_runs
 from kvpack.integrations.transformers.saving import contents as saving
 from kvpack.methods.spec import name_layers
 from kvpack.planning import Plan
@@ -81,7 +81,7 @@ class PackedCache(DynamicCache):
     @property
     def plan(self) -> Plan:
         """With the backends that really hold the layers."""
-        return with_backends(self.recipe.plan, {i: store.backend.name for i, store in self.batch.model.stores.items()})
+        return as_it_runs(self.recipe.plan, stored_by={i: x.backend.name for i, x in self.batch.model.stores.items()})
 
     @property
     def packed_layers(self) -> list[PackedLayer]:

@@ -2,8 +2,10 @@
 
 from __future__ import annotations
 
+from collections.abc import Container, Mapping, Sequence
 from dataclasses import dataclass, replace
 from functools import cached_property
+from typing import Any
 
 import torch
 from transformers import PreTrainedConfig
@@ -13,8 +15,10 @@ from kvpack.backends.selection import BACKENDS, MODEL_DTYPES, Backend
 from kvpack.cache.config import LayerCalibration, LayerConfig
 from kvpack.cache.store import backend_on
 from kvpack.calibration import RuinCheck, load_calibration
-from kvpack.methods import LayerFormat, is_auto
+from kvpack.methods import CacheSpec, LayerFormat, is_auto
 from kvpack.planning import Plan
+from kvpack.planning.engines.native import STOCK
+from kvpack.planning.result import LayerPlan
 from kvpack.plumbing.files import FilePath
 from kvpack.plumbing.text import quoted
 
@@ -88,17 +92,33 @@ def _is_for(plan: Plan, device: torch.device) -> bool:
     return on_cpu == {device.type == "cpu"} and device.type in ("cpu", "cuda")
 
 
-def with_backends(plan: Plan, backends: dict[int, str]) -> Plan:
-    """The plan of layers that are stored by these backends."""
-    layers = list(plan.layers)
-    for index, name in backends.items():
-        if (layer := layers[index]).storage_backend != name:
-            attends = name if layer.backend == layer.storage_backend else layer.backend
-            layers[index] = replace(layer, backend=attends, storage_backend=name)
-    if tuple(layers) == plan.layers:
-        return plan
-    used = [layer.backend for layer in layers if layer.backend]
-    return replace(plan, layers=tuple(layers), backend=max(used, key=used.count))
+def as_it_runs(
+    plan: Plan,
+    *,
+    spec: CacheSpec | None = None,
+    stored_by: Mapping[int, str | None] | None = None,
+    slow: Container[int] = (),
+    warnings: Sequence[str] = (),
+    **facts: Any,
+) -> Plan:
+    """A fresh plan that reports what only the loaded model could tell. No other function derives one plan from another.
+
+    `spec` has a mix's widths. `stored_by` names the backends that really hold layers, or None for those that stay with
+    transformers. The model's own attention reads the `slow` layers.
+    """
+    spec, layers = spec or plan.spec, []
+    for layer in plan.layers:
+        storage = (stored_by or {}).get(layer.index, layer.storage_backend)
+        is_slow = layer.index in slow or layer.backend != layer.storage_backend
+        stored = spec.for_layer(layer.index) if storage else None
+        layers.append(
+            LayerPlan(layer.index, layer.geometry, stored, storage and ("torch" if is_slow else storage), storage)
+        )
+    packed = [layer for layer in layers if layer.backend]
+    fused = [layer.backend for layer in packed if layer.backend == layer.storage_backend]
+    backend = max(fused, key=fused.count) if fused else "torch" if packed else STOCK
+    facts |= {"spec": spec, "layers": tuple(layers), "backend": backend, "warnings": [*plan.warnings, *warnings]}
+    return replace(plan, **facts)
 
 
 def check_plan_fits(plan: Plan, config: PreTrainedConfig) -> None:

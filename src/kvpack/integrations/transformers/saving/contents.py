@@ -22,7 +22,7 @@ from kvpack.cache.model import INTERRUPTED
 from kvpack.cache.snapshot import restore, snapshot
 from kvpack.integrations.transformers import padding as pads
 from kvpack.integrations.transformers.batch import Batch
-from kvpack.integrations.transformers.recipe import Recipe
+from kvpack.integrations.transformers.recipe import Recipe, as_it_runs
 from kvpack.integrations.transformers.saving import stock_state
 from kvpack.integrations.transformers.saving.identity import check_settings, settings_of
 from kvpack.methods import CacheSpec, LayerFormat
@@ -112,9 +112,9 @@ def _empty_cache(kind: type, contents: dict[str, Any], config: PreTrainedConfig,
     spec = CacheSpec.from_layers(formats if any(formats) else ["float32"])
     plan = planning.plan(config, [torch_device(device)], spec, log=False)
     packed = {index for index, entry in enumerate(formats) if entry}
-    layers = tuple(layer if layer.index in packed else replace(layer, format=None) for layer in plan.layers)
+    stock = dict.fromkeys(layer.index for layer in plan.layers if layer.index not in packed)
     name = one_line(contents.get("kv_cache_dtype", spec.name))
-    plan = replace(plan, layers=layers, kv_cache_dtype=name if "mix" in name else spec.name)
+    plan = as_it_runs(plan, stored_by=stock, kv_cache_dtype=name if "mix" in name else spec.name)
     cache = kind(config, Recipe.for_config(config, plan))
     if len(cache.layers) != len(formats) or cache.batch.windows.keys() != packed:
         raise ValueError("it was saved from another model, with other kinds of layers")
