@@ -7,18 +7,22 @@ import shutil
 import signal
 import sys
 import warnings
+from datetime import datetime
+from types import SimpleNamespace
 
 import pytest
 import torch
-from support.generation import generate, letter_tokenizer
+from support.generation import CHAT_TEMPLATE, generate, letter_tokenizer
 from support.tiny_models import tiny_config, tiny_model
 from transformers import AutoModelForImageTextToText
 
 from kvpack import PackedCache
+from kvpack.cache.file import read_cache_file, write_cache_file
 from kvpack.cli.console import terminal
 from kvpack.cli.generating import prompt_limits
 from kvpack.cli.main import main
 from kvpack.inference import loading, session, tokenizing
+from kvpack.weights.fingerprint import summed_fingerprint, weights_fingerprint
 
 DOCUMENT = "".join(f"Line {number} of a long document.\n" for number in range(12))
 
@@ -258,7 +262,7 @@ def test_ctrl_c_ends_an_answer_and_a_second_one_the_conversation(folder, run, mo
     def interrupted(*args):
         while presses:
             signal.raise_signal(presses.pop())
-        real(*args)
+        return real(*args)
 
     monkeypatch.setattr(owner, name, interrupted)
     summaries = run(folder(), "--interactive", stdin="One?\nTwo?\n").err
@@ -268,13 +272,13 @@ def test_ctrl_c_ends_an_answer_and_a_second_one_the_conversation(folder, run, mo
 
 
 def test_chat_commands(folder, document, run):
-    turns = "One?\n/undo\nTwo?\nThree?\n/clear\n/help\n/usr\n/exit\nNever?\n"
+    turns = "One?\n/undo\nTwo?\nThree?\n/clear\n/help\n/save me\n/undo 2\n//usr\n/exit\nNever?\n"
     output = run(folder(), "--interactive", "--json", "--prompt-file", document, stdin=turns)
     _, second, _, last = map(json.loads, output.out.splitlines())
     for answer, question in ((second, "Two?"), (last, "/usr")):
         assert answer["token_ids"] == stock_answer(f"[user]{DOCUMENT}\n{question}\n[assistant]")
         assert answer["reused_tokens"] >= len(DOCUMENT)
-    assert all(command in output.err for command in ("/help", "/undo", "/clear", "/exit"))
+    assert all(command in output.err for command in ("/help", "/undo", "/clear", "/exit", "no command '/save me'"))
 
 
 @pytest.mark.parametrize("family", ["gpt2", "llama"])
@@ -347,3 +351,70 @@ def test_a_saved_mix_keeps_its_name_and_its_widths(folder, document, report, tmp
     for more in ((), ("--kv-cache-dtype", "mix4")):
         later = report(*words, *more)
         assert later["kv_cache_dtype"] == "mix4" and later["reused_tokens"] >= len(DOCUMENT)
+
+
+def test_every_file_is_read(folder, document, report):
+    text = f"[user]{DOCUMENT}\nSecond.\n\nWhy?\n[assistant]"
+    result = report(folder(), "-f", document, "-f", "-", "-p", "Why?", stdin="Second.\n")
+    assert (result["prompt_tokens"], result["token_ids"]) == (len(text), stock_answer(text))
+
+
+@pytest.mark.parametrize("family", ["gemma2", "qwen3_next"])
+def test_a_cache_that_forgets_keeps_the_chat_when_the_template_drops_a_think_block(
+    folder, document, run, tmp_path, family
+):
+    model = shutil.copytree(folder(family), tmp_path / "model")
+    letter_tokenizer(CHAT_TEMPLATE + "<think>" * 3).save_pretrained(model)
+    long = "Why " * 30
+    output = run(model, "-i", "--json", "-f", document, stdin=f"{long}?\n" * 6 + "/clear\nWho?\n")
+    *turns, cleared = map(json.loads, output.out.splitlines())
+    assert all(turn["prompt_tokens"] - turn["reused_tokens"] < 2 * len(long) for turn in turns)
+    assert cleared["reused_tokens"] >= len(DOCUMENT)
+    assert cleared["token_ids"] == stock_answer(f"[user]{DOCUMENT}\nWho?\n[assistant]" + "<think>" * 3, family)
+
+
+def test_a_new_date_in_the_template_is_named(folder, document, run, tmp_path, monkeypatch):
+    model, errors = shutil.copytree(folder(), tmp_path / "model"), []
+    letter_tokenizer("{{ strftime_now('%d') }}" + CHAT_TEMPLATE).save_pretrained(model)
+    for day in (1, 1, 2):
+        clock = SimpleNamespace(now=lambda day=day: datetime(2030, 1, day))
+        monkeypatch.setattr("transformers.utils.chat_template_utils.datetime", clock)
+        errors.append(run(model, "-f", document, "--prompt-cache", tmp_path / "cache", "-p", "Who?").err)
+    assert ["prints the date" in " ".join(error.split()) for error in errors] == [False, False, True]
+
+
+def test_the_fingerprint_sees_what_sums_miss():
+    model = tiny_model("llama")
+    before = summed_fingerprint(model), weights_fingerprint(model)
+    model.model.layers[1].self_attn.k_proj.weight.data.neg_()
+    assert summed_fingerprint(model) == before[0] and weights_fingerprint(model) != before[1]
+
+
+@pytest.mark.parametrize("name", ["float32", "pack2", "fp8"])
+@pytest.mark.parametrize("version", [1, 2])
+def test_a_file_without_a_hash_is_checked_against_the_model(folder, document, run, tmp_path, name, version):
+    path, model = tmp_path / "cache", tiny_model("llama")
+    words = ("-f", document, "-p", "Who?", "--prompt-cache", path, "--json")
+    run(folder(), *words, "--kv-cache-dtype", name)
+    file = read_cache_file(path)
+    del file.contents["prompt"]["weights_sha256"]
+    file.contents["prompt"]["weights"] = summed_fingerprint(model)
+    if version == 1:
+        layers = {f"layer_{index}": "full, 2 KV heads, keys 16, values 16" for index in range(4)}
+        file.contents["model"] = layers | {
+            "type": "llama",
+            "rotary_base": 10000.0,
+            "number_of_layers": 4,
+            "hidden_size": 64,
+        }
+    write_cache_file(path, file._replace(version=version))
+    assert json.loads(run(folder(), *words).out)["reused_tokens"] > len(DOCUMENT)
+
+    other = shutil.copytree(folder(), tmp_path / "other")
+    config = json.loads((other / "config.json").read_text())
+    config["rope_parameters"] |= {"rope_type": "linear", "factor": 1.002}
+    (other / "config.json").write_text(json.dumps(config))
+    assert "another model" in run(other, *words, code=2).err
+    model.model.layers[3].self_attn.v_proj.weight.data.neg_()
+    model.save_pretrained(other)
+    assert "gives other keys" in run(other, *words, code=2).err

@@ -87,7 +87,7 @@ def test_a_port_that_is_taken(folder, capsys):
 
 
 def test_a_dry_run_prints_each_engines_command(folder, capsys):
-    for engine, start in (("transformers", "kvpack serve "), ("sglang", "python -m sglang"), ("vllm", "vllm serve ")):
+    for engine, start in (("transformers", "kvpack serve "), ("vllm", "vllm serve ")):
         devices = ["--devices", "cpu" if engine == "transformers" else "H100"]
         code, out, _ = run_command(capsys, "serve", folder, "--engine", engine, *devices, "--port", "9", "--dry-run")
         assert code == 0 and out.startswith(start) and out.endswith("--port 9\n")

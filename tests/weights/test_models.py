@@ -11,8 +11,8 @@ from transformers import AutoModelForCausalLM
 
 import kvpack
 from kvpack.inference.loading import load_weights
-from kvpack.mixes.fingerprint import weights_fingerprint
 from kvpack.weights import modules, narrow_share
+from kvpack.weights.fingerprint import weights_fingerprint
 from kvpack.weights.tensor import NarrowWeight
 
 CPU = torch.device("cpu")

@@ -10,6 +10,7 @@ from typing import Any, TextIO
 from kvpack.cli.console.output import print_text
 from kvpack.cli.generating.dialogue import Dialogue
 from kvpack.plumbing.files import MAX_TEXT_BYTES, decode_text
+from kvpack.plumbing.text import quoted
 
 COMMANDS = {
     "/help": "Show this",
@@ -41,10 +42,11 @@ def questions(dialogue: Dialogue) -> Iterator[str]:
         elif command == "/clear":
             dialogue.turns.clear()
             _say("Forgot the conversation.")
-        elif re.fullmatch("/[a-z]+", command) and sys.stdin.isatty():
-            _say(f"There is no command {command}. The commands are {', '.join(COMMANDS)}.")
+        elif re.match(r"/[a-z][a-z_-]*(\s|$)", command):
+            known = ", ".join(COMMANDS)
+            _say(f"There is no command {quoted(turn)}. The commands are {known}. To send it, double its slash.")
         else:
-            yield turn
+            yield re.sub("^/(?=/[A-Za-z])", "", turn)
 
 
 def _say(text: str, label: str = "") -> None:

@@ -3,9 +3,10 @@
 from __future__ import annotations
 
 from collections.abc import Collection
+from functools import cached_property
 from typing import Any
 
-from kvpack.inference.session import common_prefix
+from kvpack.inference.prefix_folder import common_prefix
 from kvpack.inference.tokenizing import ControlTokens
 from kvpack.plumbing.notices import warn_once
 from kvpack.plumbing.text import one_line, quoted
@@ -27,6 +28,9 @@ class Dialogue:
         self._document, self._system = self._typed(document), None if system is None else self._typed(system)
         #: Questions and answers.
         self.turns: list[tuple[str, str]] = []
+        prints_date = self.chat and "strftime_now" in str(tokenizer.chat_template)
+        #: How many tokens come before the first text, if the template may put today's date among them.
+        self.dated_tokens = common_prefix(self.prompt_for("A", False), self.prompt_for("1", False)) * prints_date
 
     def question(self, text: str, may_be_formatted: bool = False) -> str:
         """For `prompt_for` and `record`. With no template, `--prompt` is where people write one out by hand."""
@@ -46,8 +50,9 @@ class Dialogue:
             raise ValueError(f"The chat template failed: {one_line(error)}. Try --no-chat-template.") from error
         return self._controls.encode(text, add_special_tokens=False)
 
+    @cached_property
     def document_tokens(self) -> list[int]:
-        """The start of the first prompt, whatever the question."""
+        """The start of the first prompt, whatever the question. It must first be asked for before any turn."""
         if not self._document:
             return []
         alone, lettered, numbered = map(self.prompt_for, ("", "A", "1"))

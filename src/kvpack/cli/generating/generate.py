@@ -35,7 +35,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 
     add = parser.add_argument_group("prompt").add_argument
     add("--prompt", metavar="TEXT", help="the prompt or, with --prompt-file, the question that follows the file")
-    add("--prompt-file", metavar="FILE", help="a text file, or - for stdin")
+    add("--prompt-file", action="append", default=[], metavar="FILE", help="a text file, or - for stdin; repeatable")
     add("--system", metavar="TEXT", help="a system message for the chat template")
     add("--no-chat-template", action="store_true", help="continue the text as it is")
     add("--parse-special", action="store_true", help="let the text spell control tokens, such as <|im_end|>")
@@ -69,9 +69,10 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 
 def run(args: argparse.Namespace) -> None:
     # Everything that can be refused without torch comes first, since importing it takes seconds.
-    if sys.stdin is None and (args.interactive or args.prompt_file == "-"):
+    if sys.stdin is None and (args.interactive or "-" in args.prompt_file):
         raise ValueError("stdin is closed, so there is nothing to read. Pass --prompt TEXT or --prompt-file FILE.")
-    document = _read_document(args)
+    *earlier, last = [_read_document(path, args.interactive) for path in args.prompt_file] or [""]
+    document = "".join(text.rstrip("\n") + "\n\n" for text in earlier) + last
     for flag, text in (("--prompt", args.prompt), ("--system", args.system)):
         _check_text(flag, text)
     if not args.interactive and not (document or args.prompt):
@@ -96,19 +97,17 @@ def run(args: argparse.Namespace) -> None:
         ) from error
 
 
-def _read_document(args: argparse.Namespace) -> str:
-    if args.prompt_file is None:
-        return ""
-    if args.prompt_file != "-":
-        text = read_text(args.prompt_file)
-    elif args.interactive:
+def _read_document(path: str, interactive: bool) -> str:
+    if path != "-":
+        text = read_text(path)
+    elif interactive:
         raise ValueError("--interactive reads its turns from stdin, so --prompt-file must name a file, not -.")
     elif len(data := sys.stdin.buffer.read(MAX_TEXT_BYTES + 1)) > MAX_TEXT_BYTES:
         raise ValueError(f"stdin is larger than the limit of {MAX_TEXT_BYTES / 2**20:g} MiB.")
     else:
         text = decode_text(data, "stdin")
     if not text.strip():
-        raise ValueError(f"The prompt file '{args.prompt_file}' is empty.")
+        raise ValueError(f"The prompt file '{path}' is empty.")
     return text
 
 

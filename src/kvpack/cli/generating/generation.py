@@ -25,9 +25,10 @@ from kvpack.cli.generating.prompt_limits import PromptLimits, PromptTooLong
 from kvpack.cli.generating.report import LABEL_WIDTH, Report, reading_line
 from kvpack.inference.compiling import compile_step
 from kvpack.inference.loading import ModelSource, open_model
+from kvpack.inference.prefix_folder import common_prefix
 from kvpack.inference.prompt_file import SavedPrompt
 from kvpack.inference.prompts import CHUNK_TOKENS
-from kvpack.inference.session import Session, common_prefix
+from kvpack.inference.session import TAIL_TOKENS, Session
 from kvpack.integrations.transformers import PackedCache, enable
 from kvpack.integrations.transformers.enabling.hooks import enabled_recipe
 from kvpack.methods import is_auto
@@ -69,7 +70,7 @@ class Generation:
         self.plan = enable(model, plan, **files)
         recipe = enabled_recipe(model)
         if self.file:
-            self.session = self.file.open_session(model, recipe, self.dialogue.document_tokens())
+            self.session = self.file.open_session(model, recipe, self.dialogue.document_tokens)
         else:
             self.session = Session(model, PackedCache(model.config, recipe))
         self.step = compile_step(model, waiting=_compiling) if args.compile else None
@@ -89,7 +90,7 @@ class Generation:
         report = None
         if self.args.prompt:
             report = self._show_turn(self.first_question)
-        elif document := self.dialogue.document_tokens():  # so that the wait comes before the first question
+        elif document := self.dialogue.document_tokens:  # so that the wait comes before the first question
             began = time.perf_counter()
             reused = self._read(document)
             _tell(reading_line("document", len(document), reused, len(document) - reused, time.perf_counter() - began))
@@ -151,13 +152,22 @@ class Generation:
         """Bring the cache to exactly these tokens. Returns how many were already there."""
         session, chunk = self.session, self.args.chunk_tokens or CHUNK_TOKENS
         shared = common_prefix(session.tokens, prompt)
+        if shared < min(self.dialogue.dated_tokens, len(session.tokens), len(prompt)):
+            logger.warning("Reading all again: the opening has changed, where the chat template prints the date.")
         if (reused := session.rewind(prompt)) < shared:
-            logger.info("Reading %s known tokens again: this model's cache cannot go back to them.", f"{shared:,}")
+            logger.info("Reading %s known tokens again: this cache cannot go back to them.", f"{shared - reused:,}")
+        to_save = self.file.length_to_save(prompt, session) if self.file else 0
+        marks = []
+        if self.args.interactive and session.forgets():
+            document = common_prefix(prompt, self.dialogue.document_tokens)
+            marks = [document, max(document, len(prompt) - TAIL_TOKENS)]
         with _reading_bar(len(prompt) - reused) as advance:
-            if self.file and len(to_save := self.file.part_to_save(prompt, session)) > reused:
-                session.read(to_save, chunk, advance)
-                self.file.save(session)
-            session.read(prompt, chunk, advance)
+            for end in sorted(end for end in {to_save, *marks, len(prompt)} if end >= max(reused, 1)):
+                session.read(prompt[:end], chunk, advance)
+                if self.file and end == to_save > reused:
+                    self.file.save(session)
+                if end in marks:
+                    session.mark()
         return reused
 
 

@@ -8,14 +8,15 @@ from typing import Any
 import torch
 
 from kvpack.inference.loading import ModelSource
+from kvpack.inference.prefix_folder import common_prefix
 from kvpack.inference.prompt_file import load_prompt, save_prompt
-from kvpack.inference.session import Session, common_prefix
+from kvpack.inference.session import Session
 from kvpack.integrations.transformers import PackedCache
 from kvpack.integrations.transformers.layers import stock_nbytes
 from kvpack.integrations.transformers.recipe import Recipe
-from kvpack.mixes.fingerprint import weights_fingerprint
 from kvpack.plumbing.notices import logger
 from kvpack.plumbing.text import one_line
+from kvpack.weights.fingerprint import weights_fingerprint
 
 
 class PromptCache:
@@ -40,7 +41,11 @@ class PromptCache:
         saved, self.saved = self.saved, None
         if saved is None:
             return Session(model, PackedCache(model.config, recipe))
-        saved.check_source(recipe, self._fingerprint)
+        saved.check_source(model, recipe, self._fingerprint)
+        if not saved.can_be_checked:
+            logger.warning("'%s' has version 1, which this model cannot check, so it is not used.", self.path)
+            self._is_settled = saved.has_document and not self.document
+            return Session(model, PackedCache(model.config, recipe))
         if self.document:
             # A new question alone is not worth writing the whole file again.
             covers = common_prefix(saved.tokens, self.document) == len(self.document)
@@ -53,12 +58,12 @@ class PromptCache:
             )
         return Session(model, saved.cache, saved.tokens)
 
-    def part_to_save(self, prompt: list[int], session: Session) -> list[int]:
+    def length_to_save(self, prompt: list[int], session: Session) -> int:
         """A cache that cannot go back is saved where the document ends, so that it serves any question."""
         is_settled, self._is_settled = self._is_settled, True
         if is_settled:
-            return []
-        return prompt[: common_prefix(prompt, self.document)] if self.document and session.forgets() else prompt
+            return 0
+        return common_prefix(prompt, self.document) if self.document and session.forgets() else len(prompt)
 
     def save(self, session: Session) -> None:
         try:
