@@ -13,6 +13,7 @@ from kvpack.codecs.statistics import HeadStatistics, freeze
 from kvpack.methods.pages import EXACT_ROWS, PAGE_TOKENS, SINK_TOKENS, pages_for
 from kvpack.methods.spec import name_layers
 from kvpack.mixes.text import PASSAGE_TOKENS, sample_passages
+from kvpack.planning.capacity import exact_bytes, page_bytes
 from kvpack.plumbing.notices import logger
 from kvpack.served import memory
 from kvpack.served.layers import ServedLayer
@@ -67,16 +68,18 @@ class ServedCache:
         self.release()
 
     def page_bytes(self, layers: Sequence[int] | None = None) -> int:
-        """Of one page number, in these layers or in all. It is the same on every rank."""
-        return sum(self.layers[index].page_bytes(self.ranks) for index in (self.layers if layers is None else layers))
+        """Of one page number, in these layers or in all. It is that of the rank with the widest heads."""
+        chosen = self.layers.values() if layers is None else [self.layers[index] for index in layers]
+        return sum(max(page_bytes(*layer.share(rank, self.ranks)) for rank in range(self.ranks)) for layer in chosen)
 
-    def slot_bytes(self, rows: int = EXACT_ROWS) -> int:
+    def slot_bytes(self, layers: Sequence[int] | None = None, rows: int = EXACT_ROWS) -> int:
         """Of one running request's exact rows."""
+        chosen = self.layers.values() if layers is None else [self.layers[index] for index in layers]
         dtype = str(self.dtype).removeprefix("torch.")
-        return rows * sum(layer.row_bytes(dtype, self.ranks) for layer in self.layers.values())
+        return sum(exact_bytes(*layer.share(0, self.ranks), dtype, rows) for layer in chosen)
 
     def kept_sinks_bytes(self) -> int:
-        return self.slot_bytes(KEPT_SINKS * SINK_TOKENS)
+        return self.slot_bytes(rows=KEPT_SINKS * SINK_TOKENS)
 
     def allocate(
         self, pages: Sequence[int], slots: int, longest: int, rows: int = 0, tables: Mapping[int, int] | None = None
@@ -87,11 +90,18 @@ class ServedCache:
         """
         self._where = {index: ((tables or {}).get(index, 0), 0) for index in self.stores}
         with torch.inference_mode(False):
-            exact = memory.allocate({store: pages[self._where[i][0]] for i, store in self.stores.items()}, slots)
+            #: For each table, uint8 [pages, the bytes of a page in all its layers].
+            self.pages = [
+                memory.allocate_pages(
+                    [self.stores[i] for i in self.stores if self._where[i][0] == table], count, self.device
+                )
+                for table, count in enumerate(pages)
+            ]
+            exact = memory.allocate_exact(self.stores.values(), slots)
         self._start(exact, (1, len(pages)), slots, max(rows, slots), pages_for(longest))
 
     def place(self, places: Mapping[int, Place], slots: int, longest: int, rows: int) -> None:
-        """Memory of the engine's, which then also moves the sinks between requests."""
+        """Memory of the engine's, for the layers that run here. The engine then moves the sinks between requests."""
         self._where = {index: (where.table, where.ring) for index, where in places.items()}
         for index, where in places.items():
             memory.place(self.stores[index], where)
@@ -132,7 +142,7 @@ class ServedCache:
         *,
         on_device: tuple[Tensor, Tensor] | None = None,
         images: Images | None = None,
-    ) -> None:
+    ) -> list[Call]:
         """A pass in which each request has `lengths` tokens stored and brings `counts` more, all end to end.
 
         Each table is [requests, pages]. `slots` may be [rings, requests]. If the host's lengths and counts are only
@@ -140,6 +150,7 @@ class ServedCache:
         """
         spans = self._passes.spans(slots, on_device or (lengths, counts), self.drafts)
         self._calls = self._passes.calls(spans, tables, lengths, counts, 1 + self.drafts, images or {})
+        return self._calls
 
     def begin_decoding(self, slots: Tensor, lengths: Tensor, tables: Sequence[Tensor]) -> None:
         """One token for each row, known only on the device. The rows in slot 0 are padding."""
@@ -155,15 +166,17 @@ class ServedCache:
         out: Tensor | None = None,
         *,
         sees_images: bool = False,
+        calls: Sequence[Call] | None = None,
     ) -> Tensor:
         """Attends to the past and to the pass's own tokens, and stores those. Tensors are [tokens, heads, width].
 
         Without `k` and `v`, the queries read what `layer` has stored earlier in this pass. For a latent, `k` is the
         latent and `v` the rotary part. Tokens of no request are left as they are in `out`.
+        An engine that captures graphs out of order passes the `calls` that `begin` gave it.
         """
         store = self.stores[layer]
         out = q.new_zeros(*q.shape[:2], store.config.output_dim) if out is None else out
-        for call in self._calls:
+        for call in self._calls if calls is None else calls:
             step, queries = call.step(*self._where[layer], k is None), _heads_first(q, call)
             if k is None or v is None:
                 store.bind(step).attend(queries, _heads_first(out, call), None, options, False)
@@ -217,10 +230,10 @@ class ServedCache:
         slots, tables = self._spare(1, 1)
         self.begin(slots, [0], [1], tables)
         capturable = True
-        for index, store in self.stores.items():
-            kernels = store.bind(self._calls[0].step(*self._where[index], False))
-            if store.backend.device_type == "cuda":
-                capturable &= kernels.warm_up(max(self.layers[index].geometry.query_heads // self.ranks, 1), self.dtype)
+        for index, where in self._where.items():
+            if (store := self.stores[index]).backend.device_type == "cuda":
+                heads = self.layers[index].share(0, self.ranks)[0].query_heads
+                capturable &= store.bind(self._calls[0].step(*where, False)).warm_up(heads, self.dtype)
         return capturable
 
     def digest(self) -> str:

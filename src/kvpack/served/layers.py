@@ -19,7 +19,6 @@ from kvpack.methods import LayerFormat
 from kvpack.mixes.checkpoints import measure_mix
 from kvpack.planning import Plan
 from kvpack.planning.model.layers import LayerGeometry
-from kvpack.planning.model.weights import value_bytes
 from kvpack.plumbing.files import FilePath
 from kvpack.plumbing.notices import warn_once
 
@@ -39,18 +38,11 @@ class ServedLayer(NamedTuple):
     def unmeasured(self) -> bool:
         return self.statistics is None and LayerFormat.parse(self.format).keys.statistics
 
-    def page_bytes(self, ranks: int) -> int:
-        """On the rank that has the widest heads, because all ranks must count their blocks alike."""
-        shape, stored = self.geometry, LayerFormat.parse(self.format)
-        shares = (heads_of_rank(shape.kv_heads, rank, ranks) for rank in range(ranks))
-        heads = max(shape.kv_heads // ranks, 1)
-        return max(stored.for_heads(share).block_bytes(heads, shape.key_dim, shape.value_dim) for share in shares)
-
-    def row_bytes(self, model_dtype: str, ranks: int) -> int:
-        """One exact row on each rank."""
-        shape, stored = self.geometry, LayerFormat.parse(self.format)
-        width = shape.key_dim * stored.keys.exact_rows + shape.value_dim * stored.values.exact_rows
-        return max(shape.kv_heads // ranks, 1) * width * value_bytes(model_dtype)
+    def share(self, rank: int, ranks: int) -> tuple[LayerGeometry, LayerFormat]:
+        """With one rank's heads."""
+        heads, queries = heads_of_rank(self.geometry.kv_heads, rank, ranks), max(self.geometry.query_heads // ranks, 1)
+        shape = replace(self.geometry, query_heads=queries, kv_heads=heads.stop - heads.start)
+        return shape, LayerFormat.parse(self.format).for_heads(heads)
 
     def store(self, index: int, device: torch.device, dtype: torch.dtype, rank: int, ranks: int) -> LayerStore:
         """Without memory. Statistics that are yet to be measured change nothing until then."""
@@ -62,8 +54,8 @@ class ServedLayer(NamedTuple):
             moment = torch.zeros_like(moment)
         key_scale, value_scale = (torch.tensor(one).expand(count)[heads] for one in (self.key_scale, self.value_scale))
         known = LayerCalibration(key_scale, value_scale, balance[heads], moment[heads], frozen=True)
-        stored, sizes = LayerFormat.parse(self.format).for_heads(heads), (len(key_scale), width, shape.value_dim)
-        config = LayerConfig(stored, *sizes, dtype, index, None, known, shape.latent)
+        own, stored = self.share(rank, ranks)
+        config = LayerConfig(stored, own.kv_heads, width, shape.value_dim, dtype, index, None, known, shape.latent)
         store = LayerStore(config, BACKENDS[self.backend], device, 0, encodes_when_full=True)
         if store.slots.pop("balance", None) is not None:  # a latent would otherwise keep one for each sequence
             store.frozen = known.frozen_on(device)

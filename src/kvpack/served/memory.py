@@ -1,7 +1,7 @@
 """Puts the layers' pages and exact rows into memory of our own or of an engine's, and keeps prefixes' sinks."""
 
 from collections import OrderedDict, defaultdict
-from collections.abc import Hashable, Mapping, Sequence
+from collections.abc import Hashable, Iterable, Sequence
 from math import prod
 from typing import NamedTuple
 
@@ -38,13 +38,19 @@ def _carve(rows: Tensor, shapes: Sequence[Sequence[int]]) -> list[Tensor]:
     return [part.unflatten(1, shape) for part, shape in zip(rows[:, : sum(sizes)].split(sizes, 1), shapes, strict=True)]
 
 
-def allocate(pages: Mapping[LayerStore, int], slots: int) -> list[Tensor]:
-    """Returns the exact rows as [layers and sides, slots, heads, rows, width] for each shape. A CPU commits lazily."""
+def allocate_pages(stores: Sequence[LayerStore], count: int, device: torch.device) -> Tensor:
+    """uint8 [pages, bytes], with one page of each layer in a row, so that one copy moves them. A CPU commits lazily."""
+    sizes = [sum(map(prod, store.config.block_shapes)) for store in stores]
+    pages = torch.empty(count, sum(sizes), dtype=torch.uint8, device=device)
+    for store, own in zip(stores, pages.split(sizes, 1) if sizes else (), strict=True):
+        place(store, Place(own, None))
+    return pages
+
+
+def allocate_exact(stores: Iterable[LayerStore], slots: int) -> list[Tensor]:
+    """[layers and sides, slots, heads, rows, width] for each shape, so that few copies move a request's sinks."""
     alike = defaultdict(list)
-    for store, count in pages.items():
-        shapes = store.config.block_shapes
-        keys, values = (torch.empty(count, *shape, dtype=torch.uint8, device=store.device) for shape in shapes)
-        store.pages = keys, values
+    for store in stores:
         for name, rows in store.slots.items():
             alike[rows.shape[1:], rows.dtype, rows.device].append((store, name))
     exact = []
