@@ -20,9 +20,8 @@ def saturating_cast(x: Tensor, dtype: torch.dtype) -> Tensor:
 
 
 class FloatCodec(Codec):
-    def __init__(self, dtype: torch.dtype | str, scaled: bool = False) -> None:
-        self.dtype: torch.dtype = getattr(torch, dtype) if isinstance(dtype, str) else dtype
-        self.scaled = scaled
+    def __init__(self, dtype: torch.dtype, scaled: bool) -> None:
+        self.dtype, self.scaled = dtype, scaled
 
     def quantize(self, rows: Tensor, context: PageContext) -> list[Tensor]:
         numbers = saturating_cast(rows / context.scale if self.scaled else rows, self.dtype)

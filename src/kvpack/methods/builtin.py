@@ -2,7 +2,8 @@
 
 from __future__ import annotations
 
-from typing import TYPE_CHECKING
+from collections.abc import Callable
+from typing import TYPE_CHECKING, Any
 
 from kvpack.methods.base import Family, KVCacheQuantMethodBase
 from kvpack.methods.pages import PAGE_TOKENS, Side
@@ -11,16 +12,19 @@ from kvpack.methods.registry import register_kv_cache_quant_method
 if TYPE_CHECKING:
     from torch import Tensor
 
-    from kvpack.codecs import HeadwiseCodec
-    from kvpack.codecs.base import Codec, PageContext
+    from kvpack.codecs.base import PageContext
+
+#: Makes a method's codec, by its family. Codecs need torch, so `kvpack.codecs` fills this in, and whoever has pages to
+#: encode has imported that for their `PageContext`.
+CODECS: dict[Family, Callable[[Any], Any]] = {}
 
 
 class BuiltinMethod(KVCacheQuantMethodBase):
     exact_rows = False
+    family: Family
 
-    def codec(self) -> Codec | HeadwiseCodec:
-        """Imported on first use, because codecs need torch."""
-        raise NotImplementedError
+    def codec(self) -> Any:
+        return CODECS[self.family](self)
 
     def encode(self, rows: Tensor, context: PageContext) -> Tensor:
         return self.codec().encode(rows, context)
@@ -38,11 +42,6 @@ class FloatMethod(BuiltinMethod):
     description = "Unquantized"
     family: Family = "float"
     dtype_name: str  # in torch
-
-    def codec(self) -> Codec:
-        from kvpack.codecs import FloatCodec
-
-        return FloatCodec(self.dtype_name, scaled=self.family == "fp8")
 
 
 @register_kv_cache_quant_method("float32")
@@ -90,11 +89,6 @@ class Int8(BuiltinMethod):
     family = "int8"
     bits = 8
 
-    def codec(self) -> Codec:
-        from kvpack.codecs import Int8Codec
-
-        return Int8Codec()
-
     def page_bytes(self, width: int, side: Side) -> int:
         return PAGE_TOKENS * (width + 4)
 
@@ -116,21 +110,11 @@ class Nvfp4(Fp4Method):
     kernel_format = "nvfp4"
     static_scale = True
 
-    def codec(self) -> Codec:
-        from kvpack.codecs import Nvfp4Codec
-
-        return Nvfp4Codec(self.scale_block)
-
 
 @register_kv_cache_quant_method("fp4_mx_block16")
 class Fp4MxBlock16(Fp4Method):
     description = "4-bit floats in blocks of 16, with power-of-two scales"
     kernel_format = "fp4_mx_block16"
-
-    def codec(self) -> Codec:
-        from kvpack.codecs import MxBlock16Codec
-
-        return MxBlock16Codec(self.scale_block)
 
 
 @register_kv_cache_quant_method("mxfp4")
@@ -139,25 +123,12 @@ class Mxfp4(Fp4Method):
     kernel_format = "mxfp4"
     scale_block = head_dim_multiple = 32
 
-    def codec(self) -> Codec:
-        from kvpack.codecs import Mxfp4Codec
-
-        return Mxfp4Codec(self.scale_block)
-
 
 class PackMethod(BuiltinMethod):
     description = "Centred, balanced and rotated integers, with the first and the newest tokens exact"
     family = "pack"
     exact_rows = True
     statistics = True
-
-    def codec(self) -> Codec | HeadwiseCodec:
-        from kvpack.codecs import HeadwiseCodec, PackCodec
-
-        if self.head_bits:
-            return HeadwiseCodec([PACK_METHODS[bits]() for bits in self.head_bits])
-        # A subclass that wraps this codec may count more bits than the codes have.
-        return PackCodec(next(vars(base)["bits"] for base in type(self).__mro__ if base in PACK_METHODS.values()))
 
     def page_bytes(self, width: int, side: Side) -> int:
         scales, mean = 2 * PAGE_TOKENS, 2 * width if side == "keys" else 0
