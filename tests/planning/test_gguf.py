@@ -28,6 +28,7 @@ def model(tmp_path):
     ("family", "keys", "kinds"),
     [
         ("llama", WINDOW, "FFFFFF"),
+        ("llama", dict.fromkeys(("attention.key_length_mla", "attention.kv_lora_rank", "num_loops"), 0), "FFFFFF"),
         ("phi3", WINDOW, "FFFFFF"),
         ("gemma2", {}, "sFsFsF"),
         ("gemma3", WINDOW, "sssssF"),
