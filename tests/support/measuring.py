@@ -48,6 +48,20 @@ def plant_outlier_channels(model, factor=32, layers=None):
     return model
 
 
+def evaluate(model, passages, steps, candidates):
+    """The exact model's result and each candidate's, on the tasks that need no tokenizer. A name is a candidate too."""
+    from kvpack.inference.measuring import reading
+    from kvpack.measuring.evaluation.compare import compare
+    from kvpack.measuring.reader import Candidate
+    from kvpack.measuring.tasks import separate_trials
+    from kvpack.methods import CacheSpec
+
+    trials = [trial for seed, passage in enumerate(passages) for trial in separate_trials(passage, steps, None, seed)]
+    candidates = [each if isinstance(each, Candidate) else Candidate(CacheSpec.parse(each)) for each in candidates]
+    with reading(model) as reader:
+        return compare(reader, trials, candidates)
+
+
 def report(capsys, *words):
     """What a command prints with --json."""
     code = main([*map(str, words), "--json"])

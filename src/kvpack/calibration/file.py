@@ -2,7 +2,7 @@
 
 As JSON it is also SGLang's scales file. As safetensors its tensors are the scales under their checkpoint names, and
 the document is in the header. Statistics are little-endian float32 in base64: the balance is [kv_heads, head_dim], and
-the query moment is each head's lower triangle, row by row.
+the query moment is each head's lower triangle, row by row. An empty moment is zero, as a latent's is.
 """
 
 import base64
@@ -120,7 +120,7 @@ def _layer_fields(layer: LayerCalibration) -> dict[str, Any]:
 
 def statistics_fields(balance: Tensor, query_moment: Tensor) -> dict[str, str]:
     """One layer's statistics, as calibration files, plan files and stored measurements hold them."""
-    rows, columns = torch.tril_indices(*query_moment.shape[1:])
+    rows, columns = torch.tril_indices(*query_moment.shape[1:] if query_moment.any() else (0, 0))
     return {
         name: base64.b64encode(tensor.cpu().numpy().astype("<f4").tobytes()).decode()
         for name, tensor in (("balance", balance), ("query_moment", query_moment[:, rows, columns]))
@@ -141,7 +141,8 @@ def read_statistics(fields: Mapping[str, Any], heads: int, width: int) -> tuple[
     """The inverse of `statistics_fields`, or None if they are damaged."""
     rows, columns = torch.tril_indices(width, width)
     balance = _read_array(fields.get("balance"), heads, width)
-    triangle = _read_array(fields.get("query_moment"), heads, len(rows))
+    text = fields.get("query_moment")
+    triangle = torch.zeros(heads, len(rows)) if text == "" else _read_array(text, heads, len(rows))
     if balance is not None and triangle is not None and (balance > 0).all():
         moment = triangle.new_empty(heads, width, width)
         moment[:, rows, columns] = moment[:, columns, rows] = triangle

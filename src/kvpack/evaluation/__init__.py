@@ -1,1 +1,1 @@
-"""Measures what cache formats cost a model in quality, and chooses among them."""
+"""Moved to `kvpack.measuring`."""

@@ -4,9 +4,9 @@ import argparse
 from dataclasses import replace
 
 from kvpack.cli.console.output import print_json, print_table, print_text
-from kvpack.cli.measuring.subject import add_measuring_arguments, open_measured_model, passages_for, significant
+from kvpack.cli.measuring.subject import add_measuring_arguments, open_checkpoint, passages_for, significant
 from kvpack.cli.options.arguments import positive_int
-from kvpack.evaluation.passages import Text
+from kvpack.measuring.passages import Text
 from kvpack.methods import CacheSpec
 from kvpack.plumbing.file_kinds import CALIBRATION
 from kvpack.plumbing.files import check_writable
@@ -53,19 +53,18 @@ def run(args: argparse.Namespace) -> None:
     text = Text.for_searching() if args.text is None else Text.read(args.text)
 
     from kvpack.calibration.file import is_safetensors, write_calibration
-    from kvpack.evaluation.calibrate import calibrate, checkpoint_tensors
+    from kvpack.measuring.calibrate import calibrate, checkpoint_tensors
 
-    source = open_measured_model(args)
+    source = open_checkpoint(args)
     plan, passages = source.plan(spec), passages_for(source, text, args.context, args.passages)
     largest_code = FP8_LARGEST * (FP4_LARGEST if (spec.name, args.engine) == ("nvfp4", "sglang") else 1)
 
-    model = source.load()
-    with progress_bar("Calibrating", len(passages)) as advance:
-        layers = calibrate(model, passages, largest_code, advance)
+    with source.reading() as reader, progress_bar("Calibrating", len(passages)) as advance:
+        layers = calibrate(reader, plan, passages, largest_code, advance)
     if args.scales_only:
         layers = [layer and replace(layer, balance=None, query_moment=None) for layer in layers]
     for path in args.output:
-        write_calibration(path, plan, layers, checkpoint_tensors(model, layers), args.tensor_parallel_size)
+        write_calibration(path, plan, layers, checkpoint_tensors(reader.model, layers), args.tensor_parallel_size)
 
     tokens = sum(map(len, passages))
     scales = {index: (float(found.key_scale), float(found.value_scale)) for index, found in enumerate(layers) if found}

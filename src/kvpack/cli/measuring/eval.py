@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import argparse
+from dataclasses import replace
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
@@ -10,34 +11,33 @@ from kvpack.cli.console.output import print_json, print_text, printable
 from kvpack.cli.measuring.eval_report import Row, fields, print_report
 from kvpack.cli.measuring.subject import (
     DEFAULT_STEPS,
+    Subject,
     add_measuring_arguments,
     add_tasks_argument,
     decode_steps,
-    open_measured_model,
+    open_subject,
     passages_for,
     positive_number,
     trials_of,
 )
 from kvpack.cli.options.calibration import add_calibration_arguments
-from kvpack.evaluation.passages import Text
-from kvpack.evaluation.questions import Question, question_trials, read_questions
+from kvpack.measuring.evaluation.questions import Question, question_trials, read_questions
+from kvpack.measuring.passages import Text
+from kvpack.measuring.tasks import TASKS, Trial
 from kvpack.methods import CacheSpec, is_auto
 from kvpack.methods.spellings import normalized
-from kvpack.mixes.tasks import TASKS, Trial
-from kvpack.mixes.text import encoder_of, start_tokens
 from kvpack.planning import is_fit
 from kvpack.plumbing.notices import logger, progress_bar
 from kvpack.plumbing.plotting import check_plot_path
 
 if TYPE_CHECKING:
-    from kvpack.evaluation.baselines import Baseline
-    from kvpack.evaluation.evaluate import Candidate
-    from kvpack.inference.loading import ModelSource
+    from kvpack.cache.config import LayerCalibration
+    from kvpack.measuring.baselines import Baseline
+    from kvpack.measuring.reader import Candidate, Reader
     from kvpack.planning import Plan
 
 EXAMPLE = "kvpack eval HuggingFaceTB/SmolLM2-135M-Instruct --kv-cache-dtype fp8 --kv-cache-dtype mix4 --plot kl.png"
 
-DEFAULT_FORMATS = ("fp8_e4m3", "int8", "mix4", "pack4", "pack3", "pack2")
 BASELINE_NAMES = ("q8_0", "q4_0")
 EXACT_ROWS_NAMES = ("fp8+exact", "q8_0+exact", "q4_0+exact")
 #: The exit code when a format is over `--max-kl`. A refusal is 2.
@@ -50,7 +50,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
         action="append",
         metavar="FORMAT",
         help=f"a format, a plan file, or a baseline with our exact rows ({', '.join(EXACT_ROWS_NAMES)}); repeat it to "
-        f"compare several (default: {', '.join(DEFAULT_FORMATS)})",
+        "compare several (default: fp8, int8, mix4, pack4, pack3 and pack2, as far as the host has them)",
     )
     add_tasks_argument(parser, "all three, or none with --questions")
     parser.add_argument(
@@ -69,7 +69,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 
 
 def run(args: argparse.Namespace) -> int:
-    given = args.kv_cache_dtype or DEFAULT_FORMATS
+    given = args.kv_cache_dtype or ()
     named = {_baseline_name(name) for name in given} & {*BASELINE_NAMES, *EXACT_ROWS_NAMES}
     requests = [_request(name) for name in given if _baseline_name(name) not in named]
     if args.plot is not None:
@@ -78,24 +78,25 @@ def run(args: argparse.Namespace) -> int:
     shared_context = None if args.text is None else "\n".join(text.sections)
     questions = [] if args.questions is None else read_questions(args.questions, shared_context)
 
-    from kvpack.evaluation.evaluate import compare
-    from kvpack.evaluation.verdict import judge, sample_warnings
+    from kvpack.measuring.evaluation.compare import compare
+    from kvpack.measuring.evaluation.verdict import judge, sample_warnings
 
-    source = open_measured_model(args)
+    source = open_subject(args)
+    requests = requests if given else list(map(_request, source.default_formats))
     plans = [source.plan(each, log=isinstance(each, str), context=args.context) for each in requests]
     labels = {plan.kv_cache_dtype: _label(each, plan) for each, plan in zip(requests, plans, strict=True)}
     plans = list({plan.kv_cache_dtype: plan for plan in plans}.values())
-    _candidates(args, plans, log=False)
+    _calibrations(args, plans, log=False)
     trials, protocol = _trials(args, source, text, questions)
     baselines = _baselines(source.plan(source.dtype_name), named | set(() if args.no_baselines else BASELINE_NAMES))
     if not plans and not named & {baseline.name for baseline in baselines}:
         raise ValueError("None of the formats that were named fits this model's heads. Try --kv-cache-dtype pack4.")
 
-    model = source.load()  # a hub model's scales arrive with its weights
-    candidates: list[Candidate | Baseline] = [*_candidates(args, plans, log=True), *baselines]
-    _measure_mixes(model, plans)
-    with progress_bar("Comparing", len(trials) * (len(candidates) + 1)) as advance:
-        exact, results = compare(model, trials, candidates, advance)
+    with source.reading() as reader:  # a hub model's scales arrive with its weights
+        candidates = _candidates(args, source, reader, plans) + [baseline.candidate() for baseline in baselines]
+        with progress_bar("Comparing", len(trials) * (len(candidates) + 1)) as advance:
+            exact, results = compare(reader, trials, candidates, advance)
+    exact = replace(exact, kv_cache_dtype=source.dtype_name)
 
     rows = []
     for result in results:
@@ -115,7 +116,7 @@ def run(args: argparse.Namespace) -> int:
             print_text(f"{count} passage{'s' * (count > 1)} of {text.name}, at {protocol['context']:,} tokens")
         print_report(Row("exact", exact), rows, decode, warnings)
     if args.plot is not None:
-        from kvpack.evaluation.plot import plot_results
+        from kvpack.measuring.evaluation.plot import plot_results
 
         title = f"{Path(args.model).name} at {protocol['context']:,} tokens"
         plot_results(args.plot, printable(title), [printable(row.label) for row in rows], results, exact)
@@ -132,11 +133,11 @@ def _request(name: str) -> CacheSpec | str:
 
 
 def _trials(
-    args: argparse.Namespace, source: ModelSource, text: Text, questions: list[Question]
+    args: argparse.Namespace, source: Subject, text: Text, questions: list[Question]
 ) -> tuple[list[Trial], dict[str, Any]]:
     """Also what the report says about them."""
     tokenizer = source.tokenizer
-    trials = question_trials(questions, encoder_of(tokenizer), start_tokens(tokenizer), source.positions)
+    trials = question_trials(questions, tokenizer.encode, list(tokenizer.start), source.positions)
     source.check_tokens(max(part) for trial in trials for part in (trial.prompt, *(t.tokens for t in trial.tails)))
     if not (tasks := args.tasks or (() if questions else TASKS)):
         return trials, {"context": max(len(trial.prompt) for trial in trials), "steps": None, "passages": 0}
@@ -146,37 +147,34 @@ def _trials(
     return trials_of(source, passages, steps, tasks) + trials, protocol
 
 
-def _measure_mixes(model: Any, plans: list[Plan]) -> None:
-    """Beforehand, since that has a progress bar of its own."""
-    from kvpack.evaluation.replay import unquantized
-    from kvpack.integrations.transformers.enabling.mixes import resolved
-
-    for plan in [plan for plan in plans if plan.spec.needs_measuring][:1]:
-        with unquantized(model):
-            resolved(model, plan)
-
-
 def _label(spec: CacheSpec | str, plan: Plan) -> str:
     return Path(spec.plan_file).name if isinstance(spec, CacheSpec) and spec.plan_file else plan.kv_cache_dtype
 
 
-def _candidates(args: argparse.Namespace, plans: list[Plan], log: bool) -> list[Candidate]:
+def _candidates(args: argparse.Namespace, source: Subject, reader: Reader, plans: list[Plan]) -> list[Candidate]:
+    from kvpack.measuring.mixes.survey import widths_for
+    from kvpack.measuring.reader import Candidate
+
+    stored = [source.plan(widths_for(reader, plan)) if plan.spec.needs_measuring else plan for plan in plans]
+    return [
+        Candidate(plan.spec, calibration, not args.without_queries, asked.kv_cache_dtype)
+        for asked, plan, calibration in zip(plans, stored, _calibrations(args, stored, log=True), strict=True)
+    ]
+
+
+def _calibrations(args: argparse.Namespace, plans: list[Plan], log: bool) -> list[tuple[LayerCalibration, ...]]:
     """Only the first format that takes scales, and the first that takes statistics, report on them."""
     from kvpack.calibration import load_calibration
-    from kvpack.evaluation.evaluate import Candidate
 
     scaled = [p for p in plans if any(f.keys.static_scale or f.values.static_scale for f in p.spec.formats)]
     balanced = [p for p in plans if args.calibration and any(f.keys.statistics for f in p.spec.formats)]
     reporting = (scaled[:1] + balanced[:1] or plans[:1]) if log else []
     files = {"quantization_param_path": args.quantization_param_path, "calibration": args.calibration}
-    return [
-        Candidate(plan.spec, load_calibration(plan, log=plan in reporting, **files), not args.without_queries)
-        for plan in plans
-    ]
+    return [load_calibration(plan, log=plan in reporting, **files) for plan in plans]
 
 
 def _baselines(plan: Plan, names: set[str]) -> list[Baseline]:
-    from kvpack.evaluation.baselines import BASELINES, BLOCK, WITH_EXACT_ROWS
+    from kvpack.measuring.baselines import BASELINES, BLOCK, WITH_EXACT_ROWS
 
     wanted = [baseline for baseline in (*BASELINES, *WITH_EXACT_ROWS) if baseline.name in names]
     widths = {width for shape in plan.cache_shapes if shape for width in shape[1:] if width % BLOCK}

@@ -9,9 +9,9 @@ from kvpack.cli.console.output import print_table, print_text
 from kvpack.cli.measuring.subject import estimate_fields, significant
 
 if TYPE_CHECKING:
-    from kvpack.evaluation.estimates import Estimate
-    from kvpack.evaluation.results import Result, TaskResult
-    from kvpack.evaluation.verdict import Verdict
+    from kvpack.measuring.evaluation.estimates import Estimate
+    from kvpack.measuring.evaluation.results import Result, TaskResult
+    from kvpack.measuring.evaluation.verdict import Verdict
 
 Decode = Callable[[list[int]], str]
 

@@ -4,23 +4,45 @@ from __future__ import annotations
 
 import argparse
 import math
-from collections.abc import Iterable
-from typing import TYPE_CHECKING, Any
+from collections.abc import Callable, Iterable
+from contextlib import AbstractContextManager
+from typing import TYPE_CHECKING, Any, Protocol
 
 from kvpack.cli.options.arguments import positive_int, token_count
 from kvpack.cli.options.model import add_model_arguments
-from kvpack.evaluation.passages import DEFAULT_CONTEXT, Text, cut_passages
-from kvpack.mixes.tasks import TASKS, Trial, separate_trials
-from kvpack.mixes.text import encoder_of
+from kvpack.measuring.passages import DEFAULT_CONTEXT, Text, cut_passages
+from kvpack.measuring.tasks import TASKS, Trial, separate_trials
+from kvpack.measuring.tokens import Tokenizer
 from kvpack.plumbing.notices import logger
 
 if TYPE_CHECKING:
-    from kvpack.evaluation.estimates import Estimate
-    from kvpack.inference.loading import ModelSource
+    from kvpack.inference.measuring import Checkpoint
+    from kvpack.measuring.evaluation.estimates import Estimate
+    from kvpack.measuring.reader import Reader
+    from kvpack.planning import Plan
 
 DEFAULT_STEPS = 192
 FEWEST_STEPS = 8
 SHORTEST_PROMPT = 24
+
+
+class Subject(Protocol):
+    """A model in some host, as far as it is known without its weights."""
+
+    dtype_name: str
+    positions: int | None
+    tokenizer: Tokenizer
+    default_formats: tuple[str, ...]
+
+    @property
+    def plan(self) -> Callable[..., Plan]:
+        """Takes a kv_cache_dtype, `log`, and the planner's options."""
+
+    @property
+    def check_tokens(self) -> Callable[[Iterable[int]], None]: ...
+
+    def reading(self) -> AbstractContextManager[Reader]:
+        """Loads the weights."""
 
 
 def add_measuring_arguments(parser: argparse.ArgumentParser, passages: int, steps: int | None) -> None:
@@ -76,21 +98,27 @@ def positive_number(text: str) -> float:
     return number
 
 
-def open_measured_model(args: argparse.Namespace) -> ModelSource:
+def open_checkpoint(args: argparse.Namespace) -> Checkpoint:
     from kvpack.inference.loading import open_model
+    from kvpack.inference.measuring import Checkpoint
 
     # 16-bit arithmetic has noise of its own, which would hide the error of the 8-bit formats.
-    return open_model(args.model, dtype=args.dtype, device=args.device, threads=args.threads, cpu_dtype="float32")
+    options = {"dtype": args.dtype, "device": args.device, "threads": args.threads, "cpu_dtype": "float32"}
+    return Checkpoint(open_model(args.model, **options))
 
 
-def passages_for(source: ModelSource, text: Text, context: int | None, most: int, least: int = 1) -> list[list[int]]:
+def open_subject(args: argparse.Namespace) -> Subject:
+    return open_checkpoint(args)
+
+
+def passages_for(source: Subject, text: Text, context: int | None, most: int, least: int = 1) -> list[list[int]]:
     passages = cut_passages(text, source.tokenizer, context=context, limit=source.positions, most=most, least=least)
     source.check_tokens(map(max, passages))
     return passages
 
 
-def trials_of(source: ModelSource, passages: list[list[int]], steps: int, tasks: Iterable[str]) -> list[Trial]:
-    encode, tasks = encoder_of(source.tokenizer), list(tasks)
+def trials_of(source: Subject, passages: list[list[int]], steps: int, tasks: Iterable[str]) -> list[Trial]:
+    encode, tasks = source.tokenizer.encode, list(tasks)
     trials = [
         trial for seed, each in enumerate(passages) for trial in separate_trials(each, steps, encode, seed, tasks)
     ]

@@ -9,31 +9,30 @@ from typing import TYPE_CHECKING, Any
 from kvpack.cli.console.output import print_json, print_table, print_text, printable
 from kvpack.cli.measuring.subject import (
     DEFAULT_STEPS,
+    Subject,
     add_measuring_arguments,
     add_tasks_argument,
     decode_steps,
     estimate_fields,
-    open_measured_model,
+    open_checkpoint,
     passages_for,
     positive_number,
     significant,
     trials_of,
 )
 from kvpack.cli.options.calibration import add_calibration_arguments
-from kvpack.evaluation.passages import Text
+from kvpack.measuring.passages import Text
+from kvpack.measuring.tasks import TASKS, joint_trial
 from kvpack.methods import CacheSpec, KVCacheQuantMethodBase, LayerFormat, get_kv_cache_quant_method, write_plan_file
 from kvpack.methods.builtin import PACK_METHODS
 from kvpack.methods.spec import layer_ranges
-from kvpack.mixes.tasks import TASKS, joint_trial
-from kvpack.mixes.text import encoder_of
 from kvpack.plumbing.file_kinds import PLAN
 from kvpack.plumbing.files import check_writable
 from kvpack.plumbing.notices import progress_bar
 
 if TYPE_CHECKING:
     from kvpack.cache.config import LayerCalibration
-    from kvpack.evaluation.tune import ByTask, Mix, Tuned
-    from kvpack.inference.loading import ModelSource
+    from kvpack.measuring.tuning import ByTask, Mix, Tuned
 
 EXAMPLE = "kvpack tune HuggingFaceTB/SmolLM2-135M-Instruct --max-kl 0.005 --output plan.json"
 
@@ -69,10 +68,10 @@ def run(args: argparse.Namespace) -> None:
         raise ValueError("--passages must be at least 2, not 1: one to search on and one to confirm on.")
     text = None if args.text is None else Text.read(args.text)
 
-    from kvpack.evaluation.tune import Tuner
-    from kvpack.mixes.space import SearchSpace
+    from kvpack.measuring.mixes.space import SearchSpace
+    from kvpack.measuring.tuning import Tuner
 
-    source = open_measured_model(args)
+    source = open_checkpoint(args)
     plan = source.plan(source.dtype_name)
     space = SearchSpace(plan, methods)
     if args.bits is not None:
@@ -80,15 +79,17 @@ def run(args: argparse.Namespace) -> None:
     _calibration(args, source, methods, log=False)
     search, held_out = _split(source, text, args.context, args.passages)
     steps = decode_steps(args.steps, len(search[0]), DEFAULT_STEPS)
-    tasks, encode = args.tasks or TASKS, encoder_of(source.tokenizer)
+    tasks, encode = args.tasks or TASKS, source.tokenizer.encode
     held_out_trials = trials_of(source, held_out, steps, tasks)
     # The seeds differ from those of the held-out trials, and so do the records.
     search_trials = [joint_trial(each, steps, encode, seed, tasks) for seed, each in enumerate(search, len(held_out))]
 
-    model = source.load()
-    calibration = _calibration(args, source, methods, log=True)
-    with progress_bar("Tuning", Tuner.work(len(search_trials), len(held_out_trials), args.max_kl)) as advance:
-        tuned = Tuner(model, space, calibration, advance).run(search_trials, held_out_trials, args.max_kl, args.bits)
+    work = Tuner.work(len(search_trials), len(held_out_trials), args.max_kl)
+    with source.reading(prompts=len(search_trials) + len(held_out_trials)) as reader:
+        calibration = _calibration(args, source, methods, log=True)
+        with progress_bar("Tuning", work) as advance:
+            tuner = Tuner(reader, space, calibration, advance)
+            tuned = tuner.run(search_trials, held_out_trials, args.max_kl, args.bits)
 
     measured = {
         "model": args.model,
@@ -113,7 +114,7 @@ def run(args: argparse.Namespace) -> None:
 
 
 def _calibration(
-    args: argparse.Namespace, source: ModelSource, methods: list[KVCacheQuantMethodBase], log: bool
+    args: argparse.Namespace, source: Subject, methods: list[KVCacheQuantMethodBase], log: bool
 ) -> tuple[LayerCalibration, ...]:
     """Loaded as for the candidate that takes the most of it. Formats ignore what they have no use for."""
     from kvpack.calibration import load_calibration
@@ -124,7 +125,7 @@ def _calibration(
 
 
 def _split(
-    source: ModelSource, text: Text | None, context: int | None, most: int
+    source: Subject, text: Text | None, context: int | None, most: int
 ) -> tuple[list[list[int]], list[list[int]]]:
     """The passages to search on, and other ones to confirm on."""
     if text is not None:
