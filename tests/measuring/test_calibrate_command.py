@@ -62,7 +62,17 @@ def test_statistics_stand_in_for_the_prompts_queries(capsys, tmp_path):
     report(capsys, "calibrate", folder, "--passages", 4, "--output", tmp_path / "c.json")
 
     def kl(*words):
-        common = ["--kv-cache-dtype", "pack3/float32", "--no-baselines", "--passages", 2, "--steps", 32]
+        common = [
+            "--kv-cache-dtype",
+            "pack3/float32",
+            "--no-baselines",
+            "--passages",
+            2,
+            "--steps",
+            32,
+            "--tasks",
+            "prose",
+        ]
         return report(capsys, "eval", folder, *common, *words)["results"][0]["kl_mean"]
 
     calibrated = kl("--without-queries", "--calibration", tmp_path / "c.json")

@@ -3,12 +3,15 @@ import sys
 import unicodedata
 
 import pytest
+import torch
 from support.measuring import refusal, report, save_with_tokenizer, small_model
+from transformers import AutoModelForCausalLM, AutoTokenizer
 
+import kvpack
 from kvpack.cli.main import main
 from kvpack.measuring.passages import Text
 
-QUICK = ("--passages", "1", "--steps", "32")
+QUICK = ("--passages", "1", "--steps", "32", "--tasks", "lookups,quotes,prose")
 TEXT = "Crème brûlée, naïve café.\n" + Text.held_out().sections[2][:600]
 
 
@@ -42,9 +45,9 @@ def test_the_table_and_the_plot(folder, capsys, tmp_path):
     assert main(["eval", folder, *formats("pack4", "q4_0"), *QUICK, "--plot", str(tmp_path / "kl.png")]) == 0
     table = capsys.readouterr().out
     assert all(
-        word in table
-        for word in ("pack4", "q4_0 (llama.cpp)", "mean KL", "recall", "at 400 tokens", "by depth", "Verdict")
+        word in table for word in ("pack4", "q4_0 (llama.cpp)", "mean KL", "recall", "at 400 tokens", "by depth")
     )
+    assert table.startswith("Verdict") and "against q8_0" in table.partition("\n\n")[0]
     assert (tmp_path / "kl.png").read_bytes().startswith(b"\x89PNG")
 
 
@@ -57,22 +60,58 @@ def test_every_task_is_judged_and_a_budget_sets_the_exit_code(folder, capsys):
     assert list(pack2["tasks"]) == ["lookups", "quotes", "prose"] and "FAILS" in pack2["verdict"]
     assert all(0 < task["kl_typical"] < task["kl_mean"] for task in pack2["tasks"].values())
     assert pack2["worst_tokens"][0]["kl"] > max(task["kl_mean"] for task in pack2["tasks"].values())
-    assert len(found["warnings"]) == 3 and all("too small" in warning for warning in found["warnings"])
+    assert len(found["warnings"]) == 2 and all("too small" in warning for warning in found["warnings"])
     assert report(capsys, *words[:-1], 1, "--tasks", "quotes")["passed"] is True
 
 
-def test_the_users_questions(folder, capsys, tmp_path):
+@torch.no_grad()
+def written(folder, ids, count, name):
+    """What a user's own greedy decoding gives."""
+    model = AutoModelForCausalLM.from_pretrained(folder)
+    kvpack.enable(model, name)
+    cache, tokens = model(torch.tensor([ids[0]])).cache, list(ids[1])
+    for token in tokens[:-1]:
+        model(torch.tensor([[token]]), cache=cache)
+    for _ in range(count):
+        tokens.append(int(model(torch.tensor([tokens[-1:]]), cache=cache).logits.argmax()))
+    return tokens[-count:]
+
+
+def test_a_lost_question_is_shown_with_both_answers(folder, capsys, tmp_path):
+    tokenizer = AutoTokenizer.from_pretrained(folder)
+    ids = tokenizer.encode(TEXT[:300]), tokenizer.encode("\n\nQuestion: Which sweet?\nAnswer:")
+    exact, coarse = (written(folder, ids, 12, name) for name in ("float32", "pack2"))
+    first = next(index for index in range(12) if exact[index] != coarse[index])
+    exact, coarse = (tokenizer.decode(tokens).strip() for tokens in (exact, coarse))
     (tmp_path / "doc.txt").write_text(TEXT[:300])
-    (tmp_path / "q.csv").write_text("Question;Answer\nWhich sweet?;brûlée\nHow many?;7\n")
-    words = ["--questions", tmp_path / "q.csv", "--text", tmp_path / "doc.txt", "--no-baselines"]
-    [result] = report(capsys, "eval", folder, *formats("pack2"), *words)["results"]
-    [(name, task)] = result["tasks"].items()
-    assert (name, task["answers"], task["tokens"]) == ("questions", 2, len(" brûlée 7".encode())) and task[
-        "kl_mean"
-    ] > 0
-    assert task["by_depth"][0] == {"start": 0, "stop": 0.2, "answers": 1, "matched": 0}
+    (tmp_path / "q.json").write_text(json.dumps({"question": "Which sweet?", "answers": ["brûlée", exact]}))
+    words = ["--questions", tmp_path / "q.json", "--text", tmp_path / "doc.txt", "--no-baselines", "--steps", 12]
+    pack8, pack2 = report(capsys, "eval", folder, *formats("pack8", "pack2"), *words)["results"]
+    [lost] = pack2["lost_questions"]
+    assert (lost["exact_answer"], lost["answer"], pack8["lost_questions"]) == (exact, coarse, [])
+    assert [each["tasks"]["questions"]["first_differences"] for each in (pack8, pack2)] == [[None], [first]]
     assert main(["eval", folder, *formats("pack2"), *map(str, words)]) == 0
-    assert "Questions: 11 tokens, in 2 answers" in capsys.readouterr().out
+    assert "pack2 lost: 'Which sweet?'" in capsys.readouterr().out
+
+
+def test_generation_and_shorter_contexts(capsys, tmp_path):
+    folder = save_with_tokenizer(small_model(max_position_embeddings=800), tmp_path)
+    words = ["eval", folder, *formats("pack2", "q8_0"), "--no-baselines", *QUICK[:2], "--steps", "64"]
+    found = report(capsys, *words)
+    pack2, q8_0 = (result["tasks"]["generation"] for result in found["results"])
+    assert pack2["tokens"] == 63 and pack2["answers"] and pack2["kl_mean"] > 100 * q8_0["kl_mean"] > 0
+    assert found["exact"]["tasks"]["generation"]["first_differences"] == [None]
+    assert list(found["results"][0]["lookups_by_context"]) == ["400"]
+    assert main([*words, "--tasks", "lengths,generation"]) == 0
+    assert "by context length" in (out := capsys.readouterr().out) and "same text" in out
+
+
+def test_a_run_that_quantizes_nothing_never_passes(folder, capsys, tmp_path):
+    words = ["eval", folder, *formats("auto", "pack2", "fp8"), "--no-baselines", "--max-kl", "9", "--json"]
+    assert main([*words, "--context", "120", "--steps", "16", "--passages", "1", "--tasks", "prose"]) == 1
+    results = json.loads(capsys.readouterr().out)["results"]
+    assert [result["passed"] for result in results] == [False, False, True]
+    assert "nothing was quantized" in results[1]["verdict"]
 
 
 def test_a_users_method(folder, capsys, user_method):

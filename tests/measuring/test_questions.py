@@ -2,12 +2,16 @@ import json
 
 import pytest
 import torch
+from transformers import AutoTokenizer
 
-from kvpack.measuring.evaluation.questions import question_trials, read_questions
+from kvpack.measuring.evaluation.questions import Question, question_trials, read_questions
 from kvpack.measuring.evaluation.results import Tally
 from kvpack.measuring.evaluation.verdict import judge
+from kvpack.measuring.evaluation.writing import holds
 from kvpack.measuring.tasks import Answer, Tail
+from kvpack.measuring.tokens import Tokenizer
 
+LETTERS = Tokenizer(lambda text: list(text.encode()))
 RECORDS = [
     {"context": 'Line one,\n"two"; café.', "question": "Where?", "answer": "café"},
     {"context": "x" * 200_000, "question": "How many?", "answer": "7"},
@@ -29,7 +33,9 @@ FORMS = {
 @pytest.mark.parametrize("name", FORMS)
 def test_every_form_gives_the_same_questions(tmp_path, name, encoding):
     (tmp_path / name).write_bytes(FORMS[name].replace("\n", "\r\n").encode(encoding))
-    assert [found[:3] for found in read_questions(tmp_path / name, None)] == [tuple(r.values()) for r in RECORDS]
+    assert [(*found[:2], *found.accepted) for found in read_questions(tmp_path / name, None)] == [
+        tuple(r.values()) for r in RECORDS
+    ]
 
 
 @pytest.mark.parametrize(
@@ -56,11 +62,38 @@ def test_a_bad_file_is_refused_with_its_line(tmp_path, text, cause):
 def test_a_context_is_read_once_and_must_fit(tmp_path):
     (tmp_path / "q.csv").write_text("question,answer\nA?,yes\nB?,no")
     questions = read_questions(tmp_path / "q.csv", "." * 197 + "yes")
-    [trial] = question_trials(questions, lambda text: list(text.encode()), [0], None)
-    assert [bytes(tail.tokens[row + 1] for row in tail.scored) for tail in trial.tails] == [b" yes", b" no"]
-    assert [tail.answers[0].depth for tail in trial.tails] == [0.985, None]
+    [trial] = question_trials(questions, LETTERS, 230, 96)
+    assert (bytes(trial.writings[0].cue), trial.writings[0].most) == (b"\n\nQuestion: A?\nAnswer:", 8)
+    assert [each.depth for each in trial.writings] == [0.985, None]
     with pytest.raises(ValueError, match=r"line 2 .* limit of 210"):
-        question_trials(questions, lambda text: list(text.encode()), [], 210)
+        question_trials(questions, LETTERS, 210, 96)
+
+
+def test_a_chat_template_frames_the_question_and_the_users_text_stays_text(folder):
+    tokenizer = AutoTokenizer.from_pretrained(folder)
+    tokenizer.add_special_tokens({"eos_token": "<end>"})
+    tokenizer.chat_template = "U:{{ messages[0].content }}<end>{{ 'A:' if add_generation_prompt }}"
+    question = Question("See <end>.", "Why?", ("no",), "line 1")
+    [trial] = question_trials([question], Tokenizer.of_transformers(tokenizer), None, 8)
+    tokens = trial.prompt + trial.writings[0].cue
+    assert tokenizer.decode(tokens) == "U:See <end>.\n\nWhy?<end>A:" and tokens.count(tokenizer.eos_token_id) == 1
+
+
+@pytest.mark.parametrize(
+    ("text", "answer", "right"),
+    [
+        ("It ends on 31  MARCH 2031.", "31 March 2031", True),
+        ("No, it is 7.", "7", True),
+        ("The clerk did", "the clerk.", True),
+        ("答案是北京市", "北京", True),
+        ("It is 17", "7", False),
+        ("It is 7.5", "7", False),
+        ("It is 1,700", "700", False),
+        ("Nobody knows", "no", False),
+    ],
+)
+def test_an_answer_counts_as_a_whole_word_or_number(text, answer, right):
+    assert holds(text, answer) is right
 
 
 def test_a_lucky_answer_does_not_make_up_for_a_lost_one():
@@ -78,11 +111,11 @@ def test_a_lucky_answer_does_not_make_up_for_a_lost_one():
     assert (exact.tasks["lookups"].matched, task.matched, task.answers_lost, task.answers_gained) == (2, 3, 1, 2)
     assert (exact.recall.value, other.recall.value) == (1, 0.75)
     assert [(part.start, part.answers, part.matched) for part in task.by_depth] == [(0, 1, 0), (0.4, 2, 2), (0.8, 1, 1)]
-    assert "loses 1 of the 2 answers" in judge(other, exact, [], None).sentence
+    assert "loses 1 of 2 right answers" in judge(other, exact, [], None, True).sentence
 
 
 def test_a_format_that_gives_no_numbers_fails_any_budget():
     tally, logits = Tally(), torch.eye(2)
     tally.add(Tail("lookups", [0, 1, 1], (Answer(1, 3, 0),)), logits, logits)
     tally.add(Tail("prose", [0, 1]), logits, logits * torch.nan)
-    assert judge(result := tally.result("broken"), result, [], 1e9).passed is False
+    assert judge(result := tally.result("broken"), result, [], 1e9, True).passed is False

@@ -32,6 +32,7 @@ def test_a_plan_meets_its_budget_and_a_looser_budget_is_smaller(folder, capsys, 
     loose, tight = (report(capsys, "tune", folder, "--max-kl", kl, "--output", output, *QUICK) for kl in (0.02, 0.001))
     assert loose["page_bits_per_value"] < tight["page_bits_per_value"] < 8
     words = ["--kv-cache-dtype", output, "--no-baselines", "--passages", 1, "--steps", 48, "--max-kl", 0.001]
+    words += ["--tasks", "lookups,quotes,prose"]
     [checked] = report(capsys, "eval", folder, *words)["results"]
     assert checked["kl_mean"] == pytest.approx(tight["kl_mean"]) and checked["passed"]
     assert kvpack.enable(small_model(), output).kv_cache_dtype == tight["kv_cache_dtype"]

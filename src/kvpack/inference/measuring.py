@@ -27,6 +27,7 @@ class Checkpoint:
     @contextmanager
     def reading(self, prompts: int = 1) -> Iterator[ModelReader]:
         with reading(self._source.load(), prompts) as reader:
+            reader.tokenizer = self.tokenizer
             yield reader
 
 

@@ -7,6 +7,7 @@ from dataclasses import dataclass
 from itertools import zip_longest
 from pathlib import Path
 
+from kvpack.measuring.tasks import SHORTEST_CONTEXT
 from kvpack.measuring.tokens import Tokenizer
 from kvpack.plumbing.files import read_text
 from kvpack.plumbing.notices import logger
@@ -17,8 +18,6 @@ BUILT_IN = Path(__file__).parent / "texts"
 SEARCH_TEXT = BUILT_IN / "search.txt"
 DEFAULT_CONTEXT = 2048
 SAMPLE_TOKENS, SAMPLE_PASSAGE_TOKENS = 1024, 256
-#: Below this, the pack formats hold most tokens in their exact rows, and look better than they are.
-SHORTEST_CONTEXT = 384
 # Bounds how much of a large file is tokenized. Prose has about four.
 MOST_LETTERS_PER_TOKEN = 32
 

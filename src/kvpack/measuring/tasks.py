@@ -1,17 +1,22 @@
-"""Three uses of a long context: looking up a code, quoting a passage, and going on with the prose."""
+"""Uses of a long context: looking up a code, quoting a passage, going on with the prose, and writing freely."""
 
 from __future__ import annotations
 
 import random
 from collections.abc import Iterable, Iterator, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, field, replace
 from itertools import pairwise
 from typing import NamedTuple
 
 from kvpack.measuring.tokens import Encode
 from kvpack.methods.pages import RING_TOKENS, SINK_TOKENS
 
+#: Those that a search can weigh.
 TASKS = ("lookups", "quotes", "prose")
+#: "lengths" is the lookups again, on a half, a quarter and an eighth of the context.
+REPORTED_TASKS = (*TASKS, "generation", "lengths")
+#: Below this, the pack formats hold most tokens in their exact rows, and look better than they are.
+SHORTEST_CONTEXT = 384
 
 QUOTE_TOKENS, QUOTE_CUE = 32, 8
 MOST_RECORDS = 32
@@ -37,6 +42,8 @@ class Tail:
     task: str
     tokens: list[int]
     answers: tuple[Answer, ...] = ()
+    #: The length of its trial, if that is one of the shorter ones.
+    context: int | None = None
 
     @property
     def scored(self) -> list[int]:
@@ -47,11 +54,26 @@ class Tail:
 
 
 @dataclass(frozen=True)
+class Writing:
+    """A cue, after which the model writes up to `most` tokens by itself."""
+
+    task: str
+    cue: list[int]
+    most: int
+    #: Questions that follow what it wrote. Without them, it is right if it wrote one of the `accepted` answers.
+    then: Tail | None = None
+    question: str = ""
+    accepted: tuple[str, ...] = ()
+    depth: float | None = None
+
+
+@dataclass(frozen=True)
 class Trial:
-    """Each tail follows the prompt directly, and sees no other tail."""
+    """Each tail and each writing follows the prompt directly, and sees no other."""
 
     prompt: list[int]
     tails: list[Tail]
+    writings: list[Writing] = field(default_factory=list)
 
 
 class _Question(NamedTuple):
@@ -77,7 +99,13 @@ def separate_trials(
     trials = [Trial(prompt, plain)]
     if "lookups" in tasks and encode is not None:
         trials.append(_lookups(passage, steps, encode, seed))
-    return [trial for trial in trials if trial.tails]
+    if "generation" in tasks and encode is not None:
+        trials.append(_generation(passage, min(steps, len(passage) // 4), encode, seed))
+    for length in (len(passage) // 8, len(passage) // 4, len(passage) // 2) if "lengths" in tasks else ():
+        if length >= SHORTEST_CONTEXT and encode is not None:
+            shorter = _lookups(passage[:length], min(steps, length // 4), encode, seed)
+            trials.append(Trial(shorter.prompt, [replace(tail, context=length) for tail in shorter.tails]))
+    return [trial for trial in trials if trial.tails or trial.writings]
 
 
 def joint_trial(passage: Sequence[int], steps: int, encode: Encode, seed: int, tasks: Iterable[str] = TASKS) -> Trial:
@@ -104,6 +132,13 @@ def _lookups(passage: Sequence[int], steps: int, encode: Encode, seed: int) -> T
         placed.append((record, position / len(prompt)))
     rng.shuffle(placed)
     return Trial(prompt, list(_asking("lookups", placed, steps))[:2])
+
+
+def _generation(passage: Sequence[int], steps: int, encode: Encode, seed: int) -> Trial:
+    """The model goes on with the prose for `steps` tokens, and must then still find the records."""
+    lookups = _lookups(passage[:-steps], steps, encode, seed)
+    cue = list(passage[len(lookups.prompt) :][:1])
+    return Trial(lookups.prompt, [], [Writing("generation", cue, steps - 1, tail) for tail in lookups.tails[:1]])
 
 
 def _records(encode: Encode, cue: str, rng: random.Random) -> list[_Question]:

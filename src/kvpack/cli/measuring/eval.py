@@ -21,9 +21,9 @@ from kvpack.cli.measuring.subject import (
     trials_of,
 )
 from kvpack.cli.options.calibration import add_calibration_arguments
-from kvpack.measuring.evaluation.questions import Question, question_trials, read_questions
+from kvpack.measuring.evaluation.questions import ANSWER_TOKENS, Question, question_trials, read_questions
 from kvpack.measuring.passages import Text
-from kvpack.measuring.tasks import TASKS, Trial
+from kvpack.measuring.tasks import REPORTED_TASKS, Trial
 from kvpack.methods import CacheSpec, is_auto
 from kvpack.methods.spellings import normalized
 from kvpack.planning import is_fit
@@ -52,7 +52,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
         help=f"a format, a plan file, or a baseline with our exact rows ({', '.join(EXACT_ROWS_NAMES)}); repeat it to "
         "compare several (default: fp8, int8, mix4, pack4, pack3 and pack2, as far as the host has them)",
     )
-    add_tasks_argument(parser, "all three, or none with --questions")
+    add_tasks_argument(parser, REPORTED_TASKS, "all, or none with --questions")
     parser.add_argument(
         "--questions", metavar="FILE", help="JSON Lines or CSV with a question, an answer and a context (or --text)"
     )
@@ -79,7 +79,7 @@ def run(args: argparse.Namespace) -> int:
     questions = [] if args.questions is None else read_questions(args.questions, shared_context)
 
     from kvpack.measuring.evaluation.compare import compare
-    from kvpack.measuring.evaluation.verdict import judge, sample_warnings
+    from kvpack.measuring.evaluation.verdict import judge, rounds_something, sample_warnings
 
     source = open_subject(args)
     requests = requests if given else list(map(_request, source.default_formats))
@@ -88,7 +88,9 @@ def run(args: argparse.Namespace) -> int:
     plans = list({plan.kv_cache_dtype: plan for plan in plans}.values())
     _calibrations(args, plans, log=False)
     trials, protocol = _trials(args, source, text, questions)
-    baselines = _baselines(source.plan(source.dtype_name), named | set(() if args.no_baselines else BASELINE_NAMES))
+    baselines = _baselines(
+        unquantized := source.plan(source.dtype_name), named | set(() if args.no_baselines else BASELINE_NAMES)
+    )
     if not plans and not named & {baseline.name for baseline in baselines}:
         raise ValueError("None of the formats that were named fits this model's heads. Try --kv-cache-dtype pack4.")
 
@@ -99,9 +101,9 @@ def run(args: argparse.Namespace) -> int:
     exact = replace(exact, kv_cache_dtype=source.dtype_name)
 
     rows = []
-    for result in results:
-        name = result.kv_cache_dtype
-        verdict = judge(result, exact, results, args.max_kl) if name in labels or name in named else None
+    for result, candidate, plan in zip(results, candidates, plans + [unquantized] * len(baselines), strict=True):
+        name, rounded = result.kv_cache_dtype, rounds_something(candidate.spec, plan, exact.longest)
+        verdict = judge(result, exact, results, args.max_kl, rounded) if name in labels or name in named else None
         rows.append(Row(labels.get(name, f"{name} (llama.cpp)" if name in BASELINE_NAMES else name), result, verdict))
     passed = None if args.max_kl is None else all(row.verdict.passed for row in rows if row.verdict)
     warnings, decode = list(sample_warnings(exact)), source.tokenizer.decode
@@ -109,12 +111,13 @@ def run(args: argparse.Namespace) -> int:
         about = {"model": args.model, "dtype": source.dtype_name, "text": args.text, "questions": args.questions}
         outcome = {"confidence": 0.95, "max_kl": args.max_kl, "passed": passed, "warnings": warnings}
         figures = {"exact": fields(Row("exact", exact), decode), "results": [fields(row, decode) for row in rows]}
-        print_json(about | protocol | outcome | figures)
+        print_json(outcome | about | protocol | figures)
     else:
-        print_text(f"{args.model} in {source.dtype_name}")
-        if count := protocol["passages"]:
-            print_text(f"{count} passage{'s' * (count > 1)} of {text.name}, at {protocol['context']:,} tokens")
-        print_report(Row("exact", exact), rows, decode, warnings)
+        count, about_run = protocol["passages"], f"{args.model} in {source.dtype_name}"
+        about_run += f", on {count} passage{'s' * (count > 1)} of {text.name}" if count else ""
+        budget = "" if args.max_kl is None else f", within --max-kl {args.max_kl:g}"
+        print_text(f"Verdict on {about_run}, at {protocol['context']:,} tokens{budget}")
+        print_report(Row("exact", exact), rows, decode, warnings, protocol["context"])
     if args.plot is not None:
         from kvpack.measuring.evaluation.plot import plot_results
 
@@ -136,10 +139,9 @@ def _trials(
     args: argparse.Namespace, source: Subject, text: Text, questions: list[Question]
 ) -> tuple[list[Trial], dict[str, Any]]:
     """Also what the report says about them."""
-    tokenizer = source.tokenizer
-    trials = question_trials(questions, tokenizer.encode, list(tokenizer.start), source.positions)
-    source.check_tokens(max(part) for trial in trials for part in (trial.prompt, *(t.tokens for t in trial.tails)))
-    if not (tasks := args.tasks or (() if questions else TASKS)):
+    trials = question_trials(questions, source.tokenizer, source.positions, args.steps or ANSWER_TOKENS)
+    source.check_tokens(max(part) for trial in trials for part in (trial.prompt, *(w.cue for w in trial.writings)))
+    if not (tasks := args.tasks or (() if questions else REPORTED_TASKS)):
         return trials, {"context": max(len(trial.prompt) for trial in trials), "steps": None, "passages": 0}
     passages = passages_for(source, text, args.context, args.passages)
     steps = decode_steps(args.steps, len(passages[0]), DEFAULT_STEPS)

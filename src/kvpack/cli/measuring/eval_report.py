@@ -47,6 +47,8 @@ def fields(row: Row, decode: Decode) -> dict[str, Any]:
     return found | {
         "layer_errors": result.layer_errors,
         "tasks": {name: _task_fields(task) for name, task in result.tasks.items()},
+        "lookups_by_context": {length: _task_fields(task) for length, task in result.shorter.items()},
+        "lost_questions": [lost._asdict() for lost in result.lost_questions],
         "worst_tokens": worst,
         "passed": row.verdict and row.verdict.passed,
         "verdict": row.verdict and row.verdict.sentence,
@@ -54,34 +56,61 @@ def fields(row: Row, decode: Decode) -> dict[str, Any]:
 
 
 def _task_fields(task: TaskResult) -> dict[str, Any]:
-    found = {name: getattr(task, name) for name in ("tokens", "answers", "answers_lost", "answers_gained")}
+    found = {
+        name: getattr(task, name)
+        for name in ("tokens", "answers", "answers_lost", "answers_gained", "first_differences")
+    }
     for name in ("kl_mean", "kl_typical", "exact_match"):
         found |= estimate_fields(name, getattr(task, name))
     return found | {"by_depth": [part._asdict() for part in task.by_depth]}
 
 
-def print_report(exact: Row, rows: Sequence[Row], decode: Decode, warnings: Sequence[str]) -> None:
+def print_report(exact: Row, rows: Sequence[Row], decode: Decode, warnings: Sequence[str], context: int) -> None:
+    judged = [row for row in rows if row.verdict is not None]
+    _print_verdicts([(label, result, verdict) for label, result, verdict in rows if verdict is not None])
+    for warning in warnings:
+        print_text(warning)
+    for label, lost in ((row.label, lost) for row in judged for lost in row.result.lost_questions):
+        print_text(f"\n{label} lost: {lost.question!r}")
+        for name, text in (("expected", lost.accepted[0]), ("exact", lost.exact_answer), (label, lost.answer)):
+            print_text(f"{name}: {text!r}", "  ")
     for name, task in exact.result.tasks.items():
-        asked = f", in {task.answers} answers" if task.answers else ""
+        asked = f", and {task.answers} answers" if task.answers else ""
         print(f"\n{name.capitalize()}: {task.tokens:,} tokens{asked}")
         _print_task(name, [exact, *rows] if task.answers else rows)
+    if exact.result.shorter:
+        print("\nLookups by context length: answers right, and typical KL")
+        _print_lengths([exact, *rows], context)
     print("\nSize, speed and prose")
     _print_overview([exact, *rows])
-    judged = [row for row in rows if row.verdict is not None]
-    if judged:
-        print("\nThe worst token of each format")
-        _print_worst(judged, decode)
+    print("\nThe worst token of each format")
+    _print_worst(judged, decode)
     print()
     print_text(
         "KL is from the exact model, in nats per token, with 95% intervals. Typical: the square of the mean root."
     )
-    print_text("right: answers that match token for token. lost: those of the exact model that a format gets wrong.")
-    print_text("recall: answers not lost. bits: per value, with exact rows. Long contexts approach 'in pages'.")
-    print("\nVerdict")
-    for label, _, verdict in judged:
-        print_text(f"{label}: {verdict and verdict.sentence}", "  ")
-    for warning in warnings:
-        print_text(warning, "  ")
+    print_text("lost: right answers of the exact model that a format gets wrong. recall: answers not lost.")
+    print_text("first difference: the earliest token that is not the exact model's, in texts that the model wrote.")
+    print_text("bits: per value, with exact rows. Long contexts approach 'in pages'.")
+
+
+def _print_verdicts(rows: Sequence[tuple[str, Result, Verdict]]) -> None:
+    yardsticks = list(dict.fromkeys(name for *_, verdict in rows for name in verdict.against))
+    cells = [
+        [label, f"{result.page_bits_per_value:.2f}", verdict.finding, *(verdict.against.get(y, "") for y in yardsticks)]
+        for label, result, verdict in rows
+    ]
+    headers = ["format", "bits", "verdict", *(f"against {name}" for name in yardsticks)]
+    print_table(headers, cells, left=(0, 2, 3, 4))
+
+
+def _print_lengths(rows: Sequence[Row], context: int) -> None:
+    cells = []
+    for label, result, _ in rows:
+        tasks = result.shorter | ({context: result.tasks["lookups"]} if "lookups" in result.tasks else {})
+        parts = [(f"{task.matched}/{task.answers}", significant(task.kl_typical.value, 2)) for task in tasks.values()]
+        cells.append([label, *(cell for part in parts for cell in part)])
+    print_table(["format", *(header for length in tasks for header in (f"{length:,}", ""))], cells)
 
 
 def _print_task(name: str, rows: Sequence[Row]) -> None:
@@ -92,6 +121,12 @@ def _print_task(name: str, rows: Sequence[Row]) -> None:
         + [str(task.matched), str(task.answers_lost)] * bool(task.answers)
         for row, task in zip(rows, tasks, strict=True)
     ]
+    if tasks[0].first_differences:
+        headers += ["same text", "first difference"]
+        for line, task in zip(cells, tasks, strict=True):
+            firsts = [first + 1 for first in task.first_differences if first is not None]
+            same = f"{task.first_differences.count(None)}/{len(task.first_differences)}"
+            line += [same, str(min(firsts, default="-"))]
     print_table(headers, cells, left=(0, 2))
     if tasks[0].by_depth:
         print()

@@ -11,7 +11,7 @@ from typing import TYPE_CHECKING, Any, Protocol
 from kvpack.cli.options.arguments import positive_int, token_count
 from kvpack.cli.options.model import add_model_arguments
 from kvpack.measuring.passages import DEFAULT_CONTEXT, Text, cut_passages
-from kvpack.measuring.tasks import TASKS, Trial, separate_trials
+from kvpack.measuring.tasks import Trial, separate_trials
 from kvpack.measuring.tokens import Tokenizer
 from kvpack.plumbing.notices import logger
 
@@ -50,7 +50,7 @@ def add_measuring_arguments(parser: argparse.ArgumentParser, passages: int, step
     parser.add_argument(
         "--text",
         metavar="FILE",
-        help="your own text, in any encoding; form feeds separate sections (default: built in)",
+        help="your own text, in UTF-8 or UTF-16; form feeds separate sections (default: built in)",
     )
     parser.add_argument(
         "--context",
@@ -70,22 +70,21 @@ def add_measuring_arguments(parser: argparse.ArgumentParser, passages: int, step
             "--steps",
             type=positive_int,
             metavar="N",
-            help=f"decode steps in each run of prose, quotes or lookups (default: {steps})",
+            help=f"decode steps in each run of a task (default: {steps})",
         )
     parser.add_argument("--json", action="store_true", help="print the report as JSON")
 
 
-def add_tasks_argument(parser: argparse.ArgumentParser, default: str) -> None:
+def add_tasks_argument(parser: argparse.ArgumentParser, tasks: tuple[str, ...], default: str) -> None:
+    def task_names(text: str) -> list[str]:
+        names = text.lower().replace(",", " ").split()
+        if not names or not set(names) <= set(tasks):
+            raise argparse.ArgumentTypeError(f"expected some of {','.join(tasks)}, not {text!r}")
+        return names
+
     parser.add_argument(
-        "--tasks", type=task_names, metavar="A,B", help=f"some of {', '.join(TASKS)} (default: {default})"
+        "--tasks", type=task_names, metavar="A,B", help=f"some of {', '.join(tasks)} (default: {default})"
     )
-
-
-def task_names(text: str) -> list[str]:
-    names = text.lower().replace(",", " ").split()
-    if not names or not set(names) <= set(TASKS):
-        raise argparse.ArgumentTypeError(f"expected some of {','.join(TASKS)}, not {text!r}")
-    return names
 
 
 def positive_number(text: str) -> float:
@@ -122,7 +121,8 @@ def trials_of(source: Subject, passages: list[list[int]], steps: int, tasks: Ite
     trials = [
         trial for seed, each in enumerate(passages) for trial in separate_trials(each, steps, encode, seed, tasks)
     ]
-    if missing := sorted(set(tasks) - {tail.task for trial in trials for tail in trial.tails}):
+    found = {"lengths" if tail.context else tail.task for trial in trials for tail in trial.tails}
+    if missing := sorted(set(tasks) - found - {writing.task for trial in trials for writing in trial.writings}):
         sentence = f"A context of {len(passages[0])} tokens has no room for {' or '.join(missing)}"
         if not trials:
             raise ValueError(f"{sentence}. Pass a larger --context, such as {DEFAULT_CONTEXT}.")

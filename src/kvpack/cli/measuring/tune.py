@@ -52,7 +52,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
         metavar="FORMAT",
         help=f"a format to choose from; repeat it for each (default: {', '.join(DEFAULT_CANDIDATES)})",
     )
-    add_tasks_argument(parser, "all three")
+    add_tasks_argument(parser, TASKS, "all three")
     add_measuring_arguments(parser, passages=6, steps=DEFAULT_STEPS)
     add_calibration_arguments(parser)
 

@@ -11,10 +11,12 @@ import torch
 from torch import Tensor
 
 from kvpack.calibration.exact import relative_error
-from kvpack.measuring.evaluation.results import Result, Tally
+from kvpack.measuring.evaluation.results import LostQuestion, Outcome, Result, Tally
+from kvpack.measuring.evaluation.writing import Written, write
 from kvpack.measuring.reader import Attention, Candidate, Context, Observer, Reader
 from kvpack.measuring.rows import Rows, attend_as_decoding
-from kvpack.measuring.tasks import Tail, Trial
+from kvpack.measuring.tasks import Tail, Trial, Writing
+from kvpack.measuring.tokens import Tokenizer
 
 WARM_STEPS, TIMED_STEPS = 2, 8
 #: A layer's error is judged on this many of a tail's last queries.
@@ -33,20 +35,25 @@ def compare(
     for trial in trials:
         prompt: dict[int, Rows] = {}
         context = reader.read(trial.prompt, None, partial(_note_rows, prompt))
-        references = [scored_logits(context, tail) for tail in trial.tails]
-        for tail, reference in zip(trial.tails, references, strict=True):
-            exact.add(tail, reference, reference)
-        exact.footprint = exact.footprint or context.footprint()._replace(bits=context.footprint().page_bits)
-        _time(exact, context, trial)
-        advance(1)
-        for candidate, tally in zip(candidates, tallies, strict=True):
-            context = reader.read(trial.prompt, candidate)
-            for tail, reference in zip(trial.tails, references, strict=True):
-                watch = partial(_note_error, tally, prompt) if tail is trial.tails[0] else None
-                tally.add(tail, reference, scored_logits(context, tail, watch))
+        written = [write(context, writing, reader.tokenizer) for writing in trial.writings]
+        tails = [*trial.tails, *map(Written.as_tail, written, trial.writings)]
+        references = [scored_logits(context, tail) for tail in tails]
+        sources = [*(None for _ in trial.tails), *zip(trial.writings, written, strict=True)]
+        for candidate, tally in zip((None, *candidates), (exact, *tallies), strict=True):
+            context = reader.read(trial.prompt, candidate) if candidate else context
+            for tail, reference, source in zip(tails, references, sources, strict=True):
+                watch = partial(_note_error, tally, prompt) if tail is tails[0] and not tail.context else None
+                logits = scored_logits(context, tail, watch) if candidate else reference
                 tally.footprint = tally.footprint or context.footprint()
+                tally.longest = max(tally.longest, len(trial.prompt) + len(tail.tokens))
+                outcomes = None
+                if source is not None:
+                    top = logits.argmax(-1).tolist() if candidate else source[1].tokens
+                    outcomes = _judge(tally, context, reader.tokenizer, *source, top)
+                tally.add(tail, reference, logits, outcomes)
             _time(tally, context, trial)
             advance(1)
+    exact.footprint = exact.footprint and exact.footprint._replace(bits=exact.footprint.page_bits)
     names = [each.name or each.spec.name for each in candidates]
     return replace(exact.result("exact"), worst_tokens=[]), list(map(Tally.result, tallies, names))
 
@@ -54,6 +61,20 @@ def compare(
 def scored_logits(context: Context, tail: Tail, observer: Observer | None = None) -> Tensor:
     context.rewind()
     return context.feed(tail.tokens, observer)[tail.scored].cpu()
+
+
+def _judge(
+    tally: Tally, context: Context, tokenizer: Tokenizer, writing: Writing, exact: Written, top: list[int]
+) -> list[Outcome]:
+    """`top` is this cache's choice after each of the exact model's tokens. From the first other one, it writes on."""
+    first = next((index for index, token in enumerate(top) if token != exact.tokens[index]), None)
+    tally.first_differences[writing.task].append(first)
+    own = write(context, writing, tokenizer, top if first is None else top[: first + 1])
+    if writing.then is not None:
+        return list(map(Outcome, own.right, exact.right, [answer.depth for answer in writing.then.answers]))
+    if exact.right > own.right:
+        tally.lost_questions.append(LostQuestion(writing.question, writing.accepted, exact.text, own.text))
+    return [Outcome(own.right[0], exact.right[0], writing.depth)]
 
 
 def _note_rows(prompt: dict[int, Rows], call: Attention) -> None:
@@ -69,7 +90,8 @@ def _note_error(tally: Tally, prompt: dict[int, Rows], call: Attention) -> None:
 
 
 def _time(tally: Tally, context: Context, trial: Trial) -> None:
-    if (tail := trial.tails[0]).task == "prose" and tally.footprint and tally.footprint.backend != "simulated":
+    simulated = tally.footprint and tally.footprint.backend == "simulated"
+    for tail in (tail for tail in trial.tails if tail.task == "prose" and not simulated):
         context.rewind()
         seconds = []
         for token in tail.tokens[: WARM_STEPS + TIMED_STEPS]:

@@ -10,14 +10,16 @@ from collections.abc import Iterator, Mapping, Sequence
 from pathlib import Path
 from typing import Any, NamedTuple
 
-from kvpack.measuring.tasks import Answer, Tail, Trial
-from kvpack.measuring.tokens import Encode
+from kvpack.measuring.tasks import Trial, Writing
+from kvpack.measuring.tokens import Tokenizer
 from kvpack.methods.pages import EXACT_ROWS
 from kvpack.plumbing.files import MAX_TEXT_BYTES, read_text
 from kvpack.plumbing.notices import logger
 from kvpack.plumbing.text import one_line, quoted
 
 TASK = "questions"
+#: The most tokens of an answer, unless `--steps` says otherwise.
+ANSWER_TOKENS = 96
 #: What each field may be called.
 _FIELDS = {
     "question": ("question", "prompt", "query", "input"),
@@ -30,7 +32,7 @@ _EXAMPLE = '{"context": "...", "question": "Who signed it?", "answer": "The cler
 class Question(NamedTuple):
     context: str
     question: str
-    answer: str
+    accepted: tuple[str, ...]
     where: str  # as a message names it
 
 
@@ -41,35 +43,36 @@ def read_questions(path: str, shared_context: str | None) -> list[Question]:
     questions = []
     for place, record in (_json_records if is_json else _csv_records)(text, source):
         where = f"{place} of {source}"
-        context, question, answer = (_field(record, name, where) for name in ("context", "question", "answer"))
-        for name, value in (("question", question), ("answer", answer)):
+        contexts, asked, accepted = (_field(record, name, where) for name in ("context", "question", "answer"))
+        context = "".join(contexts)
+        for name, value in (("question", asked), ("answer", accepted)):
             if not value:
                 raise ValueError(
                     f"There is no {name} in {where}, whose fields are {quoted(list(record))}. Expected: {_EXAMPLE}"
                 )
         if not context and not shared_context:
             raise ValueError(f"There is no context in {where}. Add that field, or pass the document with --text.")
-        questions.append(Question(context or shared_context or "", question, answer, where))
+        questions.append(Question(context or shared_context or "", asked[0], accepted, where))
     if not questions:
         raise ValueError(f"{source} holds no questions. Expected a line such as {_EXAMPLE}, or CSV with such columns.")
     return questions
 
 
-def question_trials(questions: Sequence[Question], encode: Encode, start: list[int], limit: int | None) -> list[Trial]:
-    """Each context is read once. Its questions and answers then go through the cache, each on its own."""
+def question_trials(questions: Sequence[Question], tokenizer: Tokenizer, limit: int | None, most: int) -> list[Trial]:
+    """Each context is read once. The model then answers each of its questions, in a chat if it has a template."""
+    before, after = tokenizer.turn or (list(tokenizer.start), tokenizer.encode("\nAnswer:"))
     trials: dict[str, Trial] = {}
-    for context, question, answer, where in questions:
+    for context, question, accepted, where in questions:
         if context not in trials:
-            trials[context] = Trial(start + encode(context), [])
-        cue = encode(asked := f"\n\nQuestion: {question}\nAnswer:")
-        tokens = encode(f"{asked} {answer}")
-        if tokens[: len(cue)] != cue or len(tokens) == len(cue):  # the tokenizer joined them
-            tokens = cue + encode(f" {answer}")
-        if limit is not None and (length := len(trials[context].prompt) + len(tokens)) > limit:
-            raise ValueError(f"With its context, {where} has {length:,} tokens, past this model's limit of {limit:,}.")
-        depth = found / len(context) if (found := context.lower().find(answer.lower())) >= 0 else None
-        trials[context].tails.append(Tail(TASK, tokens, (Answer(len(cue), len(tokens), depth),)))
-    if short := sum(len(trial.tails) for trial in trials.values() if len(trial.prompt) <= EXACT_ROWS):
+            trials[context] = Trial(before + tokenizer.encode(context), [])
+        cue = tokenizer.encode(f"\n\n{'' if tokenizer.turn else 'Question: '}{question}") + after
+        length = len(trials[context].prompt) + len(cue)
+        if limit is not None and (needed := length + len(tokenizer.encode(f" {accepted[0]}"))) > limit:
+            raise ValueError(f"With its context, {where} has {needed:,} tokens, past this model's limit of {limit:,}.")
+        depth = found / len(context) if (found := context.lower().find(accepted[0].lower())) >= 0 else None
+        room = most if limit is None else min(most, limit - length)
+        trials[context].writings.append(Writing(TASK, cue, room, None, question, accepted, depth))
+    if short := sum(len(trial.writings) for trial in trials.values() if len(trial.prompt) <= EXACT_ROWS):
         logger.warning("%d of the questions have a context so short that the pack formats keep it all exact.", short)
     return list(trials.values())
 
@@ -112,11 +115,12 @@ def _csv_records(text: str, source: str) -> Iterator[tuple[str, Mapping[str, Any
         yield f"line {line}", dict(zip(rows[0][1], row, strict=False))
 
 
-def _field(record: Mapping[str, Any], name: str, where: str) -> str:
+def _field(record: Mapping[str, Any], name: str, where: str) -> tuple[str, ...]:
+    """Its text, if it has any. Data sets list all the answers that they accept."""
     by_name = {key.strip().lower(): value for key, value in record.items()}
     value = next((by_name[alias] for alias in _FIELDS[name] if by_name.get(alias) not in (None, "")), "")
-    if name == "answer" and isinstance(value, list):  # data sets list the answers that they accept
-        value = value[0] if value else ""
-    if not isinstance(value, str | int | float):
+    values = value if name == "answer" and isinstance(value, list) else [value]
+    if not all(isinstance(each, str | int | float) for each in values):
         raise ValueError(f"The {name} in {where} is {quoted(value)}; expected text.")
-    return unicodedata.normalize("NFC", str(value).strip().encode(errors="replace").decode())
+    texts = (unicodedata.normalize("NFC", str(each).strip().encode(errors="replace").decode()) for each in values)
+    return tuple(filter(None, texts))

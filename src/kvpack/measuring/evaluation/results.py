@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 from collections import defaultdict
+from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import Any, NamedTuple
 
@@ -14,7 +15,7 @@ from torch.nn.functional import cross_entropy
 from kvpack.measuring.divergence import divergence
 from kvpack.measuring.evaluation.estimates import Estimate, estimate, typical
 from kvpack.measuring.reader import Footprint
-from kvpack.measuring.tasks import TASKS, Tail
+from kvpack.measuring.tasks import REPORTED_TASKS, Tail
 
 DEPTH_BINS = 5
 WORST_TOKENS = 5
@@ -27,6 +28,13 @@ class WorstToken(NamedTuple):
     after: list[int]  # the tokens just before it
     exact: int  # the most likely token, by the exact model and by this format
     chosen: int
+
+
+class LostQuestion(NamedTuple):
+    question: str
+    accepted: tuple[str, ...]
+    exact_answer: str
+    answer: str
 
 
 class DepthBin(NamedTuple):
@@ -45,12 +53,14 @@ class TaskResult:
     #: The square of the mean root, which a few near ties cannot decide.
     kl_typical: Estimate
     answers: int
-    #: The share of answers whose every token is the most likely one, as greedy decoding needs. None for prose.
+    #: The share of answers whose every token is the most likely one, or that were written. None for prose.
     exact_match: Estimate | None
     #: Answers that the exact model gets right and this format does not, and the reverse.
     answers_lost: int
     answers_gained: int
     by_depth: list[DepthBin]
+    #: For each text that the model wrote, how many tokens are the exact model's before one differs. None if all are.
+    first_differences: list[int | None]
 
     @property
     def matched(self) -> int:
@@ -78,40 +88,57 @@ class Result:
     #: Relative error of each layer's attention output. Only of the layers that an observer sees.
     layer_errors: dict[int, float]
     tasks: dict[str, TaskResult]
+    #: The lookups on shorter contexts, by their length.
+    shorter: dict[int, TaskResult]
     worst_tokens: list[WorstToken]
+    lost_questions: list[LostQuestion]
+    #: The most tokens that a sequence reached.
+    longest: int
+
+    @property
+    def parts(self) -> dict[str, TaskResult]:
+        return self.tasks | {f"lookups at {length} tokens": task for length, task in self.shorter.items()}
 
 
-class _Outcome(NamedTuple):
+class Outcome(NamedTuple):
     matched: bool
     exact_matched: bool
     depth: float | None
 
 
+def matches(tail: Tail, top: Sequence[int]) -> list[bool]:
+    """For each answer, whether all its tokens are the most likely ones. `top` has one for each of `tail.scored`."""
+    chosen = dict(zip(tail.scored, top, strict=True))
+    return [all(chosen[at - 1] == tail.tokens[at] for at in range(start, stop)) for start, stop, _ in tail.answers]
+
+
 class Tally:
-    """Lists have an entry for each tail."""
+    """Lists have an entry for each tail. A part is a task or, for the lookups on a shorter context, its length."""
 
     def __init__(self) -> None:
-        self.kl: dict[str, list[Tensor]] = defaultdict(list)
+        self.kl: dict[str | int, list[Tensor]] = defaultdict(list)
+        self.first_differences: dict[str | int, list[int | None]] = defaultdict(list)
+        self.lost_questions: list[LostQuestion] = []
         self.seconds: list[list[float]] = []
         self.layer_errors: dict[int, list[float]] = defaultdict(list)
         self.footprint: Footprint | None = None
-        self._outcomes: dict[str, list[list[_Outcome]]] = defaultdict(list)
+        self.longest = 0
+        self._outcomes: dict[str | int, list[list[Outcome]]] = defaultdict(list)
         self._prose: dict[str, list[Tensor]] = defaultdict(list)
         self._worst: list[WorstToken] = []
 
-    def add(self, tail: Tail, exact_logits: Tensor, logits: Tensor) -> None:
-        """The logits are those of `tail.scored`, on the CPU."""
-        kl, rows = divergence(exact_logits, logits), tail.scored
+    def add(self, tail: Tail, exact_logits: Tensor, logits: Tensor, outcomes: list[Outcome] | None = None) -> None:
+        """The logits are those of `tail.scored`, on the CPU. Without `outcomes`, they also decide the answers."""
+        kl, rows, part = divergence(exact_logits, logits), tail.scored, tail.context or tail.task
         exact_top, top = exact_logits.argmax(-1), logits.argmax(-1)
-        self.kl[tail.task].append(kl)
+        self.kl[part].append(kl)
         for index in kl.nan_to_num(torch.inf).topk(min(WORST_TOKENS, len(kl))).indices.tolist():
             after = tail.tokens[: rows[index] + 1][-CONTEXT_TOKENS:]
             self._worst.append(WorstToken(float(kl[index]), tail.task, after, int(exact_top[index]), int(top[index])))
         if tail.answers:
-            wanted, sizes = torch.tensor([tail.tokens[row + 1] for row in rows]), [b - a for a, b, _ in tail.answers]
-            parts = zip((top == wanted).split(sizes), (exact_top == wanted).split(sizes), tail.answers, strict=True)
-            outcomes = [_Outcome(bool(got.all()), bool(exact.all()), answer.depth) for got, exact, answer in parts]
-            self._outcomes[tail.task].append(outcomes)
+            depths = [answer.depth for answer in tail.answers]
+            own = list(map(Outcome, matches(tail, top.tolist()), matches(tail, exact_top.tolist()), depths))
+            self._outcomes[part].append(outcomes or own)
         else:
             wanted = torch.tensor(tail.tokens[1:])
             loss, exact_loss = (cross_entropy(x[:-1], wanted, reduction="none") for x in (logits, exact_logits))
@@ -122,7 +149,7 @@ class Tally:
         def figure(samples: Any, statistic: Any = np.mean) -> Estimate | None:
             return estimate(samples, statistic) if samples else None
 
-        tasks = {task: self._task(task) for task in (*TASKS, *self.kl.keys() - TASKS) if task in self.kl}
+        tasks = {task: self._task(task) for task in (*REPORTED_TASKS, "questions") if task in self.kl}
         tails = [outcomes for by_tail in self._outcomes.values() for outcomes in by_tail]
         return Result(
             name,
@@ -136,10 +163,13 @@ class Tally:
             tokens_per_second=figure(self.seconds, lambda seconds: 1 / np.median(seconds)),
             layer_errors={index: float(np.mean(errors)) for index, errors in self.layer_errors.items()},
             tasks=tasks,
+            shorter={length: self._task(length) for length in self.kl if isinstance(length, int)},
+            lost_questions=self.lost_questions,
+            longest=self.longest,
             worst_tokens=sorted(self._worst, key=lambda token: -np.nan_to_num(token.kl, nan=np.inf))[:WORST_TOKENS],
         )
 
-    def _task(self, task: str) -> TaskResult:
+    def _task(self, task: str | int) -> TaskResult:
         by_tail = self._outcomes.get(task, [])
         outcomes = [each for tail in by_tail for each in tail]
         bins: dict[int, list[bool]] = defaultdict(list)
@@ -154,6 +184,7 @@ class Tally:
             exact_match=estimate([[each.matched for each in tail] for tail in by_tail]) if by_tail else None,
             answers_lost=sum(each.exact_matched and not each.matched for each in outcomes),
             answers_gained=sum(each.matched and not each.exact_matched for each in outcomes),
+            first_differences=self.first_differences[task],
             by_depth=[
                 DepthBin(index / DEPTH_BINS, (index + 1) / DEPTH_BINS, len(found), sum(found))
                 for index, found in sorted(bins.items())
