@@ -3,7 +3,6 @@ from typing import Any
 from kvpack.measuring import passages
 from kvpack.measuring.tokens import Encode, Tokenizer
 
-
 PASSAGE_TOKENS = passages.SAMPLE_PASSAGE_TOKENS
 
 

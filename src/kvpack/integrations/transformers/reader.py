@@ -32,10 +32,10 @@ from kvpack.measuring.reader import Attention, Candidate, Context, Footprint, Ob
 from kvpack.measuring.rows import Rows
 from kvpack.measuring.tokens import Tokenizer
 from kvpack.methods.pages import PAGE_TOKENS
-from kvpack.mixes.fingerprint import weights_fingerprint
 from kvpack.planning import Plan
 from kvpack.plumbing.notices import logger
 from kvpack.plumbing.text import one_line
+from kvpack.weights.fingerprint import weights_fingerprint
 
 
 def unquantized_recipe(plan: Plan) -> Recipe:
