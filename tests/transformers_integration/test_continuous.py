@@ -9,7 +9,7 @@ from support.tiny_models import tiny_model, token_ids
 from transformers import ContinuousBatchingConfig, GenerationConfig
 
 import kvpack
-from kvpack.integrations.transformers.batching.paged import PagePool
+from kvpack.integrations.transformers.batching.paged import BatchedModel
 
 NEW = 6
 
@@ -36,8 +36,14 @@ def largest_error(stock, result):
 
 @pytest.fixture
 def planned(monkeypatch):
-    passes, plan = [], PagePool.plan
-    monkeypatch.setattr(PagePool, "plan", lambda pool, works, *rest: passes.append(works) or plan(pool, works, *rest))
+    passes, logits = [], BatchedModel.logits
+
+    def recorded(batched, works, *rest):
+        if works[0].opening:  # the trial's have none
+            passes.append(works)
+        return logits(batched, works, *rest)
+
+    monkeypatch.setattr(BatchedModel, "logits", recorded)
     return passes
 
 
@@ -92,14 +98,63 @@ def test_the_budget_counts_packed_bytes(monkeypatch):
         manager = model.init_continuous_batching(greedy(), settings(num_blocks=None, max_requests_per_batch=1))
         manager.warmup()
         tokens[name] = manager.batch_processor.cache.max_single_request_tokens
-        assert sum(pages.nbytes for store in manager.cache.pool.stores.values() for pages in store.pages) < 0.61 * 2**25
+        assert sum(pages.nbytes for store in manager.batched.stores.values() for pages in store.pages) < 0.61 * 2**25
     assert tokens["pack4"] > 3.2 * tokens["bfloat16"]
 
 
-def test_what_cannot_be_batched_is_refused_by_name():
-    kvpack.enable(model := tiny_model("qwen3_next"), "pack4")
-    with pytest.raises(ValueError, match="recurrent layers"):
-        model.generate_batch([prompt(5, 0)], greedy())
+DYNAMIC = {"max_position_embeddings": 64, "rope_parameters": {"rope_type": "dynamic", "rope_theta": 1e4, "factor": 4.0}}
+
+
+@pytest.mark.parametrize(
+    ("family", "options", "cause"),
+    [
+        ("qwen3_next", {}, "recurrent layers"),
+        ("pegasus", {}, "does not give its own logits"),
+        ("llama", DYNAMIC, "past 64 tokens"),
+    ],
+)
+def test_what_cannot_be_batched_is_refused_by_name(family, options, cause):
+    kvpack.enable(model := tiny_model(family, **options), "pack4")
+    with pytest.raises(ValueError, match=cause):
+        model.generate_batch([prompt(60, 0)], greedy())
+
+
+def test_frequencies_that_change_are_batched_below_their_switch():
+    model = tiny_model("llama", **DYNAMIC)
+    expected = generate(model, torch.tensor([prompt(50, 0)]), NEW).sequences[0, -NEW:].tolist()
+    kvpack.enable(model, "float32")
+    [result] = model.generate_batch([prompt(50, 0)], greedy(), settings()).values()
+    assert result.generated_tokens == expected
+
+
+def test_new_weights_end_all_reuse(planned):
+    stock, model = tiny_model("llama"), tiny_model("llama")
+    kvpack.enable(model, "float32")
+    with model.continuous_batching_context_manager(greedy(), continuous_batching_config=settings()) as manager:
+        for factor, hit in ((1, 0), (1, 192), (-1, 0), (1, 192)):
+            for each in (stock, model):
+                each.model.layers[1].self_attn.v_proj.weight.data.mul_(factor)
+            planned.clear()
+            manager.add_request(prompt(300, 0))
+            assert largest_error(stock, manager.get_result(timeout=60)) < 1e-3 and planned[0][0].past == hit
+
+
+def test_the_manager_outlives_a_failed_pass_and_clients_that_leave_a_full_pool():
+    kvpack.enable(model := tiny_model("llama", num_hidden_layers=1), "pack4")
+    small = settings(num_blocks=16)
+    with model.continuous_batching_context_manager(greedy(500), continuous_batching_config=small) as manager:
+        manager.add_request([10**6])
+        assert manager.get_result(timeout=60).error
+        with manager.pause():
+            requests = [manager.add_request(prompt(430, seed), streaming=True) for seed in (0, 1)]
+        while len(manager.get_result(timeout=60).generated_tokens) < 100:  # by then one has been set aside
+            pass
+        for request in requests:
+            manager.cancel_request(request)
+        manager.add_request(prompt(3, 0), "next", max_new_tokens=2)
+        while (result := manager.get_result(timeout=60)).request_id != "next":
+            pass
+        assert len(result.generated_tokens) == 2
 
 
 @pytest.mark.parametrize("name", ["float32", "pack8"])
@@ -133,7 +188,7 @@ def test_two_hundred_requests_in_a_pool_that_is_too_small(planned, name):
         with manager.pause():
             books = manager.batch_processor.cache
             books.evict_cached_blocks()
-            assert (books.compute_free_capacity(), manager.cache.pool.running) == (1, 0)
+            assert (books.compute_free_capacity(), manager.batched.slots) == (1, {})
     assert len(results) > 160 and not any(result.error for result in results)
     assert all(
         result.prompt_ids == prompts[result.request_id] and len(result.generated_tokens) == 40 for result in results

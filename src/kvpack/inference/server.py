@@ -66,7 +66,7 @@ def _with_compiled_steps(model: Any, start: Any, **settings: Any) -> Any:
             logger.info("Preparing the compiled step for a batch of %s. It is kept on disk.", rows)
             if (step := compile_step(model, rows)) is None:
                 break
-            manager.compiled[rows] = step.run
+            manager.batched.compiled[rows] = step.run
     return manager
 
 

@@ -37,6 +37,13 @@ def summed_fingerprint(model: torch.nn.Module) -> str:
     return digest.hexdigest()
 
 
+def row_sums(model: torch.nn.Module) -> Iterator[Tensor]:
+    """float32, made on the weights' device at the speed of memory. Enough to notice that a loaded model has changed."""
+    for tensor in _weights(model):
+        numbers = tensor.view(torch.uint8) if tensor.element_size() == 1 else tensor
+        yield torch.atleast_1d(numbers).sum(-1, dtype=torch.float32).flatten()
+
+
 def _weights(model: torch.nn.Module, any_precision: bool = False) -> Iterator[Tensor]:
     for name, entry in model.state_dict(keep_vars=True).items():  # weights that are held in 16 bits count as float32
         yield from _tensors(_offloaded(model, name) if getattr(entry, "is_meta", False) else entry, any_precision)

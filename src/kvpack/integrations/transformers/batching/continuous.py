@@ -1,19 +1,14 @@
-"""transformers' continuous batching on packed pages.
-
-Its manager, scheduler, block allocator and sampler stay as they are. They are shown a cache whose blocks hold next to
-nothing, and each block's number is that of our pages. Only the batch's tensors and the forward pass are ours.
-"""
+"""transformers' continuous batching on packed pages. Its manager, scheduler and sampler stay, and the pass is ours."""
 
 from __future__ import annotations
 
-from collections.abc import Callable, Mapping
+from collections.abc import Callable
 from typing import Any
 
 import psutil
 import torch
 from torch import Tensor
-from transformers import ContinuousBatchingConfig, PreTrainedConfig
-from transformers.generation.continuous_batching.cache import PagedAttentionCache
+from transformers import ContinuousBatchingConfig
 from transformers.generation.continuous_batching.continuous_api import (
     ContinuousBatchingManager,
     ContinuousBatchProcessor,
@@ -22,55 +17,15 @@ from transformers.generation.continuous_batching.requests import TMP_TOKEN_ID
 from transformers.generation.continuous_batching.scheduler import SCHEDULER_MAPPING
 
 from kvpack.backends.openmp import dismiss_workers
-from kvpack.cache.shared_pages import TOKENS_AFTER_HIT
-from kvpack.integrations.transformers.batching.paged import PagedCache, PagePool, Work
-from kvpack.integrations.transformers.enabling.enabled import STATE
+from kvpack.integrations.transformers.batching.books import SPARE_BLOCKS, BlockBooks
+from kvpack.integrations.transformers.batching.paged import BatchedModel, Work
+from kvpack.integrations.transformers.enabling.hooks import enabled_recipe
 from kvpack.methods.pages import PAGE_TOKENS, SINK_TOKENS, pages_for
 from kvpack.plumbing.notices import logger
 
 #: Unless the config says otherwise. Each running request holds exact rows, which would crowd out the pages.
 MAX_REQUESTS = 64
 BATCH_TOKENS = 2048
-#: transformers' allocator numbers this many blocks that it never hands out.
-SPARE_BLOCKS = 2
-#: A compiled step: the logits [rows, 1, vocabulary] from a cache and its inputs.
-Decode = Callable[[PagedCache, Mapping[str, Tensor]], Tensor]
-
-
-class BlockBooks(PagedAttentionCache):
-    """Every layer counts as full attention, so a window keeps its old pages."""
-
-    def __init__(self, pool: PagePool, settings: ContinuousBatchingConfig) -> None:
-        nothing = (torch.Size([1, 1, 1, 1]), torch.float16, torch.device("cpu"))
-        config = PreTrainedConfig.from_dict({"num_hidden_layers": 1})
-        self.pages = pool
-        super().__init__(config, settings, torch.device("cpu"), {0: [nothing, nothing]})
-
-    def blocks_of(self, request_id: str) -> list[int]:
-        return self.layer_to_allocator[0].block_table[request_id]
-
-    def search_prefix_match(self, request_id: str, prompt_ids: list[int]) -> int:
-        shares = self.pages.can_share(request_id, tuple(prompt_ids[:SINK_TOKENS]))
-        # The stock search leaves the last of the tokens that it is given.
-        return super().search_prefix_match(request_id, prompt_ids[: 1 - TOKENS_AFTER_HIT]) if shares else 0
-
-    def mark_complete_blocks(self, state: Any, complete_blocks: dict[str, int]) -> None:
-        """Also for a request that has just ended, or a prompt whose answer is one token would never be shared."""
-        for name, count in complete_blocks.items() if self.allow_block_sharing else ():
-            tokens = state.initial_tokens + state.generated_tokens
-            self.cache_allocators[name].mark_complete_blocks(state.request_id, tokens, count)
-
-    def free_blocks(self, request_id: str, no_cache: bool = False) -> None:
-        super().free_blocks(request_id, no_cache)
-        self.pages.release(request_id)
-
-    def free_all_requests(self, clear_ledgers: bool = False) -> None:
-        super().free_all_requests(clear_ledgers)
-        self.pages.release()
-
-    def prepare_fork_request(self, *args: Any) -> list[str]:
-        """None is forked: each further sequence of a request waits as a new one, and shares its prompt's pages."""
-        return []
 
 
 class Passes:
@@ -78,11 +33,11 @@ class Passes:
 
     compute_stream = None
 
-    def __init__(self, manager: PackedManager, books: BlockBooks) -> None:
-        self._cache, self._compiled, self._books = manager.cache, manager.compiled, books
-        self._processors: Any = manager.logit_processor
-        self._model: Any = manager.model
+    def __init__(self, manager: Any, books: BlockBooks) -> None:
+        self._books, self._processors = books, manager.logit_processor
         self._logprobs = manager.continuous_batching_config.return_logprobs
+        #: In the place of transformers' sampler: a request's next token from its logits.
+        self.choose: Callable[[str, Tensor], int] | None = None
         self.reset()
 
     def reset(self) -> None:
@@ -94,8 +49,7 @@ class Passes:
         self.reset()
         for scheduled in requests_in_batch:
             state = scheduled.state
-            opening = tuple((state.initial_tokens[:SINK_TOKENS] + state.generated_tokens[:SINK_TOKENS])[:SINK_TOKENS])
-            blocks = self._books.blocks_of(state.request_id)
+            opening, blocks = state.initial_tokens[:SINK_TOKENS], self._books.blocks_of(state.request_id)
             self._works.append(Work(state.request_id, opening, state.position_offset, state.tokens_to_process, blocks))
             self._requests.append(scheduled)
             state.position_offset += scheduled.query_length
@@ -103,47 +57,63 @@ class Passes:
                 state.tokens_to_process = [TMP_TOKEN_ID]
 
     def compute(self, sample: Callable[[Tensor, Tensor], None]) -> None:
-        works, device = self._works, self._model.device
         wanted = [index for index, scheduled in enumerate(self._requests) if scheduled.has_new_token]
-        scores = self._decode(wanted) if all(len(work.tokens) == 1 for work in works) else self._read(wanted)
-        self._cache.pool.keep_sinks(works)
-        if not wanted:
-            return
-        if self._processors.do_processing:
-            settings = torch.zeros(self._processors.tensors_required, len(wanted), dtype=torch.int32, device=device)
-            last = torch.tensor([works[index].tokens[-1] for index in wanted], device=device)
-            scores = self._processors(last, scores, self._processors.prepare_tensor_args(self._requests, settings))
-        self._sampled = torch.zeros(2, len(wanted), dtype=torch.int32, device=device)
-        sample(scores[None], self._sampled)
+        scores, works = self._books.batched.logits(self._works, wanted, self._books.epoch), self._works
+        self._sampled = torch.zeros(2, len(wanted), dtype=torch.int32, device=scores.device)
+        if self.choose is not None:
+            chosen = [self.choose(works[index].request, row) for index, row in zip(wanted, scores, strict=True)]
+            self._sampled[0] = torch.tensor(chosen, dtype=torch.int32)
+        elif wanted:
+            if (processors := self._processors).do_processing:
+                settings = self._sampled.new_zeros(processors.tensors_required, len(wanted))
+                last = torch.tensor([works[index].tokens[-1] for index in wanted], device=scores.device)
+                scores = processors(last, scores, processors.prepare_tensor_args(self._requests, settings))
+            sample(scores[None], self._sampled)
 
     def prepare_batch_update(self) -> tuple[list[Any], list[int], list[float] | None]:
         logprobs = self._sampled[1].view(torch.float32).tolist() if self._logprobs else None
         return self._requests, self._sampled[0].tolist(), logprobs
 
-    def _decode(self, wanted: list[int]) -> Tensor:
-        rows = min((size for size in self._compiled if size >= len(self._works)), default=0)
-        inputs = self._cache.inputs_for(self._works, rows or len(self._works))
-        if rows:
-            return self._compiled[rows](self._cache, inputs)[wanted, 0].float()
-        return self._forward(inputs)[wanted, 0].float()
-
-    def _read(self, wanted: list[int]) -> Tensor:
-        inputs = self._cache.inputs_for(self._works)
-        ends = torch.tensor([len(work.tokens) for work in self._works]).cumsum(0)[wanted].to(self._model.device) - 1
-        if self._model._supports_logits_to_keep() and wanted:
-            return self._forward(inputs, logits_to_keep=ends)[0].float()
-        if self._model._supports_logits_to_keep():
-            return self._forward(inputs, logits_to_keep=1)[0, :0].float()
-        return self._forward(inputs)[0, ends].float()
-
-    def _forward(self, inputs: Mapping[str, Tensor], **options: Any) -> Tensor:
-        return self._model.forward(**inputs, cache=self._cache, use_cache=True, **options).logits
-
 
 class Processor(ContinuousBatchProcessor):
+    cache: BlockBooks
+    inputs_and_outputs: Any
+    #: False where nothing can change the weights.
+    watches_weights = True
+    _stamp: Tensor | None = None
+
+    def _update_tp_group_state(self) -> bool:
+        """Takes in new requests, and waits out a pause. Weights may change in a pause, or while nothing runs."""
+        self.cache.has_rested |= not self.has_pending_requests()
+        stops = super()._update_tp_group_state()
+        if self.cache.has_rested and self.watches_weights and self.has_pending_requests():
+            stamp = self.cache.batched.stamp()
+            self.cache.epoch += self._stamp is not None and not torch.equal(stamp, self._stamp)
+            self._stamp, self.cache.has_rested = stamp, False
+        return stops
+
     @torch.no_grad()
     def _generation_step(self, model: Any) -> None:
-        self.inputs_and_outputs.compute(self.model_runner._sample)  # type: ignore[union-attr]
+        try:
+            self.inputs_and_outputs.compute(self.model_runner._sample)
+        except Exception as error:  # the requests of this pass fail, and the others go on
+            logger.exception("A forward pass failed.")
+            self.handle_batch_error(error)
+            self.inputs_and_outputs.reset()
+
+
+def _scheduler(books: BlockBooks, settings: Any) -> Any:
+    class Scheduler(SCHEDULER_MAPPING[settings.scheduler_type]):  # type: ignore[name-defined,misc]
+        def schedule_batch(self, *budgets: int) -> Any:
+            # Once it has set a request aside, the stock class waits for one to finish, even if all have left.
+            self.block_new_requests = self.block_new_requests and bool(self.active_requests)
+            return super().schedule_batch(*budgets)
+
+        def _get_waiting_candidates(self) -> list[Any]:
+            """No more than there are slots for."""
+            return super()._get_waiting_candidates()[: max(self.max_requests_per_batch - len(self.active_requests), 0)]
+
+    return Scheduler(books, settings.safety_margin, settings.max_requests_per_batch)
 
 
 class PackedManager(ContinuousBatchingManager):
@@ -155,11 +125,9 @@ class PackedManager(ContinuousBatchingManager):
         if settings.cpu_offload_space:
             raise ValueError(f"cpu_offload_space must be 0 on packed pages, not {settings.cpu_offload_space}.")
         chosen = settings.max_requests_per_batch, settings.max_batch_tokens
-        with torch.no_grad():
-            self.cache = PagedCache(model.eval(), getattr(model, STATE).recipe)
+        needed = hints and hints.max_prompt_length + hints.max_generated_length
+        self.batched = BatchedModel(model.eval(), enabled_recipe(model), needed)
         super().__init__(model, generation_config, settings, hints)
-        #: Compiled decode steps by their rows. The one with the fewest that hold a batch runs it.
-        self.compiled: dict[int, Decode] = {}
 
         own = self.continuous_batching_config
         own.max_requests_per_batch = chosen[0] or min(own.max_requests_per_batch, MAX_REQUESTS)
@@ -175,47 +143,46 @@ class PackedManager(ContinuousBatchingManager):
     def switch_to_cb_friendly_attn(self, *args: Any) -> None:
         """The attention stays kvpack's."""
 
+    def add_request(self, input_ids: list[int], *args: Any, **kwargs: Any) -> str | None:
+        if not len(input_ids):
+            raise ValueError("A request needs at least one token.")
+        return super().add_request(input_ids, *args, **kwargs)
+
     def _block_count(self) -> int:
         """Of 64 tokens. `num_blocks` counts blocks of the config's own size, so it holds the tokens that it would."""
-        settings, pool = self.continuous_batching_config, self.cache.pool
+        settings, served = self.continuous_batching_config, self.batched.served
         if settings.num_blocks is not None:
             return pages_for(settings.num_blocks * settings.page_size)
-        free = (
-            torch.cuda.mem_get_info(pool.device)[0] if pool.device.type == "cuda" else psutil.virtual_memory().available
-        )
-        budget = int(free * settings.max_memory_percent)
-        # The slots double as they fill, so up to twice as many may exist.
-        while (
-            settings.max_requests_per_batch > 1 and 2 * settings.max_requests_per_batch * pool.slot_bytes > budget // 2
-        ):
-            settings.max_requests_per_batch //= 2
-        blocks = (budget - 2 * settings.max_requests_per_batch * pool.slot_bytes) // pool.block_bytes
+        on_gpu = served.device.type == "cuda"
+        free = torch.cuda.mem_get_info(served.device)[0] if on_gpu else psutil.virtual_memory().available
+        budget = int(free * settings.max_memory_percent) - served.kept_sinks_bytes()
+        requests = max(min(settings.max_requests_per_batch, budget // 4 // max(served.slot_bytes(), 1)), 1)
+        settings.max_requests_per_batch = requests
+        blocks = (budget - (requests + 1) * served.slot_bytes()) // served.page_bytes() - SPARE_BLOCKS
         if blocks < 1:
             raise MemoryError(f"{budget:,} bytes hold no KV cache for this model. Raise max_memory_percent.")
         longest = getattr(self.model.config.get_text_config(decoder=True), "max_position_embeddings", None)
-        return min(blocks, 2 * settings.max_requests_per_batch * pages_for(longest)) if longest else blocks
+        return min(blocks, 2 * requests * pages_for(longest)) if longest else blocks
 
     def _get_batch_processor(self) -> ContinuousBatchProcessor:
         if self.batch_processor is not None:
             self.batch_processor.reset()
             return self.batch_processor
-        settings, pool = self.continuous_batching_config, self.cache.pool
-        books = BlockBooks(pool, settings)
-        pool.allocate(settings.num_blocks + SPARE_BLOCKS, settings.max_requests_per_batch)
+        settings = self.continuous_batching_config
+        books = BlockBooks(self.batched, settings)
+        self.batched.allocate(settings.num_blocks + SPARE_BLOCKS, settings.max_requests_per_batch)
         logger.info(
             "The cache holds %s tokens in %s MiB, for up to %s requests at once.",
             f"{settings.num_blocks * PAGE_TOKENS:,}",
-            f"{settings.num_blocks * pool.block_bytes / 2**20:,.0f}",
+            f"{settings.num_blocks * self.batched.served.page_bytes() / 2**20:,.0f}",
             settings.max_requests_per_batch,
         )
-        kind: Any = SCHEDULER_MAPPING[settings.scheduler_type]
-        scheduler = kind(books, settings.safety_margin, settings.max_requests_per_batch)
         # The stock processor sizes its batch tensors by these two, and ours replace them.
         books.max_tokens_read = books.max_batch_tokens = settings.max_requests_per_batch
         processor = Processor(
             *(books, books.config, self.generation_config, settings, self.logit_processor),
             *(self.input_queue, self.cancel_queue, self.output_router, self.background_thread_status),
-            *(torch.device("cpu"), self.model.dtype, scheduler, self.distributed_helper),
+            *(torch.device("cpu"), self.model.dtype, _scheduler(books, settings), self.distributed_helper),
         )
         processor.inputs_and_outputs = processor.model_runner.inputs_and_outputs = Passes(self, books)  # type: ignore[assignment]
         # Nothing is gathered into a buffer, so a batch may read any number of tokens.

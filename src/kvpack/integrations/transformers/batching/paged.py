@@ -1,34 +1,44 @@
-"""A model's pages when a scheduler owns the blocks, and the forward pass over a batch of its requests."""
+"""A model's forward pass over a batch of requests, on a `ServedCache` whose blocks a scheduler owns."""
 
 from __future__ import annotations
 
-from collections.abc import Sequence
-from contextlib import AbstractContextManager, nullcontext
+import re
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import replace
-from typing import Any, NamedTuple, NoReturn
+from typing import Any, NamedTuple
 
 import numpy as np
 import torch
 from torch import Tensor
+from transformers import AutoTokenizer
 
-from kvpack.backends.call import AttentionOptions, Span
-from kvpack.cache.shared_pages import KeptSinks, Sinks, replace_statistics, restore_sinks, shared_spans, shared_store
-from kvpack.cache.store import LayerStore, Step
-from kvpack.codecs.statistics import HeadStatistics
+from kvpack.backends.call import AttentionOptions
 from kvpack.integrations.transformers.cache import PackedCache
-from kvpack.integrations.transformers.enabling import mixes
-from kvpack.integrations.transformers.passes import LayerCall, Pass
-from kvpack.integrations.transformers.protocol import is_traceable
+from kvpack.integrations.transformers.planned import PlannedCache
 from kvpack.integrations.transformers.recipe import Recipe
-from kvpack.methods.pages import PAGE_TOKENS, SINK_TOKENS, pages_for
+from kvpack.methods.pages import PAGE_TOKENS, SINK_TOKENS
 from kvpack.planning import Plan
+from kvpack.plumbing.text import one_line
+from kvpack.served import Arrival, ServedCache, served_layers
+from kvpack.weights.fingerprint import row_sums
+
+#: Two requests' tokens in each pass of the trial: alone, in chunks beside a longer one, and decoding.
+_TRIAL = ((9, 0), (7, 48), (1, 1), (1, 0))
+#: Rotary positions go on past the trained length, though badly.
+_MOST_TIMES_TRAINED = 8
+
+
+class CannotBatch(ValueError):
+    def __init__(self, model: Any, cause: str) -> None:
+        super().__init__(f"kvpack cannot batch {type(model).__name__} continuously: {cause}. Use generate().")
+        self.cause = cause
 
 
 class Work(NamedTuple):
     """One request's part in a forward pass."""
 
     request: str
-    opening: tuple[int, ...]  # its first tokens, as many as there are sinks
+    opening: Sequence[int]  # its first tokens, as many as there are sinks
     past: int
     tokens: list[int]
     blocks: list[int]
@@ -40,165 +50,119 @@ def why_not_batched(plan: Plan) -> str | None:
     return f"it has {' and '.join(sorted(kinds))} layers" if kinds else None
 
 
-class PagePool:
-    """Stands in for a `ModelCache` under a `Batch`: its sequences are whichever requests the last `plan` was given."""
+class BatchedModel:
+    """Refuses a model whose batched pass is not its own. `needed` is the longest request, if that is known."""
 
-    def __init__(self, model: Any, recipe: Recipe) -> None:
-        if cause := why_not_batched(recipe.plan) or (not is_traceable(model.config) and "not all of it is fused"):
-            raise ValueError(f"kvpack cannot batch {type(model).__name__} continuously: {cause}. Use generate().")
-        self.device, self.stores = model.device, _stores(model, recipe)
-        self.written: frozenset[int] = frozenset()
-        self.step: Step | None = None
-        self._slots: dict[str, tuple[int, int]] = {}  # by request: its slot, and where it began to fill its ring
-        self._capacity, self._sinks = 0, KeptSinks(1)
-        self._promised: dict[str, Sinks] = {}
-
-    @property
-    def block_bytes(self) -> int:
-        return sum(rows * size for store in self.stores.values() for rows, size in store.config.block_shapes)
-
-    @property
-    def slot_bytes(self) -> int:
-        """A running request's exact rows, and one entry of the kept sinks."""
-        rows = [(x.shape[1] * x.shape[3] * x.itemsize, x.shape[2]) for x in self._exact()]
-        return sum(size * (count + SINK_TOKENS) for size, count in rows)
-
-    @property
-    def running(self) -> int:
-        return len(self._slots)
+    @torch.no_grad()
+    def __init__(self, model: Any, recipe: Recipe, needed: int | None = None) -> None:
+        self.model, config = model, model.config.get_text_config(decoder=True)
+        trained, rope = getattr(config, "max_position_embeddings", None), getattr(config, "rope_parameters", None)
+        #: The most tokens of a request.
+        self.longest: int = trained * (_MOST_TIMES_TRAINED if rope else 1) if trained else 2**31
+        if cause := why_not_batched(recipe.plan):
+            raise CannotBatch(model, cause)
+        if len({weight.device for weight in model.parameters()}) > 1:
+            raise CannotBatch(model, "it is on several devices")
+        if rope and re.search("dynamic|longrope", str(rope)):  # these go by the largest position in a pass
+            self.longest = min(trained or 0, rope.get("original_max_position_embeddings") or self.longest)
+            if (needed or trained or 1) > self.longest:
+                cause = f"past {self.longest:,} tokens, one request would change the others' rotary frequencies"
+                raise CannotBatch(model, cause)
+        #: Compiled decode steps by their rows. The one with the fewest that hold a batch runs it.
+        self.compiled: dict[int, Callable[[Any, Mapping[str, Tensor]], Tensor]] = {}
+        try:
+            self.served = ServedCache(served_layers(recipe.plan, recipe.calibration), model.device, model.dtype)
+            self.stores = self.served.stores
+            self._cache = PlannedCache(model.config, recipe, self)
+            self.served.measure(
+                _tokenizer_of(model), config.vocab_size, min(self.longest, trained or 2**31), self._read
+            )
+            error = self._trial_error(recipe, config.vocab_size)
+        except Exception as failure:  # a model's own code may raise anything
+            raise CannotBatch(model, f"a batched pass fails ({one_line(failure).rstrip('.')})") from failure
+        if not error <= (0.01 if model.dtype == torch.float32 else 0.1):
+            raise CannotBatch(model, "a batched pass does not give its own logits")
 
     def allocate(self, blocks: int, requests: int) -> None:
-        """A CPU commits this memory as it is written."""
-        self._sinks, self.step = KeptSinks(requests), None
-        for store in self.stores.values():
-            keys, values = (
-                torch.empty(blocks, *shape, dtype=torch.uint8, device=store.device)
-                for shape in store.config.block_shapes
-            )
-            store.pages = keys, values
+        """No request may get block 0."""
+        self.served.allocate([blocks], requests + 1, min(self.longest, blocks * PAGE_TOKENS), rows=2 * requests)
+        self.slots: dict[str, int] = {}
+        self._all_slots = set(range(1, requests + 1))
 
-    def can_share(self, request: str, opening: tuple[int, ...]) -> bool:
-        """Whether the request could start from shared pages. If so, that stays true until it is released."""
-        if (sinks := self._sinks.find(opening)) is not None:
-            self._promised[request] = sinks
-        return request in self._promised
-
-    def release(self, request: str | None = None) -> None:
-        """Without a request, all."""
-        for held in (self._slots, self._promised):
-            held.clear() if request is None else held.pop(request, None)
-
-    def plan(self, works: Sequence[Work], padded_to: int = 0) -> None:
-        """The pass has the works' tokens end to end, and then others up to `padded_to` that belong to none."""
-        for work in works:
-            if work.request not in self._slots:
-                self._admit(work)
-        pages = max(pages_for(work.past + len(work.tokens)) for work in works)
-        if self.step is None or pages > self.step.block_table.shape[1]:
-            table = torch.zeros(self._capacity, 1 << pages.bit_length(), dtype=torch.int32, device=self.device)
-            self.step = Step(table, table.new_zeros(self._capacity, len(Span._fields)))
-        blocks = np.zeros((len(works), pages), np.int32)
+    def logits(self, works: Sequence[Work], wanted: list[int], epoch: int = 0) -> Tensor:
+        """Runs a pass. float32 [wanted, vocabulary], after those works. No sinks are shared between epochs."""
+        arrivals = {}
+        for work in (work for work in works if work.request not in self.slots):
+            slot = self.slots[work.request] = min(self._all_slots.difference(self.slots.values()))
+            arrivals[slot] = Arrival(work.past, work.opening, epoch)
+        self.served.admit(arrivals, self._read)
+        counts = [len(work.tokens) for work in works]
+        rows = min((size for size in self.compiled if size >= len(works)), default=0) if max(counts) == 1 else 0
+        filler = [0] * max(rows - len(works), 0)
+        table = np.zeros((len(works) + len(filler), max(len(work.blocks) for work in works)), np.int32)
         for row, work in enumerate(works):
-            blocks[row, : min(len(work.blocks), pages)] = work.blocks[:pages]
-        slots, first_exact, lengths = torch.tensor([(*self._slots[work.request], work.past) for work in works]).T
-        offsets = torch.tensor([0, *(len(work.tokens) for work in works)]).cumsum(0)
-        spans = shared_spans(slots, first_exact, lengths, offsets, drafts=0)
-        self.step.block_table[: len(works), :pages] = torch.from_numpy(blocks)
-        self.step.spans.zero_()[: len(works)] = spans
-        self.step.host_spans, self.step.padded = [Span(*row) for row in spans.tolist()], padded_to > len(works)
+            table[row, : len(work.blocks)] = work.blocks
+        slots, pasts = [self.slots[work.request] for work in works] + filler, [work.past for work in works] + filler
+        self.served.begin(slots, pasts, counts + filler, [torch.from_numpy(table).to(self.model.device)])
+        inputs = self._inputs([(work.past, work.tokens) for work in works] + [(0, [0]) for _ in filler])
+        if max(counts) > 1:
+            return self._forward(inputs, torch.tensor(counts).cumsum(0)[wanted] - 1)
+        inputs = {name: row.view(-1, 1) for name, row in inputs.items()}
+        if rows:
+            return self.compiled[rows](self._cache, inputs)[wanted, 0].float()
+        return self.model.forward(**inputs, cache=self._cache, use_cache=True).logits[wanted, 0].float()
 
     def run(
-        self,
-        layer: int,
-        q: Tensor,
-        k: Tensor,
-        v: Tensor,
-        options: AttentionOptions,
-        *_: None,
-        out: Tensor | None = None,
+        self, layer: int, q: Tensor, k: Tensor, v: Tensor, options: AttentionOptions, *_: Any, out: Tensor | None = None
     ) -> Tensor:
-        assert self.step is not None
-        if out is not None and self.step.padded:
-            out.zero_()
-        return self.stores[layer].run(self.step, q, k, v, options, out=out)
+        """For the model's cache. Tensors are [rows, heads, tokens, width], and either the rows or the tokens are 1."""
+        flat = [x.transpose(1, 2).flatten(0, 1) for x in (q, k, v)]
+        into = None if out is None else out.zero_().transpose(1, 2).flatten(0, 1)
+        return self.served.attend(layer, *flat, options, into).unflatten(0, (len(q), -1)).transpose(1, 2)
 
-    def append(self, layer: int, *chunk: Tensor | None) -> NoReturn:
-        raise RuntimeError(f"Layer {layer} left the fused attention, which continuous batching cannot follow.")
+    @torch.no_grad()
+    def stamp(self) -> Tensor:
+        """Changes with the weights, however they were written, and with an adapter that is switched on or off."""
+        self.served.begin([0], [0], [SINK_TOKENS], [torch.zeros(1, 1, dtype=torch.int32, device=self.model.device)])
+        logits = self._forward(self._inputs([(0, range(SINK_TOKENS))]), torch.tensor([SINK_TOKENS - 1]))
+        return torch.cat([logits[0], *row_sums(self.model)]).nan_to_num()
 
-    def keep_sinks(self, works: Sequence[Work]) -> None:
-        """After the pass. A prefix can be shared once its first page is full."""
-        for work in works:
-            if work.past < PAGE_TOKENS <= work.past + len(work.tokens):
-                self._sinks.keep(work.opening, self._exact(), self._slots[work.request][0])
-
-    def _exact(self) -> list[Tensor]:
-        return [rows for store in self.stores.values() for rows in store.slots.values()]
-
-    def _admit(self, work: Work) -> None:
-        if len(self._slots) == self._capacity:
-            self._capacity, self.step = max(2 * self._capacity, 1), None
-            for store in self.stores.values():
-                for name, rows in store.slots.items():
-                    store.slots[name] = rows.new_empty(self._capacity, *rows.shape[1:])
-                    store.slots[name][: len(rows)] = rows
-        slot = min(set(range(self._capacity)) - {slot for slot, _ in self._slots.values()})
-        self._slots[work.request] = slot, work.past
-        if work.past:
-            restore_sinks(self._promised.pop(work.request), self._exact(), slot)
-
-
-class PagedCache(PackedCache):
-    """What the model is given. To the model it is always empty: the pool knows each request's past."""
-
-    def __init__(self, model: Any, recipe: Recipe) -> None:
-        super().__init__(model.config, replace(recipe, ruin_check=None, by_token=False))
-        self.pool = PagePool(model, recipe)
-        self.batch.model = self.pool  # type: ignore[assignment]
-
-    def inputs_for(self, works: Sequence[Work], rows: int = 0) -> dict[str, Tensor]:
-        """Plans a pass. With `rows`, each work is one token, and has a row of its own among that many."""
-        self.pool.plan(works, rows)
-        filler = [0] * max(rows - len(works), 0)
-        ids = [token for work in works for token in work.tokens] + filler
-        positions = [work.past + index for work in works for index in range(len(work.tokens))] + filler
-        both = torch.tensor([ids, positions], device=self.pool.device).unsqueeze(2 if rows else 1)
-        self.batch.current, self.batch.lent = Pass(both.shape[2], begun=True, held=True), []
+    def _inputs(self, chunks: Sequence[tuple[int, Sequence[int]]]) -> dict[str, Tensor]:
+        ids = [token for _, tokens in chunks for token in tokens]
+        positions = [past + index for past, tokens in chunks for index in range(len(tokens))]
+        both = torch.tensor([[ids], [positions]], device=self.model.device)
         return {"input_ids": both[0], "position_ids": both[1]}
 
-    def graph_step(self, tokens: int = 1) -> AbstractContextManager[None]:
-        return nullcontext()
+    def _forward(self, inputs: Mapping[str, Tensor], ends: Tensor) -> Tensor:
+        ends, options = ends.to(self.model.device), {"cache": self._cache, "use_cache": True}
+        if not self.model._supports_logits_to_keep():
+            return self.model.forward(**inputs, **options).logits[0, ends].float()
+        logits = self.model.forward(**inputs, **options, logits_to_keep=ends if len(ends) else 1).logits
+        return logits[0, : len(ends)].float()
+
+    def _read(self, prompts: Mapping[int, Sequence[int]]) -> None:
+        self._forward(self._inputs([(0, tokens) for tokens in prompts.values()]), torch.arange(0))
+
+    def _trial_error(self, recipe: Recipe, vocabulary: int) -> float:
+        """The logits' mean relative error, against each request's own cache in the same format and chunks."""
+        self.allocate(3, 2)
+        own = [PackedCache(self.model.config, replace(recipe, ruin_check=None)) for _ in range(2)]
+        chance, errors = torch.Generator().manual_seed(0), []
+        for counts in _TRIAL:
+            works, expected = [], []
+            for row, count in ((row, count) for row, count in enumerate(counts) if count):
+                ids = torch.randint(vocabulary // 4, vocabulary // 2, (1, count), generator=chance)
+                works.append(Work(str(row), (), int(own[row].get_seq_length()), ids[0].tolist(), [1 + row]))
+                expected.append(self.model(ids.to(self.model.device), cache=own[row], use_cache=True).logits[0, -1])
+            for got, wanted in zip(self.logits(works, list(range(len(works)))), expected, strict=True):
+                shown = wanted > -1e4  # some models mask a part of their vocabulary
+                errors.append(float((got - wanted)[shown].std() / wanted[shown].float().std().clamp(min=1e-20)))
+        return sum(errors) / len(errors)
 
 
-def _stores(model: Any, recipe: Recipe) -> dict[int, LayerStore]:
-    """Shared pages need frozen statistics: those of a mix or a calibration file, or else of built-in text."""
-    configs = {}
-    measured: dict[int, HeadStatistics] = {}
-
-    def observe(call: LayerCall) -> None:
-        seen = call.cache.config
-        configs[call.layer] = recipe.layer_config(call.layer, (seen.kv_heads, seen.key_dim, seen.value_dim), seen.dtype)
-        if call.k is not None:
-            queries = torch.zeros_like(call.k[0]) if seen.latent else call.q[0]
-            measured.setdefault(call.layer, HeadStatistics()).add(queries, call.k[0])
-
-    packed = [layer for layer in recipe.plan.layers if layer.format is not None]
-    passages = [[0] * SINK_TOKENS]
-    if any(layer.format.keys.statistics and recipe.calibration[layer.index].balance is None for layer in packed):  # type: ignore[union-attr]
-        passages = mixes.sample_for(model)
-    for passage in passages:
-        cache = PackedCache(model.config, mixes.unquantized_recipe(recipe.plan))
-        cache.observer = observe
-        mixes.forward(model, cache, passage, last=1)
-
-    stores = {}
-    for index, config in configs.items():
-        device = cache.batch.model.stores[index].device
-        if device != model.device:
-            raise ValueError(f"Continuous batching needs the model on one device, not on {model.device} and {device}.")
-        store = stores[index] = shared_store(config, recipe.backend_for(config, device), device)
-        known = config.calibration
-        if store.frozen is not None and known.balance is not None and known.query_moment is not None:
-            replace_statistics(store, known.balance, known.query_moment)
-        elif store.frozen is not None:
-            replace_statistics(store, measured[index].balance(), measured[index].query_moment())
-    return stores
+def _tokenizer_of(model: Any) -> Any:
+    try:
+        tokenizer = AutoTokenizer.from_pretrained(name, trust_remote_code=False) if (name := model.name_or_path) else 0
+        return tokenizer if len(tokenizer.all_special_ids) < len(tokenizer) else None
+    except Exception:
+        return None
