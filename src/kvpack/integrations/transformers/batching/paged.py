@@ -113,7 +113,15 @@ class BatchedModel:
         return self.model.forward(**inputs, cache=self._cache, use_cache=True).logits[wanted, 0].float()
 
     def run(
-        self, layer: int, q: Tensor, k: Tensor, v: Tensor, options: AttentionOptions, *_: Any, out: Tensor | None = None
+        self,
+        layer: int,
+        q: Tensor,
+        k: Tensor,
+        v: Tensor,
+        options: AttentionOptions,
+        mask: Any = None,
+        selected: Any = None,
+        out: Any = None,
     ) -> Tensor:
         """For the model's cache. Tensors are [rows, heads, tokens, width], and either the rows or the tokens are 1."""
         flat = [x.transpose(1, 2).flatten(0, 1) for x in (q, k, v)]
