@@ -3,10 +3,14 @@
 import json
 
 import pytest
+import torch
 
 from kvpack.backends import cpu, reference
-from kvpack.bench import attention, doctor, machine
+from kvpack.backends.call import spans_of
+from kvpack.backends.trust.trial import Subject
+from kvpack.bench import attention, doctor, machine, steps
 from kvpack.cli.main import main
+from kvpack.methods import LayerFormat
 
 CHECKS = ["doctor", "--device", "cpu", "--checks-only"]
 
@@ -24,10 +28,26 @@ def test_the_report_has_checks_attention_and_a_whole_model(tmp_path, capsys, mon
     report = json.loads(capsys.readouterr().out)
     assert report == json.loads(path.read_text()) and report["finished"] and not report["problems"]
     assert [(each["format"], each["call"], each["status"]) for each in report["checks"]] == [
-        (name, call, "used") for name in ("pack4", "mix4") for call in ("decode", "prompt")
+        (name, host + call, "used")
+        for name in ("pack4", "mix4")
+        for call in ("decode", "write", "prompt")
+        for host in ("served ", "")
     ]
+    assert [(timing["kernels"], timing["context"]) for timing in report["steps"]] == [("cpu", 256)]
     assert [timing["name"] for timing in report["attention"][0]["formats"]] == ["pack4"]
     assert [timing["name"] for timing in report["model"]["caches"]] == ["stock", "pack4"]
+
+
+def test_the_timed_steps_seal_as_often_as_they_say():
+    sealed = []
+
+    class Counting(reference.ReferenceKernels):
+        def step(self, *arguments):
+            sealed.append(sum((span.length + 1) % 64 == 0 for span in spans_of(self.kv)))
+
+    subject = Subject(LayerFormat.parse("pack4"), 16, 16, torch.float32, statistics="frozen")
+    steps.measure_steps(subject, {"ours": Counting}, 3, 128, 1, torch.device("cpu"))
+    assert sealed[:66] == [0, 1] + [0] * 61 + [1] * 3
 
 
 def test_a_wrong_kernel_is_a_problem(monkeypatch, capsys):
@@ -37,7 +57,7 @@ def test_a_wrong_kernel_is_a_problem(monkeypatch, capsys):
 
     monkeypatch.setattr(cpu, "bind", Idle)
     assert main([*CHECKS, "--kv-cache-dtype", "int8"]) == 1
-    assert "The cpu kernels failed for int8: its attention" in capsys.readouterr().out
+    assert "int8, decode, cpu kernels: failed: its attention" in capsys.readouterr().out
 
 
 def test_an_interruption_keeps_what_was_found(tmp_path, monkeypatch):
@@ -49,7 +69,7 @@ def test_an_interruption_keeps_what_was_found(tmp_path, monkeypatch):
     monkeypatch.setattr(doctor, "check_format", check_format)
     path = tmp_path / "report.txt"
     assert main([*CHECKS, "--kv-cache-dtype", "int8", "--kv-cache-dtype", "pack4", "--output", str(path)]) == 130
-    assert path.read_text().count("passed, used") == 2 and "No problem" not in path.read_text()
+    assert path.read_text().count("passed, used") == 3 and "No problem" not in path.read_text()
 
 
 def test_another_kind_of_file_is_not_replaced(tmp_path):

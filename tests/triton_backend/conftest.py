@@ -11,3 +11,9 @@ def audited(monkeypatch):
 
         monkeypatch.setenv("TRITON_INTERPRET", "1")
         audit_launches(monkeypatch)
+
+
+@pytest.fixture(autouse=True)
+def pinned(monkeypatch):
+    """On a card, kernels that fail their check give way to the reference, which would then be compared with itself."""
+    monkeypatch.setattr("kvpack.backends.triton.choosing.choice", lambda *arguments: "triton")

@@ -27,7 +27,7 @@ def token():
 
 def set_length(kernels, length):
     span = [0, 0, length, sealed_tokens(length), sealed_tokens(length + 1), 0, 1]
-    kernels.memory.sequences.copy_(torch.tensor([span]))
+    kernels.kv.sequences.copy_(torch.tensor([span]))
 
 
 def decode(kernels, q, k, v, options=PLAIN):
@@ -41,7 +41,8 @@ def check_steps(step, kernels, eager, options=PLAIN):
         set_length(kernels, length), set_length(eager, length)
         chunk = token()
         assert torch.equal(step(*chunk), decode(eager, *chunk, options))
-    torch.testing.assert_close(kernels.memory[2:], eager.memory[2:], rtol=0, atol=0, equal_nan=True)
+    ours, wanted = (operators.flattened(each.kv)[1:] for each in (kernels, eager))
+    torch.testing.assert_close(ours, wanted, rtol=0, atol=0, equal_nan=True)
 
 
 @pytest.mark.parametrize("name", ["fp8_e4m3", "pack4"])
@@ -55,24 +56,22 @@ def test_torch_compile_keeps_one_graph(name, backend):
     assert counter.frame_count == 1
 
 
-def test_the_operators_declare_what_they_write():
+def test_the_operator_declares_what_it_writes():
     (kernels, _), (q, k, v) = twins("pack4"), token()
     set_length(kernels, LENGTH + 1)
-    for exact in (kernels.memory.key_exact, kernels.memory.value_exact):
+    for exact in (kernels.kv.keys.exact, kernels.kv.values.exact):
         exact.nan_to_num_()
-    outputs = torch.zeros_like(q), torch.zeros(1, 4, 1, device=DEVICE)
-    checks = ("test_schema", "test_faketensor")
-    torch.library.opcheck(
-        operators.attend_operator, (*kernels.memory, q, k, v, *outputs, True, *PLAIN), test_utils=checks
-    )
-    torch.library.opcheck(operators.store_operator, (*kernels.memory, k, v, q), test_utils=checks)
+    out, lse = torch.zeros_like(q), torch.zeros(1, 4, 1, device=DEVICE)
+    for tensors in ((q, None, None, out, lse), (q, k, v, None, None)):
+        arguments = (*operators.flattened(kernels.kv), *tensors, True, *PLAIN)
+        torch.library.opcheck(operators.call, arguments, test_utils=("test_schema", "test_faketensor"))
 
 
 @pytest.mark.skipif(INTERPRETED, reason="needs a GPU")
 @pytest.mark.parametrize("name", ["fp8_e4m3", "pack4"])
 def test_a_captured_step_replays_at_other_lengths(name):
     (kernels, eager), inputs, graph = twins(name), token(), torch.cuda.CUDAGraph()
-    kernels.memory.sequences.zero_()  # with no tokens, this compiles and writes nothing
+    kernels.kv.sequences.zero_()  # with no tokens, this compiles and writes nothing
     decode(kernels, *inputs)
     with torch.cuda.graph(graph):
         out = decode(kernels, *inputs)

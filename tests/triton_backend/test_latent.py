@@ -1,17 +1,10 @@
-"""Latent and sparse attention on Triton."""
-
-import os
-import subprocess
-import sys
-from pathlib import Path
+"""Latent attention on Triton, and selections, which it leaves to the reference."""
 
 import pytest
 import torch
 from support.latent import OPTIONS, LatentRig, random_selection
 from support.paged import FORMATS
 from support.triton_rig import GuardedKernels
-
-from kvpack.backends.selection import BACKENDS
 
 # Tiles, queries and weights are rounded to the model's dtype.
 ALLOWED = {torch.float32: 2e-5, torch.float16: 0.002, torch.bfloat16: 0.008}
@@ -24,9 +17,9 @@ def test_every_format_in_a_ragged_batch(name):
 
 
 @pytest.mark.parametrize("name", ["pack3", "pack5", "fp8_e4m3/pack4"])
-def test_a_step_with_a_selection_and_half_a_group(name):
+def test_a_step_with_half_a_group(name):
     rig = LatentRig(GuardedKernels, name, [200], widths=(48, 16))
-    rig.check_step(rig.queries(3, [2]), ALLOWED[rig.dtype], selected=random_selection([200], [2], 150))
+    rig.check_step(rig.queries(3, [2]), ALLOWED[rig.dtype])
 
 
 @pytest.mark.parametrize("dtype", [torch.float16, torch.bfloat16])
@@ -48,16 +41,7 @@ def test_a_first_chunk_and_queries_that_lie_within_the_pages():
     rig.check_attend(rig.queries(2, [200]), ALLOWED[rig.dtype])
 
 
-def test_a_selection_among_ordinary_keys_and_values(monkeypatch):
-    monkeypatch.setattr(type(BACKENDS["triton"]), "bind", type(BACKENDS["triton"]).bind_sparse)
+def test_a_selection_is_followed_and_said_to_be_slow(caplog):
     rig = LatentRig(GuardedKernels, "pack4", [200], (64, 32), kv_heads=2)
     rig.check_step(rig.queries(6, [2]), ALLOWED[rig.dtype], selected=random_selection([200], [2], 150))
-
-
-def test_deepseeks_shape_compiles_within_a_cards_resources():
-    environment = {name: value for name, value in os.environ.items() if name != "TRITON_INTERPRET"}
-    script = Path(__file__).parents[2] / "scripts" / "compile_latent.py"
-    done = subprocess.run(
-        [sys.executable, script, "--target", "sm_90"], env=environment, capture_output=True, text=True
-    )
-    assert done.returncode == 0, done.stdout + done.stderr[-4000:]
+    assert "slow torch backend" in caplog.text

@@ -114,7 +114,7 @@ BACKENDS = {
         _triton_limits,
         needs=("triton",),
         device_type="cuda",
-        latent_module="kvpack.backends.latent.triton",
+        latent_module="kvpack.backends.triton",
     ),
     "torch": Backend("torch", "kvpack.backends.reference", lambda request: []),
 }

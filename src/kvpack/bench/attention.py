@@ -10,9 +10,8 @@ import torch
 from torch import Tensor
 from torch.nn.functional import scaled_dot_product_attention
 
-from kvpack.bench.graphs import median_graph_seconds
 from kvpack.bench.machine import cold_bytes, free_bytes, half_dtype, memory_readers
-from kvpack.bench.timing import median_seconds, using_threads
+from kvpack.bench.timing import median_device_seconds, using_threads
 from kvpack.cache.layer import LayerCache
 from kvpack.methods import LayerFormat
 from kvpack.methods.pages import PAGE_TOKENS
@@ -101,12 +100,7 @@ def measure_case(
         ours = [_packed(layer_format, case, q, k, v) for layer_format in formats]
         read_bytes, readers = memory_readers(device)
         runs = {each.name: each.run for each in peers + ours} | readers
-        if device.type == "cuda":
-            seconds = median_graph_seconds(
-                runs, {each.name for each in ours if each.backend == "torch"}, rounds, device
-            )
-        else:
-            seconds = median_seconds(runs, rounds, device)
+        seconds = median_device_seconds(runs, {each.name for each in ours if each.backend == "torch"}, rounds, device)
 
     memory_speed = read_bytes / min(seconds[name] for name in readers)
     per_layer = {each.name: seconds[each.name] / len(each.layers) for each in peers + ours}

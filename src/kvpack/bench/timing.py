@@ -2,11 +2,13 @@
 
 import statistics
 import time
-from collections.abc import Callable, Iterator, Mapping
+from collections.abc import Callable, Collection, Iterator, Mapping
 from contextlib import contextmanager
 from typing import TypeVar
 
 import torch
+
+from kvpack.backends.trust.timing import REPLAYS, replayed
 
 Key = TypeVar("Key")
 
@@ -22,6 +24,17 @@ def median_seconds(
             run()
             samples[key].append(_now(device) - start)
     return {key: statistics.median(seconds[1:]) for key, seconds in samples.items()}
+
+
+def median_device_seconds(
+    candidates: Mapping[Key, Callable[[], object]], eager: Collection[Key], rounds: int, device: torch.device
+) -> dict[Key, float]:
+    """On a GPU, candidates are replayed as graphs. Those in `eager` wait for the device, so they cannot be."""
+    graphs = {
+        key: replayed(run, device) for key, run in candidates.items() if device.type == "cuda" and key not in eager
+    }
+    seconds = median_seconds({**candidates, **graphs}, rounds, device)
+    return {key: total / REPLAYS if key in graphs else total for key, total in seconds.items()}
 
 
 @contextmanager

@@ -1,7 +1,8 @@
 """Which of the GPU's kernels serve a call: the fastest that passed their check on this card, or else the reference."""
 
 import hashlib
-from collections.abc import Hashable
+import os
+from collections.abc import Callable, Hashable
 from functools import cache, partial
 from pathlib import Path
 
@@ -9,36 +10,22 @@ import torch
 import triton
 from torch import Tensor
 
-from kvpack.backends.call import AttentionOptions, PagedKV, spans_of, tokens_of
+from kvpack.backends.call import PagedKV, spans_of
 from kvpack.backends.cuda import driver, nvrtc, program
 from kvpack.backends.page_io import SequenceRows
-from kvpack.backends.partial import Partial, attend_rows, visibility
 from kvpack.backends.reference import ReferenceKernels
-from kvpack.backends.triton.launches import decode_tokens
+from kvpack.backends.triton.launches import decode_kinds, decode_tokens
 from kvpack.backends.triton.prepared import PreparedKernels
 from kvpack.backends.triton.runner import INTERPRETED, card_of
-from kvpack.backends.trust.checks import Bind
-from kvpack.backends.trust.trial import PROMPT, Subject
+from kvpack.backends.trust.trial import PROMPT, Bind, Subject, rehearse
 from kvpack.backends.trust.verdicts import Machine, trusted
 from kvpack.plumbing.notices import logger
+
+SETTING = "KVPACK_GPU_KERNELS"
 
 
 class Fallback(ReferenceKernels):
     """The reference, with what the GPU's kernels offer beyond `Kernels`."""
-
-    def attend_with_chunk(
-        self, q: Tensor, k: Tensor, v: Tensor, out: Tensor, options: AttentionOptions, lse: Tensor | None
-    ) -> None:
-        past = Partial.of_sinks(q, v.shape[3], None)
-        self.attend(q, past.out, past.lse, options, ahead=True)
-        for _, span in self._active():
-            positions = span.length + torch.arange(span.tokens, device=q.device)
-            queries, keys, values = (tokens_of(x, span) for x in (q, k, v))
-            own = attend_rows(queries, keys, values, visibility(positions, positions, options), options)
-            result = Partial(tokens_of(past.out, span), tokens_of(past.lse, span)).merge(own)
-            tokens_of(out, span).copy_(result.out)
-            if lse is not None:
-                tokens_of(lse, span).copy_(result.lse)
 
     def unpack(self, index: int, first: int, last: int, dtype: torch.dtype) -> tuple[Tensor, Tensor]:
         span = spans_of(self.kv)[index]
@@ -46,41 +33,54 @@ class Fallback(ReferenceKernels):
         return keys.read(first, last).to(dtype), values.read(first, last).to(dtype)
 
 
+Chosen = PreparedKernels | Fallback
+
+
 class Chooser:
     """For one cache. The group and the dtype are known only from a call, so its first call of each kind decides."""
 
     def __init__(self, kv: PagedKV) -> None:
         self.kv, self.device = kv, kv.sequences.device
-        card_of(self.device)  # refuses before anything is written
-        self._by_shape: dict[Hashable, PreparedKernels | Fallback] = {}
-        self._by_name: dict[str | None, PreparedKernels | Fallback] = {}
+        self.card = card_of(self.device)  # refuses before anything is written
+        self._chosen: dict[Hashable, Chosen] = {}
 
-    def kernels_for(self, rows: Tensor, has_queries: bool = True) -> PreparedKernels | Fallback:
-        """`rows` is the call's queries, or else its keys."""
-        batch, heads, tokens, _ = rows.shape
-        count = decode_tokens(batch, tokens, self.kv.sequences.shape[0]) if has_queries else None
-        return self.kernels_of(rows.dtype, heads if has_queries else 0, count or PROMPT)
+    def attending(self, q: Tensor) -> Chosen:
+        batch, heads, tokens, _ = q.shape
+        return self._kernels(q.dtype, heads, decode_tokens(batch, tokens, self.kv.sequences.shape[0]))
 
-    def kernels_of(self, dtype: torch.dtype, heads: int, tokens: int) -> PreparedKernels | Fallback:
-        key = (dtype, heads, tokens)
-        if (kernels := self._by_shape.get(key)) is None:
-            subject = Subject.of(self.kv, dtype, heads // self.kv.keys.kv_heads, tokens)
-            name = choice(subject, self.device, program.is_aligned(self.kv))
-            if name not in self._by_name:
-                self._by_name[name] = Fallback(self.kv) if name is None else PreparedKernels(self.kv, name == "cuda")
-            kernels = self._by_shape[key] = self._by_name[name]
+    def writing(self, dtype: torch.dtype) -> Chosen:
+        return self._kernels(dtype, 0, None)
+
+    def warm_up(self, heads: int, dtype: torch.dtype) -> bool:
+        group = heads // self.kv.keys.kv_heads
+        steps = [Subject.of(self.kv, dtype, group, tokens) for tokens in decode_kinds(self.card, self.kv, dtype, group)]
+        for subject in (*steps, *(Subject.of(self.kv, dtype, each, PROMPT) for each in (group, 0))):
+            rehearse(self._bind(subject), self.kv, subject)
+        return Fallback not in map(self._bind, steps)
+
+    def _kernels(self, dtype: torch.dtype, heads: int, count: int | None) -> Chosen:
+        if (kernels := self._chosen.get(key := (dtype, heads, count))) is None:
+            group = heads // self.kv.keys.kv_heads
+            tokens = next((each for each in decode_kinds(self.card, self.kv, dtype, group) if count in each), PROMPT)
+            kernels = self._chosen[key] = self._bind(Subject.of(self.kv, dtype, group, tokens))(self.kv)
         return kernels
+
+    def _bind(self, subject: Subject) -> Callable[[PagedKV], Chosen]:
+        return BINDS[choice(subject, self.device, program.is_aligned(self.kv))]
+
+
+BINDS: dict[str | None, Callable[[PagedKV], Chosen]] = {
+    "triton": PreparedKernels,
+    "cuda": partial(PreparedKernels, with_cuda=True),
+    None: Fallback,
+}
 
 
 @cache
 def choice(subject: Subject, device: torch.device, aligned: bool) -> str | None:
     if not needs_checks():
         return "triton"
-    binds, machine = candidates(subject, device), dict(describe_card(device))
-    if not aligned and "cuda" in binds:
-        del binds["cuda"]
-        machine["pages"] = "not aligned"
-    name = trusted(subject, binds, device, machine)
+    name = trusted(subject, candidates(subject, device, aligned), device, describe_card(device))
     logger.debug("On %s, %s run on the %s kernels.", device, subject, name or "torch")
     return name
 
@@ -90,18 +90,19 @@ def needs_checks() -> bool:
     return not INTERPRETED
 
 
-def candidates(subject: Subject, device: torch.device) -> dict[str, Bind]:
-    binds: dict[str, Bind] = {"triton": PreparedKernels}
-    if why_not_cuda(subject, device) is None:
-        binds["cuda"] = partial(PreparedKernels, with_cuda=True)
-    return binds
+def candidates(subject: Subject, device: torch.device, aligned: bool = True) -> dict[str, Bind]:
+    asked = os.environ.get(SETTING, "").strip().lower() or "auto"
+    if asked not in ("auto", "triton", "cuda"):
+        raise ValueError(f"{SETTING} is '{os.environ[SETTING]}'. Use auto, triton or cuda.")
+    able = ["triton", "cuda"] if aligned and why_not_cuda(subject, device) is None else ["triton"]
+    return {name: BINDS[name] for name in ([asked] if asked in able else able)}
 
 
 def why_not_cuda(subject: Subject, device: torch.device) -> str | None:
     if card_of(device).capability is None:
         return "it runs on NVIDIA cards"
-    if subject.tokens == PROMPT:
-        return "it serves decode steps"
+    if subject.tokens == PROMPT or subject.latent:
+        return "it serves decode steps over keys and values"
     if nvrtc.version() is None:
         return "NVRTC is not installed"
     return program.why_not(subject.format, subject.key_dim, subject.value_dim)
@@ -109,16 +110,17 @@ def why_not_cuda(subject: Subject, device: torch.device) -> str | None:
 
 @cache
 def describe_card(device: torch.device) -> Machine:
+    software = {"torch": str(torch.__version__), "triton": triton.__version__, "kernels": source_digest()}
+    if INTERPRETED:
+        return {"architecture": "interpreted", **software}
     card, amd = torch.cuda.get_device_properties(device), bool(torch.version.hip)
     return {
         "card": card.name,
         "architecture": card.gcnArchName if amd else f"sm_{card.major}{card.minor}",
         "processors": str(card.multi_processor_count),
         "driver": f"ROCm {torch.version.hip}" if amd else driver.version(),
-        "torch": str(torch.__version__),
-        "triton": triton.__version__,
         "nvrtc": None if amd else nvrtc.version(),
-        "kernels": source_digest(),
+        **software,
     }
 
 

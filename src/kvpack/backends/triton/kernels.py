@@ -4,41 +4,64 @@ import torch
 from torch import Tensor
 
 from kvpack.backends.call import AttentionOptions, PagedKV
-from kvpack.backends.triton import operators
+from kvpack.backends.reference import ReferenceKernels
 from kvpack.backends.triton.choosing import Chooser
-from kvpack.backends.trust.trial import PROMPT
+from kvpack.backends.triton.operators import call, flattened
+from kvpack.plumbing.notices import warn_once
 
 
 class TritonKernels:
-    """Runs eager calls directly, and shows `torch.compile` the operators."""
+    """Runs eager calls directly, and shows `torch.compile` the operator."""
 
     def __init__(self, kv: PagedKV) -> None:
         check_layout(kv)
-        self.chooser, self.memory = Chooser(kv), operators.Memory.of(kv)
-        self._shaping = None if kv.frozen is None else kv.frozen.shaping
-        self._encodes_when_full = kv.encodes_when_full
+        self.kv, self._chooser, self._flat = kv, Chooser(kv), flattened(kv)
 
-    def attend(self, q: Tensor, out: Tensor, lse: Tensor | None, options: AttentionOptions, ahead: bool) -> None:
-        if torch.compiler.is_compiling():
-            operators.attend_operator(*self.memory, q, None, None, out, lse, ahead, *options, self._shaping)
+    def attend(
+        self,
+        q: Tensor,
+        out: Tensor,
+        lse: Tensor | None,
+        options: AttentionOptions,
+        ahead: bool,
+        selected: Tensor | None = None,
+    ) -> None:
+        if selected is not None:
+            self._sparse().attend(q, out, lse, options, ahead, selected)
+        elif torch.compiler.is_compiling():
+            call(*self._flat, q, None, None, out, lse, ahead, *options)
         else:
-            self.chooser.kernels_for(q).attend(q, out, lse, options, ahead)
+            self._chooser.attending(q).attend(q, out, lse, options, ahead)
 
     def store(self, k: Tensor, v: Tensor, q: Tensor | None) -> None:
         if torch.compiler.is_compiling():
-            operators.store_operator(*self.memory, k, v, q, self._shaping, self._encodes_when_full)
+            call(*self._flat, q, k, v, None, None, True, *AttentionOptions())
         else:
-            self.chooser.kernels_for(k if q is None else q, q is not None).store(k, v, q)
+            self._chooser.writing(k.dtype).store(k, v, q)
 
-    def step(self, q: Tensor, k: Tensor, v: Tensor, out: Tensor, options: AttentionOptions) -> None:
-        if torch.compiler.is_compiling():
-            operators.attend_operator(*self.memory, q, k, v, out, None, True, *options, self._shaping)
-            self.store(k, v, q)
+    def step(
+        self, q: Tensor, k: Tensor, v: Tensor, out: Tensor, options: AttentionOptions, selected: Tensor | None = None
+    ) -> None:
+        if selected is not None:
+            self._sparse().step(q, k, v, out, options, selected)
+        elif torch.compiler.is_compiling():
+            call(*self._flat, q, k, v, out, None, True, *options)
         else:
-            self.chooser.kernels_for(q).step(q, k, v, out, options)
+            self._chooser.attending(q).step(q, k, v, out, options)
 
     def unpack(self, index: int, first: int, last: int, dtype: torch.dtype) -> tuple[Tensor, Tensor]:
-        return self.chooser.kernels_of(dtype, 0, PROMPT).unpack(index, first, last, dtype)
+        return self._chooser.writing(dtype).unpack(index, first, last, dtype)
+
+    def warm_up(self, heads: int, dtype: torch.dtype) -> bool:
+        """Check and compile every kind of call with so many query heads, and leave the cache as it is.
+
+        Returns whether decode steps can be captured in a CUDA graph, which the torch backend cannot.
+        """
+        return self._chooser.warm_up(heads, dtype)
+
+    def _sparse(self) -> ReferenceKernels:
+        warn_once("Attention to selected tokens has no GPU kernel, so it runs on the slow torch backend.")
+        return ReferenceKernels(self.kv)
 
 
 def check_layout(kv: PagedKV) -> None:

@@ -1,6 +1,7 @@
 """Which kernels a call runs, with their grids and arguments. Only shapes decide, never the values of a tensor."""
 
 from collections.abc import Callable
+from itertools import groupby
 from typing import Any, NamedTuple
 
 import torch
@@ -64,6 +65,13 @@ def decode_tokens(batch: int, tokens: int, sequences: int) -> int | None:
     return None
 
 
+def decode_kinds(card: Card, kv: PagedKV, dtype: torch.dtype, group: int) -> list[range]:
+    """The results of `decode_tokens`, by the height of their tile of queries. Each height is compiled apart."""
+    pools = pools_of(card, kv, dtype)
+    runs = groupby(range(1, DECODE_TOKENS + 1), lambda tokens: _query_tiling(card, *pools, tokens * group)[0])
+    return [range(counts[0], counts[-1] + 1) for counts in (list(run) for _, run in runs)]
+
+
 class Attention:
     """The launches that attend for calls of one shape."""
 
@@ -73,20 +81,18 @@ class Attention:
         batch, heads, self.tokens, _ = like.q.shape
         self.sequences, self.kv_heads = len(kv.sequences), kv.keys.kv_heads
         self.group = heads // self.kv_heads
-        self.is_decode = decode_tokens(batch, self.tokens, self.sequences) is not None
-        self.queries = _divide_up(batch * self.tokens, max(self.sequences, batch)) * self.group
-
-        padded = max(self.keys.format.padded.value, self.values.format.padded.value)
-        wide = _is_wide(self.keys.format, self.values.format, self.keys.exact_format)
-        self.rows = query_rows(card.architecture, self.queries, padded, wide)
-        self.paged = _page_tiling(card, self.keys, self.values, self.rows, padded)
-        self.finishing = tiling(card.architecture, self.rows, padded, wide)
+        count = decode_tokens(batch, self.tokens, self.sequences)
+        self.is_decode = count is not None
+        # Chunks all take the highest tile, so that a server meets no new kernel after its start.
+        self.queries = UNLIMITED if count is None else count * self.group
+        self.rows, self.finishing = _query_tiling(card, self.keys, self.values, self.queries)
+        self.paged = self.finishing if kv.latent else _page_tiling(card, self.keys, self.values, self.rows)
         self.tiles_each = _divide_up(self.tokens * self.group, self.rows)
         self.tiles = self.sequences * self.tiles_each
         if (ragged := batch * self.tokens * self.group // self.rows + self.sequences) < self.tiles:
             self.tiles, self.tiles_each = ragged, 0
 
-        self.scale, self.softcap = float(options.scale_for(kv.keys.width)), float(options.softcap or 0)
+        self.scale, self.softcap = float(options.scale_for(like.q.shape[3])), float(options.softcap or 0)
         self.window, self.chunk = (min(int(each or UNLIMITED), UNLIMITED) for each in (options.window, options.chunk))
         self.after_stored = after_stored
 
@@ -107,10 +113,10 @@ class Attention:
         return self.splits_for(programs * self.kv_heads, resident)
 
     def workspace_size(self, splits: int) -> int:
-        return self.like.q.shape[:3].numel() * splits * (self.kv.values.width + TRAILER.value)
+        return self.like.q.shape[:3].numel() * splits * (self.like.out.shape[3] + TRAILER.value)
 
     def attend_pages(self, splits: int) -> Launch:
-        paged, q = self.paged, rows_like(self.like.q)
+        paged, q = self.paged, _rows_like(self.like.q)
         pools = [self.keys, self.values]
         if paged.transposed:
             pools = [pool._replace(format=transposed(pool.format)) for pool in pools]
@@ -119,8 +125,8 @@ class Attention:
             entries.attend_pages,
             (self.tiles, self.kv_heads, splits),
             lambda given: (q(given.q), given.workspace),
-            (*pools, statistics_of(self.kv), *self._shared(splits), self.sequences, self.tiles_each, *sizes),
-            {"num_warps": paged.warps, "num_stages": paged.stages, **register_limit(self.card)},
+            (*pools, _statistics_of(self.kv), *self._shared(splits), self.sequences, self.tiles_each, *sizes),
+            {"num_warps": paged.warps, "num_stages": paged.stages, **_register_limit(self.card)},
         )
 
     def finish_attention(self, splits: int) -> Launch:
@@ -133,12 +139,12 @@ class Attention:
             (self.tiles, self.kv_heads, 1),
             lambda given: (*leading(given), given.workspace if given.lse is None else given.lse),
             (self.keys, self.values, *self._shared(splits), self.sequences, self.tiles_each, *flags, *sizes),
-            {"num_warps": self.finishing.warps, "num_stages": 1, **register_limit(self.card)},
+            {"num_warps": self.finishing.warps, "num_stages": 1, **_register_limit(self.card)},
         )
 
     def rest_of_step(self, splits: int) -> list[Launch]:
         """What follows the sweep of the pages in a call that also stores its chunk."""
-        if self.is_decode:
+        if self.is_decode and not self.kv.latent:  # a latent has too many queries for one program
             return [self._finish_step(splits)]
         return [self.finish_attention(splits), *store_launches(self.card, self.kv, self.like)]
 
@@ -150,7 +156,7 @@ class Attention:
             entries.finish_step,
             (self.sequences, self.kv_heads, 1),
             lambda given: (*leading(given), given.shaping),
-            (self.keys, self.values, statistics_of(self.kv), *self._shared(splits), *flags, *sizes, *writes),
+            (self.keys, self.values, _statistics_of(self.kv), *self._shared(splits), *flags, *sizes, *writes),
             _write_options(self.card),
         )
 
@@ -161,7 +167,7 @@ class Attention:
 
     def _finishing_tensors(self) -> Callable[[Tensors], tuple[Any, ...]]:
         like = self.like
-        q, k, v, out = (rows_like(like.q if each is None else each) for each in (like.q, like.k, like.v, like.out))
+        q, k, v, out = (_rows_like(like.q if each is None else each) for each in (like.q, like.k, like.v, like.out))
 
         def leading(given: Tensors) -> tuple[Any, ...]:
             keys, values = (given.q, given.q) if given.k is None else (given.k, given.v)
@@ -174,15 +180,15 @@ class Attention:
 def store_launches(card: Card, kv: PagedKV, like: Tensors) -> list[Launch]:
     _, kv_heads, tokens, key_width = like.k.shape
     spans, table, when_full = kv.sequences, kv.block_table, int(kv.encodes_when_full)
-    (keys, values), statistics = pools_of(card, kv, like.k.dtype), statistics_of(kv)
+    (keys, values), statistics = pools_of(card, kv, like.k.dtype), _statistics_of(kv)
     key_tile, value_tile = (_write_tile(card, pool.format) for pool in (keys, values))
-    k, v, launches = rows_like(like.k), rows_like(like.v), []
+    k, v, launches = _rows_like(like.k), _rows_like(like.v), []
 
     def launch(kernel: Any, parts: int, leading: Callable[[Tensors], tuple[Any, ...]], *fixed: Any) -> None:
         launches.append(Launch(kernel, (len(spans), kv_heads, parts), leading, fixed, _write_options(card)))
 
     if statistics.moment is not None and like.q is not None:
-        q, square = rows_like(like.q), _square(keys)
+        q, square = _rows_like(like.q), _square(keys)
         fixed = (keys, statistics.moment, spans, tokens, like.q.shape[1] // kv_heads, square)
         launch(entries.observe_queries, _divide_up(key_width, square) ** 2, lambda given: (q(given.q),), *fixed)
     if statistics.balance is not None and kv.frozen is None:
@@ -203,8 +209,8 @@ def unpack_launch(card: Card, kv: PagedKV, dtype: torch.dtype, index: int, first
         entries.unpack_rows,
         (_divide_up(last, tile) - first // tile, kv.keys.kv_heads, 1),
         lambda given: (given.k, given.v),
-        (keys, values, statistics_of(kv), kv.sequences, table, table.stride(0), index, first, last, tile),
-        {"num_warps": 4, "num_stages": 1, **register_limit(card)},
+        (keys, values, _statistics_of(kv), kv.sequences, table, table.stride(0), index, first, last, tile),
+        {"num_warps": 4, "num_stages": 1, **_register_limit(card)},
     )
 
 
@@ -214,22 +220,38 @@ def pools_of(card: Card, kv: PagedKV, dtype: torch.dtype) -> tuple[Pool, Pool]:
     def convert(pool: call.Pool, side: Side) -> Pool:
         paged = format_of(pool.method, side, pool.width, dtype, card.architecture, paged=True)
         unpacked = format_of(plain, side, pool.width, dtype, card.architecture, paged=False)
-        pages, exact = pool.pages, (pool.exact, None if pool.exact is None else pool.exact.stride(0))
-        return Pool(
-            pages, pages.stride(0), pages.stride(1), head_table(pool, side), pool.scale, *exact, paged, unpacked
-        )
+        pages = _of_any_size(pool.pages), pool.pages.stride(0), pool.pages.stride(1)
+        exact, stride = (None, None) if pool.exact is None else (_of_any_size(pool.exact), pool.exact.stride(0))
+        return Pool(*pages, head_table(pool, side), pool.scale, exact, stride, paged, unpacked, tl.constexpr(kv.latent))
 
     return convert(kv.keys, "keys"), convert(kv.values, "values")
 
 
-def statistics_of(kv: PagedKV) -> Statistics:
+def _statistics_of(kv: PagedKV) -> Statistics:
     if kv.frozen is not None:
         return Statistics(kv.frozen.balance, None, tl.constexpr(True))
     return Statistics(kv.balance, kv.moment, tl.constexpr(False))
 
 
-def _page_tiling(card: Card, keys: Pool, values: Pool, rows: int, padded: int) -> Tiling:
-    wide = _is_wide(keys.format, values.format)
+def _of_any_size(memory: Tensor) -> Any:
+    """For AMD cards Triton compiles other code if a tensor has under 2 GiB, so a check would miss what servers run."""
+    view: Any = memory.detach()
+    view.ptr_range = lambda: 2**63
+    return view
+
+
+def _query_tiling(card: Card, keys: Pool, values: Pool, queries: int) -> tuple[int, Tiling]:
+    """The height of a tile of queries, and how it sweeps rows that are not codes."""
+    padded = max(keys.format.padded.value, values.format.padded.value)
+    wide = _is_wide(keys.format, values.format, keys.exact_format)
+    rows = query_rows(card.architecture, queries, padded, wide)
+    plain = tiling(card.architecture, rows, padded, wide)
+    # With 8 warps, a latent's sums take 32 registers of each thread.
+    return rows, plain._replace(stages=1, warps=8 if padded > 128 else 4) if keys.latent.value else plain
+
+
+def _page_tiling(card: Card, keys: Pool, values: Pool, rows: int) -> Tiling:
+    padded, wide = max(keys.format.padded.value, values.format.padded.value), _is_wide(keys.format, values.format)
     if wide or any(pool.format.family.value in ("float", "fp8") for pool in (keys, values)):
         return tiling(card.architecture, rows, padded, wide)
     if BY_HEAD.value in (keys.format.bits.value, values.format.bits.value):
@@ -238,20 +260,20 @@ def _page_tiling(card: Card, keys: Pool, values: Pool, rows: int, padded: int) -
     return code_tiling(card.architecture, rows, padded, crowded)
 
 
-def rows_like(like: Tensor) -> Callable[[Tensor], Rows]:
+def _rows_like(like: Tensor) -> Callable[[Tensor], Rows]:
     # torch gives an axis of size one any stride, and an odd one would cost the kernel its wide loads.
     strides = [like.stride(axis) if like.shape[axis] > 1 else 0 for axis in range(3)]
     return lambda tensor: Rows(tensor, *strides)
 
 
-def register_limit(card: Card) -> dict[str, int]:
+def _register_limit(card: Card) -> dict[str, int]:
     return {"maxnreg": limit} if (limit := card.architecture.register_limit) else {}
 
 
 def _write_options(card: Card) -> dict[str, Any]:
     # A fused multiply-add rounds once where the codecs round twice.
     warps = card.architecture.write_warps
-    return {"num_warps": warps, "num_stages": 1, "enable_fp_fusion": False, **register_limit(card)}
+    return {"num_warps": warps, "num_stages": 1, "enable_fp_fusion": False, **_register_limit(card)}
 
 
 def _is_wide(*formats: Format) -> bool:

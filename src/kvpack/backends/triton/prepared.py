@@ -33,19 +33,13 @@ class PreparedKernels:
         self._shaping_size = len(kv.sequences) * kv.keys.kv_heads * kv.keys.width**2 if running else 0
 
     def attend(self, q: Tensor, out: Tensor, lse: Tensor | None, options: AttentionOptions, ahead: bool) -> None:
-        self._call(Tensors(q, None, None, out, lse, _dense(options.sinks)), options, ahead, stores=False)
-
-    def attend_with_chunk(
-        self, q: Tensor, k: Tensor, v: Tensor, out: Tensor, options: AttentionOptions, lse: Tensor | None
-    ) -> None:
-        """A step that stores nothing."""
-        self._call(Tensors(q, k, v, out, lse, _dense(options.sinks)), options, True, stores=False)
+        self._call(Tensors(q, None, None, out, lse, _dense(options.sinks)), options, ahead)
 
     def store(self, k: Tensor, v: Tensor, q: Tensor | None) -> None:
-        self._call(Tensors(q, k, v), AttentionOptions(), True, stores=True)
+        self._call(Tensors(q, k, v), AttentionOptions(), True)
 
     def step(self, q: Tensor, k: Tensor, v: Tensor, out: Tensor, options: AttentionOptions) -> None:
-        self._call(Tensors(q, k, v, out, None, _dense(options.sinks)), options, True, stores=True)
+        self._call(Tensors(q, k, v, out, None, _dense(options.sinks)), options, True)
 
     def unpack(self, index: int, first: int, last: int, dtype: torch.dtype) -> tuple[Tensor, Tensor]:
         """The stored keys and values of a sequence in [first, last), as [kv_heads, tokens, width]."""
@@ -57,25 +51,25 @@ class PreparedKernels:
             Launcher(unpack_launch(self.card, self.kv, dtype, index, first, last))(Tensors(k=k, v=v))
         return k, v
 
-    def _call(self, given: Tensors, options: AttentionOptions, ahead: bool, stores: bool) -> None:
+    def _call(self, given: Tensors, options: AttentionOptions, ahead: bool) -> None:
         if not (given.k if given.q is None else given.q).numel() or not self.kv.sequences.shape[0]:
             return
         # All that a plan or a compiled kernel depends on.
         layouts = [x is not None and (x.shape, x.stride(), x.dtype, x.data_ptr() % 16) for x in given[:6]]
-        key = (*layouts, *options[:4], ahead, stores)
+        key = (*layouts, *options[:4], ahead)
         if (plan := self._plans.get(key)) is None:
             if len(self._plans) >= MAX_PLANS:
                 self._plans.clear()
-            plan = self._plans[key] = self._plan(given, options, ahead, stores)
+            plan = self._plans[key] = self._plan(given, options, ahead)
         workspace, shaping = self._scratch(plan.workspace_size), None
-        if stores:
+        if given.k is not None and not self.kv.latent:
             shaping = self._scratch(self._shaping_size) if self.kv.frozen is None else self.kv.frozen.shaping
         given = Tensors(*given[:6], workspace, shaping)
         with on_device(self.device):
             for launcher in plan.launchers:
                 launcher(given)
 
-    def _plan(self, like: Tensors, options: AttentionOptions, ahead: bool, stores: bool) -> Plan:
+    def _plan(self, like: Tensors, options: AttentionOptions, ahead: bool) -> Plan:
         if like.out is None:
             return Plan([Launcher(launch) for launch in store_launches(self.card, self.kv, like)])
         attention = Attention(self.card, self.kv, like, options, ahead)
@@ -84,7 +78,7 @@ class PreparedKernels:
         else:
             splits = attention.own_splits()
             sweep = Launcher(attention.attend_pages(splits))
-        rest = attention.rest_of_step(splits) if stores else [attention.finish_attention(splits)]
+        rest = [attention.finish_attention(splits)] if like.k is None else attention.rest_of_step(splits)
         return Plan([sweep, *map(Launcher, rest)], attention.workspace_size(splits))
 
     def _scratch(self, size: int) -> Tensor | None:

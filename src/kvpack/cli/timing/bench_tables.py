@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+from dataclasses import astuple
 from typing import TYPE_CHECKING
 
 from kvpack.cli.console.output import format_bytes, print_table, print_text
@@ -10,6 +11,7 @@ if TYPE_CHECKING:
     from kvpack.bench.attention import CaseResult
     from kvpack.bench.gpu import BreakEven
     from kvpack.bench.model import ModelTiming
+    from kvpack.bench.steps import StepTiming
 
 
 def print_machine(machine: dict[str, str]) -> None:
@@ -49,6 +51,15 @@ def print_break_even(crossings: list[BreakEven]) -> None:
     print_text("\nThe context from which a format is as fast as the fastest 16-bit attention")
     rows = [[each.name, each.shape, str(each.batch), tokens(each)] for each in crossings]
     print_table(["cache", "shape", "batch", "tokens"], rows, left=(0, 1))
+
+
+def print_steps(name: str, timings: list[StepTiming]) -> None:
+    print_text(f"\nMilliseconds for a server's layer of 32/8x128 in {name}, with its writes")
+    rows = [
+        [kernels, str(batch), f"{context:,}", *(f"{ms:.3f}" for ms in times)]
+        for kernels, batch, context, *times in map(astuple, timings)
+    ]
+    print_table(["kernels", "batch", "context", "quiet step", "one seals", "staggered mean", "prompt"], rows)
 
 
 def print_model(timings: list[ModelTiming]) -> None:

@@ -7,11 +7,12 @@ import io
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager, redirect_stdout
 from dataclasses import asdict
+from itertools import chain
 from typing import TYPE_CHECKING, Any
 
-from kvpack.cli.console.output import print_json, print_table, print_text
+from kvpack.cli.console.output import print_json, print_text
 from kvpack.cli.options.arguments import token_count
-from kvpack.cli.timing.bench_tables import print_case, print_machine, print_model
+from kvpack.cli.timing.bench_tables import print_case, print_machine, print_model, print_steps
 from kvpack.methods import LayerFormat, available_methods
 from kvpack.plumbing.extras import MissingExtra, require_transformers
 from kvpack.plumbing.file_kinds import FileKind, json_kind, text_kind
@@ -21,15 +22,13 @@ from kvpack.plumbing.notices import progress_bar
 if TYPE_CHECKING:
     import torch
 
-    from kvpack.bench.doctor import Finding
-
 EXAMPLE = "kvpack doctor --output report.txt"
 
 TITLE, REPORT_VERSION = "kvpack doctor, report version", 1
 _KINDS = (text_kind("", TITLE), json_kind("", "report_version", "checks"))
 REPORT = FileKind("a report of `kvpack doctor`", lambda path: any(kind.recognizes(path) for kind in _KINDS))
 DEFAULT_FORMATS = ("pack4", "mix4", "int8", "fp8_e4m3")
-SHORT_CONTEXT, ROUNDS, LARGEST_BATCH = 512, 5, 16
+SHORT_CONTEXT, STEP_CONTEXT, ROUNDS, LARGEST_BATCH = 512, 8192, 5, 16
 FAILED = 1
 
 
@@ -53,7 +52,7 @@ class Report:
     def __init__(self, as_json: bool, path: str | None) -> None:
         self.as_json, self.path, self.text = as_json, path, ""
         self.data: dict[str, Any] = {"report_version": REPORT_VERSION, "machine": {}, "checks": [], "attention": []}
-        self.data |= {"model": None, "problems": [], "notes": [], "finished": False}
+        self.data |= {"steps": [], "model": None, "problems": [], "notes": [], "finished": False}
 
     @contextmanager
     def part(self) -> Iterator[None]:
@@ -82,14 +81,14 @@ def run(args: argparse.Namespace) -> int:
 
     from kvpack.backends.faults import is_cuda_fault
     from kvpack.backends.torch_names import choose_device, named_dtype
-    from kvpack.bench.doctor import describe_compilers
+    from kvpack.bench.doctor import start_anew
     from kvpack.bench.machine import describe_machine, half_dtype
 
     device, report = choose_device(args.device), Report(args.json, args.output)
     dtype = named_dtype("float32" if device.type == "cpu" else half_dtype(device))
     context = args.context or (32768 if device.type == "cuda" else 4096)
     with report.part():
-        machine, compilers = describe_machine(device), describe_compilers(device)
+        machine, compilers = describe_machine(device), start_anew(device)
         report.data["machine"] = machine | compilers
         print(f"{TITLE} {REPORT_VERSION}, kvpack {machine['kvpack']}")
         print_machine(machine)
@@ -100,6 +99,7 @@ def run(args: argparse.Namespace) -> int:
     timed = [each for each in formats if not (each.needs_measuring or each.keys.head_bits or each.values.head_bits)]
     parts: dict[str, Callable[[], None]] = {"The checks": lambda: _check(report, formats, dtype, device)}
     if timed and not args.checks_only:
+        parts["The steps that write"] = lambda: _time_steps(report, timed[0], context, dtype, device)
         parts["The attention benchmark"] = lambda: _time_attention(report, timed, context, dtype, device)
         parts["The whole model"] = lambda: _time_model(report, timed[0].name, context, dtype, device)
     for name, part in parts.items():
@@ -128,23 +128,35 @@ def run(args: argparse.Namespace) -> int:
 def _check(report: Report, formats: list[LayerFormat], dtype: torch.dtype, device: torch.device) -> None:
     from kvpack.bench.doctor import check_format
 
-    for layer_format in formats:
-        with progress_bar(f"Checking {layer_format.name}", 1):
-            findings = list(check_format(layer_format, dtype, device))
+    with report.part():
+        print_text("\nAgainst the torch reference. On a GPU, each line may take a minute to compile.")
+    for each in chain.from_iterable(check_format(layer_format, dtype, device) for layer_format in formats):
+        figures = "" if each.error is None else f", off by {each.error:.3%}"
+        figures += "" if each.ms is None else f", {each.ms:.3f} ms"
+        status = "passed, used" if each.status == "used" else each.status
+        line = f"{each.format}, {each.call}, {each.kernels} kernels: {status}{figures}"
+        line += f": {each.reason}." if each.reason else ""
         with report.part():
-            report.data["checks"] += map(asdict, findings)
-            print_text(f"\n{layer_format.name}, against the torch reference")
-            print_table(["call", "kernels", "result", "error", "ms"], list(map(_cells, findings)), left=(0, 1, 2))
-        for each in findings:
+            report.data["checks"].append(asdict(each))
             if each.reason:
-                kind, words = ("problems", "failed") if each.status == "failed" else ("notes", "were not checked")
-                report.say(kind, f"The {each.kernels} kernels {words} for {each.format}: {each.reason}.")
+                report.data["problems" if each.status == "failed" else "notes"].append(line)
+            print_text(line)
 
 
-def _cells(finding: Finding) -> list[str]:
-    error = "" if finding.error is None else f"{finding.error:.3%}"
-    status = "passed, used" if finding.status == "used" else finding.status
-    return [finding.call, finding.kernels, status, error, "" if finding.ms is None else f"{finding.ms:.3f}"]
+def _time_steps(report: Report, layer: LayerFormat, longest: int, dtype: torch.dtype, device: torch.device) -> None:
+    from kvpack.bench.doctor import decoding_kernels
+    from kvpack.bench.steps import measure_steps
+
+    subject, kernels = decoding_kernels(layer, dtype, device)
+    with progress_bar("Timing steps", 1):
+        timings = [
+            timing
+            for batch in ((1, LARGEST_BATCH, 128) if device.type == "cuda" else (1,))
+            for timing in measure_steps(subject, kernels, batch, min(longest, STEP_CONTEXT), ROUNDS, device)
+        ]
+    with report.part():
+        report.data["steps"] = [asdict(timing) for timing in timings]
+        print_steps(layer.name, timings)
 
 
 def _time_attention(

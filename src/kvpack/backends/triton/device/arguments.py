@@ -45,6 +45,7 @@ class Pool(NamedTuple):
     slot_stride: tl.tensor  # of the exact rows
     format: Format
     exact_format: Format  # of rows in the model's dtype
+    latent: tl.constexpr  # as in `PagedKV`
 
 
 class Page(NamedTuple):

@@ -2,7 +2,8 @@
 
 `attend_split` writes a partial result for one split of the pages. `finish_tile` merges those with the exact rows, the
 new chunk and the sinks. The workspace is float32 [batch * tokens, query heads, splits, value width + 4]: an output in
-the basis of the value codes, and then its log-sum-exp in bits. The CUDA kernel writes the same.
+the basis of the value codes, and then its log-sum-exp in bits. The CUDA kernel writes the same. For a latent, the
+output is as wide as the latent, and in the model's basis.
 """
 
 from typing import NamedTuple
@@ -20,6 +21,7 @@ from kvpack.backends.triton.device.arguments import (
     row_addresses,
     store_rows,
 )
+from kvpack.backends.triton.device.latent import sweep_latent_pages, sweep_latent_rest
 from kvpack.backends.triton.device.numbers import narrow, widen
 from kvpack.backends.triton.device.queries import QueryTile, Reach, paged_range, query_tile
 from kvpack.backends.triton.device.rotation import unrotate
@@ -70,10 +72,16 @@ def attend_split(
         first = tl.maximum(tl.maximum(first, origin), queries.first)
         last = tl.minimum(origin + tl.minimum(last - origin, share), queries.last)
         last = tl.where(last > first, last, 0)
-        partial = sweep_pages(_reader(task, queries, keys.format), keys, values, statistics, first, last, tile, stages)
-        places = _partial_rows(task, queries, values.format) + split * (values.format.width + TRAILER)
-        store_rows(places, partial.out, queries.real, values.format)
-        tl.store(places + values.format.width, partial.lse, queries.real)
+        reader = _reader(task, queries, keys.format)
+        output: tl.constexpr = keys.format if keys.latent else values.format
+        if keys.latent:
+            rotary = _query_part(task, queries, keys.format.width, values.format)
+            partial = sweep_latent_pages(reader, rotary, keys, values, statistics, first, last, tile)
+        else:
+            partial = sweep_pages(reader, keys, values, statistics, first, last, tile, stages)
+        places = _partial_rows(task, queries, output) + split * (output.width + TRAILER)
+        store_rows(places, partial.out, queries.real, output)
+        tl.store(places + output.width, partial.lse, queries.real)
 
 
 @triton.jit
@@ -95,30 +103,40 @@ def finish_tile(
     """Returns the queries and their natural log-sum-exps."""
     queries = query_tile(task.sequence, first_row, task.group, task.reach, rows)
     sink = tl.load(sinks + queries.head, queries.real & (has_sinks != 0), -float("inf"))
-    result = Partial(tl.full((rows, values.format.padded), 0.0, tl.float32), sink * LOG2_E)
+    output: tl.constexpr = keys.format if keys.latent else values.format
+    result = Partial(tl.full((rows, output.padded), 0.0, tl.float32), sink * LOG2_E)
 
     first, last, share = paged_range(keys, values, task.sequence, task.reach, task.splits, least_share)
     used = _used_splits(first, last, share, least_share)
-    result = _merge_splits(result, _partial_rows(task, queries, values.format), used, queries.real, values.format)
-    if values.format.family == "pack":
+    result = _merge_splits(result, _partial_rows(task, queries, output), used, queries.real, output)
+    if values.format.family == "pack" and not keys.latent:
         result = Partial(unrotate(result.out, values.format), result.lse)
 
     reader = _reader(task, queries, keys.format)
-    if keys.format.family == "pack" or values.format.family == "pack":
-        result = merge(result, sweep_exact_rows(reader, keys, values, tile))
-    if has_chunk:
-        result = merge(result, sweep_chunk(reader, k, v, keys.exact_format, values.exact_format, tile))
+    if keys.latent:
+        rotary = _query_part(task, queries, keys.format.width, values.format)
+        end = task.sequence.length + has_chunk * task.sequence.tokens
+        result = merge(result, sweep_latent_rest(reader, rotary, keys, values, k, v, end, tile))
+    else:
+        if keys.format.family == "pack" or values.format.family == "pack":
+            result = merge(result, sweep_exact_rows(reader, keys, values, tile))
+        if has_chunk:
+            result = merge(result, sweep_chunk(reader, k, v, keys.exact_format, values.exact_format, tile))
 
     addresses = row_addresses(out, task.sequence, queries.head, queries.token)
-    store_rows(addresses, narrow(result.out, out.data.dtype.element_ty), queries.real, values.format)
+    store_rows(addresses, narrow(result.out, out.data.dtype.element_ty), queries.real, output)
     return queries, result.lse / LOG2_E
 
 
 @triton.jit
 def _reader(task: Task, queries: QueryTile, fmt: Format) -> Reader:
+    return Reader(task.sequence, task.blocks, queries, _query_part(task, queries, 0, fmt), task.scale, task.softcap)
+
+
+@triton.jit
+def _query_part(task: Task, queries: QueryTile, first: tl.constexpr, fmt: Format) -> tl.tensor:
     addresses = row_addresses(task.q, task.sequence, queries.head, queries.token)
-    query = widen(load_rows(addresses, queries.real, fmt))
-    return Reader(task.sequence, task.blocks, queries, query, task.scale, task.softcap)
+    return widen(load_rows(addresses + first, queries.real, fmt))
 
 
 @triton.jit

@@ -13,8 +13,9 @@ from kvpack.backends.triton.device.statistics import observe, prepare_keys
 from kvpack.backends.triton.device.unpack import unpack_tile
 from kvpack.backends.triton.device.write import sealing, write_side
 
-# Triton would compile again whenever one of these became 1 or a multiple of 16.
+# Triton would compile again whenever one of these became 1 or a multiple of 16, be it a number or an address.
 SIZES = [
+    *("spans", "table", "sinks", "lse"),
     *("table_stride", "sequences", "row_tokens", "group", "tiles_each", "splits", "after_stored", "window", "chunk"),
     *("has_chunk", "has_sinks", "has_lse", "when_full", "index", "first", "last"),
 ]

@@ -114,7 +114,7 @@ def _add_tile(
     if keys.format.family == "pack":
         scores += score_mean(plain, key_page, keys.format)
     if first is not None:
-        scores = _restrict(reader, scores, positions, wanted)
+        scores = restrict(reader, scores, positions, wanted)
     # Only now, so that where tiles pass through shared memory, the values can take the keys' place.
     v, value_scales = decode_tile(value_page, first_slot, wanted, values.format)
     return accumulate(running, scores, v, value_scales, values.format)
@@ -154,7 +154,7 @@ def _sweep_exact_rows(
         wanted = (positions >= queries.first) & (positions < last)
         wanted &= (positions < SINKS) | (positions >= sequence.sealed)
         k, key_scales = _exact_or_paged(reader, keys, origin, positions, wanted)
-        scores = _restrict(reader, score(operands, k, key_scales, key_format), positions, wanted)
+        scores = restrict(reader, score(operands, k, key_scales, key_format), positions, wanted)
         v, value_scales = _exact_or_paged(reader, values, origin, positions, wanted)
         running = accumulate(running, scores, v, value_scales, value_format)
     return normalize(running, value_gain, value_format)
@@ -173,7 +173,7 @@ def sweep_chunk(
         wanted, tokens = positions < queries.last, positions - sequence.length
         keys = as_operand(load_rows(row_addresses(k, sequence, sequence.head, tokens), wanted, key_format), key_format)
         values = load_rows(row_addresses(v, sequence, sequence.head, tokens), wanted, value_format)
-        scores = _restrict(reader, score(operands, keys, None, key_format), positions, wanted)
+        scores = restrict(reader, score(operands, keys, None, key_format), positions, wanted)
         running = accumulate(running, scores, tl.trans(as_operand(values, value_format)), None, value_format)
     return normalize(running, 1.0, value_format)
 
@@ -196,7 +196,7 @@ def _exact_or_paged(
 
 
 @triton.jit
-def _restrict(reader: Reader, scores: tl.tensor, positions: tl.tensor, wanted: tl.tensor) -> tl.tensor:
+def restrict(reader: Reader, scores: tl.tensor, positions: tl.tensor, wanted: tl.tensor) -> tl.tensor:
     if reader.softcap > 0:
         scores = soft_cap(scores, reader.softcap)
     visible = (positions[None, :] >= reader.queries.lowest[:, None]) & (

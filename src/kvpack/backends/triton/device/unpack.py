@@ -22,6 +22,17 @@ from kvpack.backends.triton.device.rotation import unrotate
 
 
 @triton.jit
+def coded_rows(pool: Pool, sequence: Sequence, blocks: tl.tensor, origin: tl.tensor, wanted: tl.tensor) -> tl.tensor:
+    """float32 [tokens, padded], and zero where not wanted. Pack rows are in the basis of the codes, less the mean."""
+    tile: tl.constexpr = wanted.shape[0]
+    page = page_address(pool, blocks, sequence, origin)
+    levels, scales = decode_tile(page, origin % PAGE // tile * tile, wanted, pool.format)
+    levels = in_natural_order(widen(levels), pool.format)
+    rows = levels if pool.format.side == "keys" else tl.trans(levels)
+    return tl.where(wanted[:, None], rows * head_gain(pool, sequence) * scales[:, None], 0.0)
+
+
+@triton.jit
 def unpack_tile(
     pool: Pool,
     statistics: Statistics,
@@ -37,15 +48,12 @@ def unpack_tile(
     wanted = (positions >= first) & (positions < last)
     rows = tl.full((tile, pool.format.padded), 0.0, tl.float32)
     if origin < (sequence.sealed if pool.format.family == "pack" else last):
-        page = page_address(pool, blocks, sequence, origin)
-        levels, scales = decode_tile(page, origin % PAGE // tile * tile, wanted, pool.format)
-        levels = in_natural_order(widen(levels), pool.format)
-        rows = levels if pool.format.side == "keys" else tl.trans(levels)
-        rows = rows * head_gain(pool, sequence) * scales[:, None]
+        rows = coded_rows(pool, sequence, blocks, origin, wanted)
         if pool.format.family == "pack":
             rows = unrotate(rows, pool.format)
             if pool.format.side == "keys":
-                rows = rows * load_balance(statistics, sequence, pool.format) + load_mean(page, pool.format, 1)
+                mean = load_mean(page_address(pool, blocks, sequence, origin), pool.format, 1)
+                rows = rows * load_balance(statistics, sequence, pool.format) + mean
     if pool.format.family == "pack":
         exact = wanted & ((positions < SINKS) | (positions >= sequence.sealed))
         held = load_rows(exact_addresses(pool, sequence, positions), exact, pool.format)

@@ -1,3 +1,0 @@
-"""Until the Triton kernels import `backends.reference`."""
-
-from kvpack.backends.reference import bind as bind
