@@ -9,7 +9,7 @@ import kvpack
 from kvpack.backends.call import AttentionOptions
 from kvpack.cache.config import LayerCalibration
 from kvpack.calibration import RuinCheck
-from kvpack.evaluation.passages import Text
+from kvpack.measuring.passages import Text
 
 OUTLIERS = torch.ones(64).index_fill(0, torch.tensor([5, 20, 37, 52]), 64)
 FLAWS = {

@@ -41,7 +41,7 @@ class PackByHead(PackMethod):
 
 
 class Mix(PackMethod):
-    """Has the page size of its bits, so that it can be planned. `kvpack.mixes` replaces it before a page is stored."""
+    """Has the page size of its bits, so that it can be planned. A measurement replaces it before a page is stored."""
 
     description = "This model's best pack width for each head, measured on first use"
     needs_measuring = True

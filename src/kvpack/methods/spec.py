@@ -44,7 +44,7 @@ class CacheSpec:
     #: Only from a plan file: its path, and the geometry of the model that it was made for.
     plan_file: str | None = field(default=None, compare=False)
     shapes: tuple[CacheShape, ...] | None = field(default=None, compare=False)
-    #: The head statistics that a mix was measured with, from a plan file or from `kvpack.mixes`.
+    #: The head statistics that a mix was measured with, from a plan file or from a measurement.
     statistics: Statistics | None = field(default=None, compare=False, repr=False)
 
     @classmethod

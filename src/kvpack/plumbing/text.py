@@ -16,3 +16,7 @@ def quoted(value: object) -> str:
 
 def one_line(text: object) -> str:
     return "".join(char if char.isprintable() else repr(char)[1:-1] for char in str(text))
+
+
+def first_line(error: BaseException) -> str:
+    return one_line(next(iter(str(error).strip().splitlines()), type(error).__name__))
