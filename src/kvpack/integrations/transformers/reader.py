@@ -23,7 +23,6 @@ from kvpack import planning
 from kvpack.cache.config import LayerCalibration
 from kvpack.calibration import RuinCheck, load_calibration
 from kvpack.integrations.transformers.cache import PackedCache
-from kvpack.integrations.transformers.latent import EXPAND
 from kvpack.integrations.transformers.passes import LayerCall
 from kvpack.integrations.transformers.recipe import Recipe
 from kvpack.integrations.transformers.saving.identity import settings_of
@@ -34,6 +33,7 @@ from kvpack.measuring.tokens import Tokenizer
 from kvpack.methods.pages import PAGE_TOKENS
 from kvpack.planning import Plan
 from kvpack.plumbing.notices import logger
+from kvpack.plumbing.private_transformers import EXPAND
 from kvpack.plumbing.text import one_line
 from kvpack.weights.fingerprint import weights_fingerprint
 

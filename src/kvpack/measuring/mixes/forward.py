@@ -44,7 +44,8 @@ def probe_harms(
         logits = exact.feed(tail.tokens, partial(_note_movement, moved, prompt, calibration))
         references.append((tail, logits[tail.scored], moved))
     for layer in prompt:
-        coarse = reader.read(trial.prompt, Candidate(CacheSpec(unquantized, ((layer, PROBE_FORMAT),)), calibration))
+        spec = CacheSpec(unquantized, ((layer, PROBE_FORMAT),))
+        coarse = reader.read(trial.prompt, Candidate(spec, calibration, sees_queries=False))
         for tail, reference, moved in references:
             coarse.rewind()
             kl = divergence(reference, coarse.feed(tail.tokens)[tail.scored]).float().nan_to_num(0.0, 0.0)
