@@ -317,6 +317,7 @@ def test_models_that_do_not_continue_text(run, tmp_path):
     tiny_config("t5").save_pretrained(tmp_path)
     assert "does not continue text" in run(tmp_path, "--prompt", "a", code=2).err
     (tmp_path / "model.gguf").write_bytes(b"GGUF")
+    assert "`kvpack serve /" in " ".join(run(tmp_path / "model.gguf", "--prompt", "a", code=2).err.split())
     with pytest.raises(ValueError, match="in GGUF"):
         loading.open_model(str(tmp_path / "model.gguf"))
 

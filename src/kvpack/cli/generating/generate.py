@@ -10,7 +10,9 @@ from kvpack import planning
 from kvpack.cli.options.arguments import positive_int, token_count
 from kvpack.cli.options.calibration import add_calibration_arguments
 from kvpack.cli.options.model import add_model_arguments
+from kvpack.cli.planning.plan import shell_word
 from kvpack.planning.model.checkpoint import read_checkpoint
+from kvpack.planning.model.gguf import is_gguf
 from kvpack.plumbing.file_kinds import SAVED_CACHE
 from kvpack.plumbing.files import MAX_TEXT_BYTES, check_writable, decode_text, read_text
 
@@ -69,6 +71,9 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 
 def run(args: argparse.Namespace) -> None:
     # Everything that can be refused without torch comes first, since importing it takes seconds.
+    if is_gguf(args.model):
+        serve = f"kvpack serve {shell_word(args.model)}"
+        raise ValueError(f"A GGUF runs in llama.cpp. Use `{serve}`, whose --dry-run also prints llama-cli's flags.")
     if sys.stdin is None and (args.interactive or "-" in args.prompt_file):
         raise ValueError("stdin is closed, so there is nothing to read. Pass --prompt TEXT or --prompt-file FILE.")
     *earlier, last = [_read_document(path, args.interactive) for path in args.prompt_file] or [""]

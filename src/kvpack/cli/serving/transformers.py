@@ -3,18 +3,23 @@
 import argparse
 import socket
 from importlib.util import find_spec
+from typing import Any
 
 from kvpack.cli.console.output import print_json
 from kvpack.cli.options.arguments import positive_int, thread_count, token_count
 from kvpack.cli.planning.plan import shell_word
+from kvpack.inference.prefix_folder import PrefixFolder
+from kvpack.methods.pages import PAGE_TOKENS, pages_for
 from kvpack.planning import Plan
 from kvpack.plumbing.extras import require_batching
 from kvpack.plumbing.notices import logger
-from kvpack.plumbing.text import one_line, quoted
+from kvpack.plumbing.text import quoted
 
 INSTALL = "pip install '.[serve]', in kvpack's checkout"
 READS_ENDPOINT_FLAGS = True
 _PACKAGES = ("transformers", "fastapi", "uvicorn", "pydantic", "openai")
+#: For a model whose config names no length.
+DEFAULT_CONTEXT = 2**17
 _ELSEWHERE = ("devices", "tensor_parallel_size", "pipeline_parallel_size", "data_parallel_size", "without")
 
 
@@ -47,10 +52,13 @@ def run(args: argparse.Namespace) -> None:
 
     from kvpack.calibration import load_calibration
     from kvpack.inference.loading import open_model
-    from kvpack.integrations.transformers.batching.paged import why_not_batched
 
+    if args.trust_remote_code:
+        logger.warning("--trust-remote-code changes nothing here: kvpack never runs a checkpoint's code itself.")
     device = "cpu" if args.devices == "cpu" else flags.device
-    source = open_model(args.model, dtype=args.dtype or "auto", device=device, revision=args.revision)
+    source = open_model(
+        args.model, dtype=args.dtype or "auto", device=device, threads=flags.threads, revision=args.revision
+    )
     if flags.max_model_len and source.positions and flags.max_model_len > source.positions:
         raise ValueError(
             f"--max-model-len can be at most {source.positions} for this model, not {flags.max_model_len}."
@@ -59,33 +67,53 @@ def run(args: argparse.Namespace) -> None:
     load_calibration(plan, calibration=args.calibration, log=False)
     for reason in plan.reasons:
         (logger.warning if reason in plan.warnings else logger.info)("%s", reason)
-    if not flags.no_continuous_batching and (cause := why_not_batched(plan)):
-        logger.warning("This model answers one request at a time, because %s.", cause)
-        flags.no_continuous_batching = True
     if args.dry_run or args.json:
         _show(plan, args)
         return
+    folder = None if args.prompt_cache is None else PrefixFolder(args.prompt_cache, args.prompt_cache_size)
 
+    import uvicorn
+
+    from kvpack.inference.endpoint.app import Endpoint
+    from kvpack.integrations.transformers import enable
+
+    plan = enable(model := source.load(), plan, calibration=args.calibration)
+    engine = _engine(model, flags, flags.max_model_len or source.positions or DEFAULT_CONTEXT, folder)
+    try:
+        if engine.context < (flags.max_model_len or 0):
+            logger.warning("The cache holds only %s tokens, so that is the context.", f"{engine.context:,}")
+        labels = {"format": plan.kv_cache_dtype, "backend": plan.backend}
+        names, keys = args.served_model_name or [args.model], args.api_key or []
+        app = Endpoint(engine, source, model.generation_config, names, keys, labels).app
+        # The access log would go to stdout, and with it whatever a client puts into an address.
+        uvicorn.run(app, host=flags.host, port=flags.port, access_log=False, timeout_graceful_shutdown=2)
+    finally:
+        engine.close()
+
+
+def _engine(model: Any, flags: argparse.Namespace, context: int, folder: PrefixFolder | None) -> Any:
     from transformers import ContinuousBatchingConfig
 
-    from kvpack.inference.server import ServerOptions, serve
-    from kvpack.methods.pages import PAGE_TOKENS, pages_for
+    from kvpack.inference.endpoint.engines import Batches, Turns
+    from kvpack.inference.prompts import CHUNK_TOKENS
+    from kvpack.integrations.transformers.batching.paged import CannotBatch
 
-    batching = ContinuousBatchingConfig(
-        page_size=PAGE_TOKENS,
-        num_blocks=flags.max_total_tokens and pages_for(flags.max_total_tokens),
-        max_batch_tokens=flags.chunk_tokens,
-        max_requests_per_batch=flags.max_num_seqs,
-    )
-    if flags.compile and flags.no_continuous_batching:
-        logger.warning("Going on without compiling, which the server does only with continuous batching.")
-    limits = None if flags.no_continuous_batching else batching, flags.max_model_len
-    try:
-        serve(
-            source, plan, ServerOptions(flags.host, flags.port, *limits, args.calibration, flags.compile, flags.threads)
+    context, chunk_tokens = min(context, flags.max_total_tokens or context), flags.chunk_tokens or CHUNK_TOKENS
+    if not flags.no_continuous_batching:
+        settings = ContinuousBatchingConfig(
+            page_size=PAGE_TOKENS,
+            num_blocks=flags.max_total_tokens and pages_for(flags.max_total_tokens),
+            max_batch_tokens=chunk_tokens,
+            max_requests_per_batch=flags.max_num_seqs,
+            safety_margin=0.0,  # below any other, the scheduler drops every prefix that it has
         )
-    except RuntimeError as error:  # how the server reports its engine's failure, which it has logged
-        raise ValueError(f"The server stopped: {one_line(error)}") from error
+        try:
+            return Batches(model, settings, context, folder, flags.compile)
+        except CannotBatch as refusal:
+            logger.warning("This model answers one request at a time, because %s.", refusal.cause)
+    if flags.compile:
+        logger.warning("Going on without compiling, which the server does only with continuous batching.")
+    return Turns(model, chunk_tokens, context, folder)
 
 
 def _parsed(args: argparse.Namespace) -> argparse.Namespace:
@@ -119,7 +147,8 @@ def _check_address(host: str, port: int) -> None:
 
 def _show(plan: Plan, args: argparse.Namespace) -> None:
     words = ["kvpack", "serve", args.model, "--engine", "transformers", "--kv-cache-dtype", plan.kv_cache_dtype]
-    for name in ("revision", "calibration"):
-        words += [f"--{name}", getattr(args, name)] if getattr(args, name) else []
+    for name in ("revision", "calibration", "prompt_cache"):
+        words += [f"--{name.replace('_', '-')}", getattr(args, name)] if getattr(args, name) else []
+    words += ["--prompt-cache-size", f"{args.prompt_cache_size / 1000:.3f}kB"] if args.prompt_cache else []
     line = " ".join(map(shell_word, [*words, "--dtype", plan.model_dtype, *args.endpoint_words, *args.rest]))
     print_json(plan.to_dict() | {"command": line}) if args.json else print(line)

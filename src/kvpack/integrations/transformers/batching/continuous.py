@@ -103,7 +103,11 @@ class Processor(ContinuousBatchProcessor):
 
 
 def _scheduler(books: BlockBooks, settings: Any) -> Any:
-    class Scheduler(SCHEDULER_MAPPING[settings.scheduler_type]):  # type: ignore[name-defined,misc]
+    stock: Any = SCHEDULER_MAPPING[settings.scheduler_type]
+
+    class Scheduler(stock):
+        block_new_requests: bool
+
         def schedule_batch(self, *budgets: int) -> Any:
             # Once it has set a request aside, the stock class waits for one to finish, even if all have left.
             self.block_new_requests = self.block_new_requests and bool(self.active_requests)

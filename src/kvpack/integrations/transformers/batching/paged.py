@@ -17,7 +17,6 @@ from kvpack.integrations.transformers.cache import PackedCache
 from kvpack.integrations.transformers.planned import PlannedCache
 from kvpack.integrations.transformers.recipe import Recipe
 from kvpack.methods.pages import PAGE_TOKENS, SINK_TOKENS
-from kvpack.planning import Plan
 from kvpack.plumbing.text import one_line
 from kvpack.served import Arrival, ServedCache, served_layers
 from kvpack.weights.fingerprint import row_sums
@@ -44,12 +43,6 @@ class Work(NamedTuple):
     blocks: list[int]
 
 
-def why_not_batched(plan: Plan) -> str | None:
-    """As far as the config tells."""
-    kinds = {layer.geometry.kind for layer in plan.layers} - {"full", "sliding", "none"}
-    return f"it has {' and '.join(sorted(kinds))} layers" if kinds else None
-
-
 class BatchedModel:
     """Refuses a model whose batched pass is not its own. `needed` is the longest request, if that is known."""
 
@@ -59,8 +52,8 @@ class BatchedModel:
         trained, rope = getattr(config, "max_position_embeddings", None), getattr(config, "rope_parameters", None)
         #: The most tokens of a request.
         self.longest: int = trained * (_MOST_TIMES_TRAINED if rope else 1) if trained else 2**31
-        if cause := why_not_batched(recipe.plan):
-            raise CannotBatch(model, cause)
+        if kinds := {layer.geometry.kind for layer in recipe.plan.layers} - {"full", "sliding", "none"}:
+            raise CannotBatch(model, f"it has {' and '.join(sorted(kinds))} layers")
         if len({weight.device for weight in model.parameters()}) > 1:
             raise CannotBatch(model, "it is on several devices")
         if rope and re.search("dynamic|longrope", str(rope)):  # these go by the largest position in a pass
@@ -124,9 +117,9 @@ class BatchedModel:
         out: Any = None,
     ) -> Tensor:
         """For the model's cache. Tensors are [rows, heads, tokens, width], and either the rows or the tokens are 1."""
-        flat = [x.transpose(1, 2).flatten(0, 1) for x in (q, k, v)]
+        rows, (q, k, v) = len(q), (x.transpose(1, 2).flatten(0, 1) for x in (q, k, v))
         into = None if out is None else out.zero_().transpose(1, 2).flatten(0, 1)
-        return self.served.attend(layer, *flat, options, into).unflatten(0, (len(q), -1)).transpose(1, 2)
+        return self.served.attend(layer, q, k, v, options, into).unflatten(0, (rows, -1)).transpose(1, 2)
 
     @torch.no_grad()
     def stamp(self) -> Tensor:
@@ -169,8 +162,10 @@ class BatchedModel:
 
 
 def _tokenizer_of(model: Any) -> Any:
+    if not model.name_or_path:
+        return None
     try:
-        tokenizer = AutoTokenizer.from_pretrained(name, trust_remote_code=False) if (name := model.name_or_path) else 0
+        tokenizer = AutoTokenizer.from_pretrained(model.name_or_path, trust_remote_code=False)
         return tokenizer if len(tokenizer.all_special_ids) < len(tokenizer) else None
     except Exception:
         return None
