@@ -5,6 +5,7 @@ from kvpack.methods.pages import EXACT_ROWS, PAGE_TOKENS, RING_TOKENS
 from kvpack.methods.spellings import normalized
 from kvpack.planning.capacity import Share, exact_bytes, page_bytes, statistics_bytes
 from kvpack.planning.engines.base import Deployment, Engine, Launch, Unsupported, first_failure
+from kvpack.planning.model.layers import LayerGeometry
 
 #: The backend of a plan that keeps llama.cpp's own cache.
 OWN_CACHE = "llama.cpp"
@@ -90,9 +91,13 @@ class LlamaCpp(Engine):
         total = batch * share.state_bytes + cells * share.indexed_layers * self.index_bytes(deployment)
         for (layer, stored), count in share.layers.items():
             held = cells if layer.window is None else _padded(min(cells, layer.window * batch + _MICRO_BATCH))
-            beside = exact_bytes(layer, stored, "float16", _EXACT_ROWS) + statistics_bytes(layer, stored)
-            total += count * (held // PAGE_TOKENS * page_bytes(layer, stored) + batch * beside)
+            total += count * layer_bytes(layer, stored, held, batch)
         return total
+
+
+def layer_bytes(layer: LayerGeometry, stored: LayerFormat, cells: int, sequences: int) -> int:
+    beside = exact_bytes(layer, stored, "float16", _EXACT_ROWS) + statistics_bytes(layer, stored)
+    return cells // PAGE_TOKENS * page_bytes(layer, stored) + sequences * beside
 
 
 def _padded(cells: int) -> int:

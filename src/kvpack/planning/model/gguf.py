@@ -89,7 +89,8 @@ def _existing(name: str) -> str | None:
     return next(filter(os.path.exists, (name, os.path.expanduser(name.strip()))), None)
 
 
-def _parts(path: str) -> list[str]:
+def gguf_parts(path: str) -> list[str]:
+    """All the files of the model that this one is a part of."""
     if not (split := _SPLIT.search(path)):
         return [path]
     return [f"{path[: split.start()]}-{n:05}-of-{split[1]}{split[2]}" for n in range(1, max(int(split[1]), 1) + 1)]
@@ -98,7 +99,7 @@ def _parts(path: str) -> list[str]:
 def _models(paths: list[str]) -> list[str]:
     """The first part of each."""
     files = [path for path in sorted(paths) if path.lower().endswith(".gguf")]
-    return [path for path in files if _parts(path)[0] == path and not _COMPANION.search(os.path.basename(path))]
+    return [path for path in files if gguf_parts(path)[0] == path and not _COMPANION.search(os.path.basename(path))]
 
 
 def _from_disk(path: str) -> Gguf:
@@ -106,7 +107,7 @@ def _from_disk(path: str) -> Gguf:
         if len(models := _models(os.listdir(path))) != 1:
             raise ValueError(f"The folder '{one_line(path)}' holds {len(models)} GGUF models. Name one{_of(models)}.")
         path = os.path.join(path, models[0])
-    parts, headers = _parts(path), []
+    parts, headers = gguf_parts(path), []
     for part in parts:
         if not os.path.isfile(part):
             raise ValueError(f"The model has {len(parts)} part(s), and '{one_line(part)}' is missing. Download it.")
@@ -125,7 +126,7 @@ def _from_hub(repository: str, path: str | None, quant: str | None, revision: st
         tags = [re.escape(quant)] if quant else ["Q4_K_M", "Q8_0", ".*"]
         found = (model for tag in tags for model in models if re.search(f"(^|[-./]){tag}[.-]", model, re.IGNORECASE))
         path = next(found, None)
-    if path is None or not set(parts := _parts(path)) <= set(sizes):
+    if path is None or not set(parts := gguf_parts(path)) <= set(sizes):
         where = "The local cache of" if folder else "The repository"
         wanted = quoted(path or quant) if path or quant else "model"
         raise ValueError(f"{where} {quoted(repository)} has no whole GGUF {wanted}. Name another{_of(models)}.")
