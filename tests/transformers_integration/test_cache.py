@@ -11,7 +11,7 @@ from transformers import Cache, DynamicCache
 
 import kvpack
 from kvpack.inference.prompts import read_prompt
-from kvpack.integrations.transformers.protocol import LazyMask
+from kvpack.integrations.transformers.attention.lazy import LazyMask
 
 
 def filled(config, kv_cache_dtype, tokens, batch=1):
@@ -116,7 +116,7 @@ def test_a_decode_step_keeps_nothing_alive():
     kvpack.enable(model, "pack4")
     cache = model(token_ids(1, 30)).cache
     model(token_ids(1, 1), cache=cache)
-    assert [chunk() for chunk in cache.batch.lent] == [None] * 4
+    assert [chunk() for chunk in cache.batch.current.lent] == [None] * 4
 
 
 def test_a_lazy_tensor_hides_no_method_of_a_tensor():

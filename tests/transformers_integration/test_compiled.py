@@ -1,6 +1,7 @@
 """An enabled model under torch.compile, and its step in a graph."""
 
 import copy
+import itertools
 import sys
 from unittest import mock
 
@@ -180,22 +181,31 @@ def test_a_captured_model_replays_without_waiting_for_the_card():
         torch.testing.assert_close(logits, expected, atol=0.02, rtol=0)
 
 
-def test_a_layer_costs_at_most_twelve_of_our_python_calls():
-    def calls_in_a_step(layers):
-        model = enabled("llama", num_hidden_layers=layers)
-        cache, calls = model(token_ids(1, 30)).cache, []
+def calls_in_a_step(layers):
+    """The file of each of our functions that a decode step enters."""
+    model = enabled("llama", num_hidden_layers=layers)
+    cache, calls = model(token_ids(1, 30)).cache, []
+    model(token_ids(1, 1), cache=cache)
+
+    def count(frame, event, _):
+        if event == "call" and frame.f_code.co_filename.startswith(tuple(kvpack.__path__)):
+            calls.append(frame.f_code.co_filename)
+
+    sys.setprofile(count)
+    try:
         model(token_ids(1, 1), cache=cache)
+    finally:
+        sys.setprofile(None)
+    return calls
 
-        def count(frame, event, _):
-            if event == "call" and frame.f_code.co_filename.startswith(tuple(kvpack.__path__)):
-                calls.append(frame.f_code.co_name)
 
-        sys.setprofile(count)
-        try:
-            model(token_ids(1, 1), cache=cache)
-        finally:
-            sys.setprofile(None)
-        return calls
-
+def test_a_layer_costs_at_most_twelve_of_our_python_calls():
     few, many = calls_in_a_step(2), calls_in_a_step(4)
     assert 0 < (len(many) - len(few)) / 2 <= 12, many
+
+
+def test_a_layer_enters_no_file_twice():
+    stays = [file for file, _ in itertools.groupby(calls_in_a_step(3))]
+    _, second, third = (index for index, file in enumerate(stays) if file.endswith("function.py"))
+    layer = stays[second:third]
+    assert len(set(layer)) == len(layer), layer

@@ -13,7 +13,7 @@ from kvpack.cli.main import main
 from kvpack.inference import compiling
 from kvpack.inference.compiling import CompiledStep, compile_step
 from kvpack.inference.loading import load_weights
-from kvpack.weights.fusing import fuse_products
+from kvpack.inference.programs import Program, fuse_products
 from kvpack.weights.products import linear
 
 
@@ -124,7 +124,7 @@ def test_a_damaged_program_is_made_again(step, kept, monkeypatch, damage):
     whole = path.read_text()
     path.write_text(damage(whole))
     assert path.read_text() != whole
-    monkeypatch.setattr(compiling, "write_program", lambda *_: whole)
+    monkeypatch.setattr(compiling, "write_program", lambda *_: Program(*json.loads(whole)))
     assert compile_step(step.model) and path.read_text() == whole
 
 

@@ -10,7 +10,7 @@ from transformers import DynamicCache, pipeline
 
 import kvpack
 from kvpack.inference.prompts import read_prompt
-from kvpack.integrations.transformers.masks import LazyMask
+from kvpack.integrations.transformers.attention.lazy import LazyMask
 
 # Plain, soft-capped windows, sinks, chunks, shared layers, and recurrent layers in turn with or beside attention.
 FAMILIES = ["llama", "gemma2", "gpt_oss", "llama4_text", "gemma4_text", "qwen3_next", "falcon_h1"]

@@ -189,7 +189,7 @@ def test_lies_under_a_valid_checksum_are_refused_or_harmless(saved):
             for layer in loaded.layers:
                 rows = torch.ones(2, 1, tokens, 16, dtype=layer.store.config.dtype)
                 chunk = loaded.batch.take(layer.index, rows, rows)
-                assert loaded.batch.attend(chunk, rows, AttentionOptions()).isfinite().all()
+                assert chunk.of.attend(chunk, rows, AttentionOptions()).isfinite().all()
     assert 300 < refused < 400
 
 

@@ -12,10 +12,11 @@ from torch.compiler import is_dynamo_compiling
 
 from kvpack.backends.call import AttentionOptions
 from kvpack.backends.selection import MODEL_DTYPES
-from kvpack.cache import checks, operators
+from kvpack.cache import checks
 from kvpack.cache.checks import RefuseGradients
 from kvpack.cache.config import LayerCalibration, LayerConfig
 from kvpack.cache.model import ModelCache
+from kvpack.cache.operators import handle_of, traced_layer
 from kvpack.cache.store import backend_on
 from kvpack.cache.table import Paging
 from kvpack.methods import KVCacheQuantMethodBase, LayerFormat
@@ -117,7 +118,7 @@ class LayerCache(LayerView):
             latent=latent,
         )
         self._requested_backend, self._follows_input = backend, device is None
-        self._handle = operators.handle_of(self)
+        self._handle = handle_of(self)
         self._open(torch.device(device or "cpu"))
 
     @property
@@ -143,7 +144,7 @@ class LayerCache(LayerView):
         int32 [batch, tokens, count]: the only positions that each query sees.
         """
         if is_dynamo_compiling():
-            return operators.step(self._handle, q, k, v, self.config.output_dim, padding, mask, selected, *options)
+            return traced_layer(self._handle, 0, self.config.output_dim, (q, k, v), options, padding, mask, selected)
         k, v = self._checked_chunk(k, v)
         q = checks.checked_queries(q, k, self.config, self.device)
         if options is not PLAIN_ATTENTION:
@@ -170,7 +171,8 @@ class LayerCache(LayerView):
     ) -> None:
         """Store a chunk without attending. With its `queries`, the stored bytes are those that `step` would leave."""
         if is_dynamo_compiling():
-            return operators.append(self._handle, k, v, queries, padding)
+            traced_layer(self._handle, 0, 0, (queries, k, v), PLAIN_ATTENTION, padding)
+            return
         k, v = self._checked_chunk(k, v)
         q = None if queries is None else checks.checked_queries(queries, k, self.config, self.device)
         self._begin(k.shape[0], k.shape[2], padding)
@@ -183,10 +185,19 @@ class LayerCache(LayerView):
     ) -> Tensor:
         """Causal attention of queries that are the last stored tokens. Changes nothing."""
         if is_dynamo_compiling():
-            return operators.attend(self._handle, q, self.config.output_dim, selected, *options)
+            return traced_layer(self._handle, 0, self.config.output_dim, (q, None, None), options, selected=selected)
         if self._model.written:
             self._model.check_whole()
         return LayerView.attend(self, q, options, selected=selected)
+
+    def operate(self, layer: int, width: int, qkv: tuple[Any, Any, Any], options: AttentionOptions, *rest: Any) -> Any:
+        """What a traced call comes to when its graph runs."""
+        (q, k, v), (padding, mask, selected) = qkv, rest
+        if k is None:
+            return self.attend(q, options, selected=selected)
+        if width:
+            return self.step(q, k, v, options, padding=padding, mask=mask, selected=selected)
+        return self.append(k, v, queries=q, padding=padding)
 
     def drop_last(self, tokens: int | Sequence[int]) -> None:
         """Remove the newest tokens of every sequence, or a number for each. What is kept is not rounded again."""
@@ -218,7 +229,7 @@ class LayerCache(LayerView):
     def __deepcopy__(self, memo: dict[int, Any]) -> LayerCache:
         """The copy shares the pages, until either side writes to one."""
         twin = copy.copy(self)
-        twin._handle, twin._model = operators.handle_of(twin), self._model.copy()
+        twin._handle, twin._model = handle_of(twin), self._model.copy()
         return twin
 
     def _open(self, device: torch.device) -> None:

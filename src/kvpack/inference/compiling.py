@@ -9,7 +9,7 @@ import contextlib
 import copy
 import functools
 import hashlib
-import re
+import json
 import sys
 from collections.abc import Callable, Iterator, Mapping
 from contextlib import AbstractContextManager, contextmanager, nullcontext
@@ -23,17 +23,17 @@ from transformers.modeling_outputs import CausalLMOutputWithPast
 import kvpack
 from kvpack.backends.call import AttentionOptions
 from kvpack.backends.isa import processor_name
-from kvpack.inference.programs import NotCompilable, Replay, write_program
+from kvpack.inference.programs import NotCompilable, Program, Replay, write_program
 from kvpack.inference.prompts import rotary_switch
 from kvpack.integrations.transformers import PackedCache
 from kvpack.integrations.transformers.enabling.hooks import enabled_recipe
 from kvpack.plumbing.files import atomic_path, cache_folder
 from kvpack.plumbing.notices import logger
-from kvpack.plumbing.text import one_line
-from kvpack.weights.fusing import bind_products
+from kvpack.plumbing.private_transformers import attention_of
+from kvpack.plumbing.text import first_line
 
 #: Rises when a kept program would no longer be right.
-PROGRAM_VERSION = 1
+PROGRAM_VERSION = 2
 #: As a share of the largest logit. Compiled code orders its sums differently, and rounds less often in 16 bits.
 TOLERANCE = {torch.float32: 1e-3, torch.float16: 2e-2, torch.bfloat16: 1e-1}
 # Whatever the checkpoint's own defaults are.
@@ -55,9 +55,8 @@ def compile_step(model: Any, rows: int = 1, waiting: Waiting = nullcontext) -> C
         return CompiledStep(model, rows, waiting)
     except Exception as error:  # a compiler may raise anything
         cause = getattr(error, "inner_exception", error)
-        line = next(iter(str(cause).strip().splitlines()), type(cause).__name__).rstrip(".")
-        reason = line if isinstance(cause, NotCompilable) else f"it failed: {line}"
-        logger.warning("Going on without compiling, because %s.", one_line(reason))
+        failed = "" if isinstance(cause, NotCompilable) else "it failed: "
+        logger.warning("Going on without compiling, because %s%s.", failed, first_line(cause).rstrip("."))
         return None
 
 
@@ -71,15 +70,15 @@ class CompiledStep:
         cache, self._example = _example_step(model, rows)
         self._given = {name: x.clone() for name, x in self._example.items() if isinstance(x, Tensor)}
         self._weights, self._latents = _weights(model), _latents(cache)
-        path = self._folder / f"step-{self._key()}.py"
+        path = self._folder / f"step-{self._key()}.json"
         with contextlib.suppress(Exception):  # a file that is missing or damaged is made again
-            self._load(path.read_text(encoding="utf-8"), cache)
+            self._load(Program(*json.loads(path.read_bytes())), cache)
             return
         with waiting():
             self._folder.mkdir(parents=True, exist_ok=True)
-            self._load(source := self._write(copy.deepcopy(cache)), cache)
+            self._load(program := self._write(copy.deepcopy(cache)), cache)
         with atomic_path(path) as unfinished:
-            unfinished.write_text(source, encoding="utf-8")
+            unfinished.write_text(json.dumps(program))
 
     def accepts(self, cache: Any, inputs: Mapping[str, Any]) -> bool:
         """Whether this pass is like the one that was compiled."""
@@ -88,7 +87,7 @@ class CompiledStep:
         for name, example in self._given.items():
             if not isinstance(x := inputs.get(name), Tensor) or (x.shape, x.dtype) != (example.shape, example.dtype):
                 return False
-        return cache.batch.columns > 0 and cache.batch.mask.plain and cache.batch.rows == len(inputs["input_ids"])
+        return cache.batch.continues_plainly and cache.batch.rows == len(inputs["input_ids"])
 
     def __call__(self, cache: PackedCache, inputs: Mapping[str, Any]) -> Tensor:
         """The logits [rows, 1, vocabulary] for `input_ids` and `position_ids`, which join the cache."""
@@ -120,49 +119,37 @@ class CompiledStep:
     @contextmanager
     def _stepping(self, cache: Any) -> Iterator[None]:
         with cache.graph_step():
-            self._cache = cache
+            self._batch = cache.batch
             try:
                 yield
             finally:
-                del self._cache
+                del self._batch
 
-    def _bind_layer(self, _: Tensor, layer: int, fresh: bool, q: Tensor, k: Tensor, v: Tensor, *limits: Any) -> Any:
+    def _bind_layer(self, _: Tensor, layer: int, width: int, q: Tensor, k: Any, v: Any, *rest: Any) -> Any:
         """The operator `launch_layer` on whichever cache is stepping, less the checks that hold for all steps alike."""
-        width = self._cache.batch.model.stores[layer].config.output_dim
-        out, options = q.new_empty(*q.shape[:3], width), AttentionOptions(*limits)
+        out, options = q.new_empty(*q.shape[:3], width), AttentionOptions(*rest[3:])
+        if k is None:
+            return out, lambda: out.copy_(self._batch.current.attend_stored(layer, q, options))
+        return out, lambda: self._batch.current.layers.run(layer, q, k, v, options, out=out)
 
-        def attend() -> None:
-            if fresh:
-                self._cache.batch.model.run(layer, q, k, v, options, out=out)
-            else:
-                out.copy_(self._cache.batch.attend_stored(layer, q, options))
-
-        return out.transpose(1, 2), attend
-
-    def _bind_length(self, handle: Tensor, layer: int) -> Any:
-        length = handle.new_empty(())
-        return length, lambda: length.fill_(self._cache.batch.length(layer))
+    def _bind_length(self, _: Tensor, layer: int) -> Any:
+        length = torch.tensor(0)
+        return length, lambda: length.fill_(self._batch.length(layer))
 
     def _tensors(self, cache: Any) -> dict[str, Tensor]:
         """All that a step may read."""
-        return self._weights | self._given | {"cache.handle": cache.handle, "cache.graphs.handle": cache.graphs.handle}
+        return self._weights | self._given | {"handle": cache.handle}
 
-    def _write(self, cache: PackedCache) -> str:
+    def _write(self, cache: PackedCache) -> Program:
         forward, inputs = self.model.forward, self._example | self._given | {"cache": cache}
         with cache.graph_step():
             return write_program(lambda: forward(**inputs).logits, self._tensors(cache), self._folder)
 
-    def _load(self, source: str, cache: PackedCache) -> None:
+    def _load(self, program: Program, cache: PackedCache) -> None:
         """No guard watches over a program, so it has to agree with the model before it is trusted."""
-        binders: dict[str, Any] = {
-            "multiply_each": bind_products,
-            "launch_layer": self._bind_layer,
-            "length": self._bind_length,
-        }
-        if others := set(re.findall(r"torch\.ops\.kvpack\.(\w+)\.default\(", source)) - {*binders, "linear"}:
-            raise NotCompilable(f"the step calls kvpack::{min(others)}, which cannot be replayed")
+        binders: dict[str, Any] = {"launch_layer": self._bind_layer, "length": self._bind_length}
         with self._stepping(scratch := copy.deepcopy(cache)):
-            self._replay = Replay(source, self._tensors(scratch), binders, self._folder)
+            self._replay = Replay(program, self._tensors(scratch), binders, self._folder)
 
         ours, stock = copy.deepcopy(cache), copy.deepcopy(cache)
         for later in range(2):
@@ -176,7 +163,7 @@ class CompiledStep:
         versions = PROGRAM_VERSION, kvpack.__version__, torch.__version__, transformers.__version__, sys.version
         machine = processor_name(), torch.backends.cpu.get_cpu_capability()
         config = self.model.config
-        model = type(self.model).__name__, config._attn_implementation, config.to_json_string(use_diff=False)
+        model = type(self.model).__name__, attention_of(config), config.to_json_string(use_diff=False)
         tensors = [(name, x.dtype, x.shape, x.stride()) for name, x in (self._weights | self._given).items()]
         return hashlib.sha256(repr((versions, machine, model, tensors, self._latents)).encode()).hexdigest()[:32]
 

@@ -13,7 +13,7 @@ from typing import Any
 
 import torch
 import transformers
-from transformers import AutoConfig, AutoModelForCausalLM, AutoModelForImageTextToText, AutoTokenizer, PreTrainedConfig
+from transformers import AutoConfig, AutoTokenizer, PreTrainedConfig
 
 from kvpack import planning
 from kvpack.backends.torch_names import named_dtype
@@ -21,7 +21,7 @@ from kvpack.inference import placement
 from kvpack.methods import is_auto
 from kvpack.planning.hardware.detection import torch_device
 from kvpack.planning.loading_dtype import loading_dtype
-from kvpack.plumbing.text import one_line, quoted
+from kvpack.plumbing.text import first_line, one_line, quoted
 from kvpack.weights import load_with_16bit_weights, narrow_share
 
 
@@ -159,10 +159,13 @@ def _skeleton(config: PreTrainedConfig) -> Any:
 
 def _model_class(config: PreTrainedConfig) -> Any:
     """A checkpoint that also takes images or sound runs on text alone."""
-    for auto_class in (AutoModelForCausalLM, AutoModelForImageTextToText, transformers.AutoModelForMultimodalLM):
-        if type(config) in auto_class._model_mapping and (
-            auto_class is AutoModelForCausalLM or not config.is_encoder_decoder
-        ):
+    for auto_class, configs in (
+        (transformers.AutoModelForCausalLM, transformers.MODEL_FOR_CAUSAL_LM_MAPPING),
+        (transformers.AutoModelForImageTextToText, transformers.MODEL_FOR_IMAGE_TEXT_TO_TEXT_MAPPING),
+        (transformers.AutoModelForMultimodalLM, transformers.MODEL_FOR_MULTIMODAL_LM_MAPPING),
+    ):
+        continues_text = auto_class is transformers.AutoModelForCausalLM or not config.is_encoder_decoder
+        if continues_text and type(config) in configs:
             return auto_class
     raise ValueError(
         f"Cannot run '{one_line(config.name_or_path)}': a model of the type {quoted(config.model_type)} does not "
@@ -174,11 +177,6 @@ def _location(name: str) -> str:
     return str(Path(name).expanduser()) if name.startswith("~") else name
 
 
-def _first_line(error: BaseException) -> str:
-    line = next(iter(str(error).strip().splitlines()), type(error).__name__)
-    return line if line.endswith(".") else f"{line}."
-
-
 @contextmanager
 def _refusing(what: str, name: str) -> Iterator[None]:
     """Broken checkpoints fail in the error types of half a dozen libraries."""
@@ -188,7 +186,7 @@ def _refusing(what: str, name: str) -> Iterator[None]:
     try:
         yield
     except Exception as error:
-        cause = _first_line(error)
+        cause = f"{first_line(error).rstrip('.')}."
         if "trust_remote_code" in str(error):
             cause = "it needs its own code, and kvpack never runs a checkpoint's code."
         raise ValueError(f"Cannot load {what} '{one_line(name)}': {cause}") from error

@@ -2,19 +2,18 @@
 
 from __future__ import annotations
 
-import os
 from collections.abc import Callable
 from typing import Any, TypeVar
-from unittest import mock
 
 import torch
-from safetensors import safe_open
 from torch import Tensor, nn
 from torch.compiler import is_compiling
-from transformers import modeling_utils
-from transformers.pytorch_utils import Conv1D
+from torch.nn.modules.module import register_module_parameter_registration_hook
+from transformers import Conv1D
 
 from kvpack.cache.heap import release_heap_holes
+from kvpack.plumbing.private_torch import own_parameters
+from kvpack.plumbing.private_transformers import loading_one_by_one, was_loaded
 from kvpack.weights.products import NARROW_DTYPES, linear, multiply
 from kvpack.weights.tensor import Arena, NarrowWeight
 
@@ -23,7 +22,7 @@ Model = TypeVar("Model", bound=nn.Module)
 
 class NarrowLinear(nn.Linear):
     def forward(self, input: Tensor) -> Tensor:
-        weight, bias = self._parameters.get("weight"), self._parameters.get("bias")
+        weight, bias = (parameters := own_parameters(self)).get("weight"), parameters.get("bias")
         if type(weight) is not NarrowWeight or input.dtype is not torch.float32:
             return super().forward(input)
         if torch.is_grad_enabled() or type(input) is not Tensor or is_compiling():
@@ -90,23 +89,13 @@ def load_with_16bit_weights(load: Callable[[], Model]) -> Model:
     arena = Arena()
 
     def narrow_if_loaded(module: nn.Module, name: str, parameter: Tensor | None) -> nn.Parameter | None:
-        if not getattr(parameter, "_is_hf_initialized", False):
+        if not was_loaded(parameter):
             return None
         release_heap_holes()  # that the float32 matrices before this one have left
         return _narrowed(arena, module, name, parameter)
 
-    with (
-        # transformers' reading threads would run ahead, and widen every tensor before the first is narrowed.
-        mock.patch.dict(os.environ, HF_DEACTIVATE_ASYNC_LOAD="1"),
-        mock.patch.object(modeling_utils, "safe_open", _open_unmapped, create=True),
-        nn.modules.module.register_module_parameter_registration_hook(narrow_if_loaded),  # type: ignore[arg-type]
-    ):
+    with loading_one_by_one(), register_module_parameter_registration_hook(narrow_if_loaded):  # type: ignore[arg-type]
         return keep_16bit_weights(load())
-
-
-def _open_unmapped(*args: Any, **options: Any) -> Any:
-    """A mapped file would stay resident beside its copy until the last tensor has loaded."""
-    return safe_open(*args, **options | ({"backend": "pread"} if "backend" in options else {}))
 
 
 def narrow_share(model: nn.Module) -> float:
@@ -156,8 +145,7 @@ def _adapt(module: nn.Module) -> None:
         config.dtype = torch.float32  # type: ignore[union-attr]
     if any(type(parameter) is NarrowWeight for parameter in module.parameters(recurse=False)):
         module.__class__ = _NARROW_CLASS.get(type(module), type(module))
-        if _save_narrow not in module._state_dict_hooks.values():
-            module.register_state_dict_post_hook(_save_narrow)
+        module.register_state_dict_post_hook(_save_narrow)
 
 
 def _save_narrow(module: nn.Module, state: dict[str, Any], prefix: str, metadata: Any) -> None:

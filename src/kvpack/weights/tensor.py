@@ -13,8 +13,9 @@ from typing import Any
 
 import torch
 from torch import Tensor
-from torch.utils._pytree import tree_map_only
+from torch.fx.node import map_aggregate
 
+from kvpack.plumbing.private_torch import hollow_tensor
 from kvpack.weights.products import NARROW_DTYPES
 
 aten = torch.ops.aten
@@ -27,11 +28,10 @@ class NarrowWeight(Tensor):
     """Views of it stay narrow. Any other operation gets a float32 copy, so it is right, if slow."""
 
     narrow_values: Tensor
-    __torch_function__ = torch._C._disabled_torch_function_impl  # type: ignore[assignment]
 
     @staticmethod
     def __new__(cls, values: Tensor) -> NarrowWeight:
-        weight = Tensor._make_wrapper_subclass(
+        weight = hollow_tensor(
             cls, values.shape, values.stride(), values.storage_offset(), dtype=torch.float32, device=values.device
         )
         weight.narrow_values = values
@@ -69,19 +69,18 @@ class NarrowWeight(Tensor):
             values = first.narrow_values
             if func in _VIEWS:
                 with torch.inference_mode(first.is_inference()):  # a view must be of the same kind as its base
-                    return tree_map_only(Tensor, NarrowWeight, func(values, *args[1:], **kwargs))
+                    views = func(values, *args[1:], **kwargs)
+                    return NarrowWeight(views) if isinstance(views, Tensor) else [*map(NarrowWeight, views)]
             if func is aten.embedding.default:
                 return func(values, *args[1:], **kwargs).float()
             if func is aten.copy_.default and _holds(values.dtype, source := _widened(args[1])):
                 values.copy_(source)
                 return first
-        for position, argument in enumerate(func._schema.arguments):
-            given = args[position] if position < len(args) else kwargs.get(argument.name)
-            if argument.alias_info and argument.alias_info.is_write and isinstance(given, NarrowWeight):
-                raise RuntimeError(
-                    f"This weight is held in {given.narrow_values.dtype}, and {func} would round it. "
-                    "Change the weights before kvpack.keep_16bit_weights(model), or assign a new Parameter."
-                )
+        if isinstance(target := first if func.overloadpacket.__name__.endswith("_") else kwargs.get("out"), cls):
+            raise RuntimeError(
+                f"This weight is held in {target.narrow_values.dtype}, and {func} would round it. "
+                "Change the weights before kvpack.keep_16bit_weights(model), or assign a new Parameter."
+            )
         with torch.inference_mode(first.is_inference()) if func.is_view else contextlib.nullcontext():
             return func(*_widened(args), **_widened(kwargs))
 
@@ -94,7 +93,7 @@ _VIEWS = {
 
 
 def _widened(arguments: Any) -> Any:
-    return tree_map_only(NarrowWeight, lambda weight: weight.narrow_values.float(), arguments)
+    return map_aggregate(arguments, lambda x: x.narrow_values.float() if isinstance(x, NarrowWeight) else x)
 
 
 def _holds(dtype: torch.dtype, values: Tensor) -> bool:

@@ -2,70 +2,39 @@
 
 from __future__ import annotations
 
-import copy
+import weakref
 from collections.abc import Callable, Iterator
 from typing import Any
 
 import torch
 from torch import Tensor
-from transformers import DynamicLayer, cache_utils
-from transformers.cache_utils import (
-    DynamicSlidingWindowLayer,
-    LinearAttentionAndFullAttentionLayer,
-    LinearAttentionAndSlidingWindowAttentionLayer,
-    LinearAttentionLayer,
-)
+from transformers import DynamicLayer
 
 from kvpack.cache.checks import checked_rows
 from kvpack.cache.layer import LayerView
-from kvpack.integrations.transformers.batch import Batch
-from kvpack.integrations.transformers.passes import Chunk
-from kvpack.integrations.transformers.protocol import Pattern
-
-# Its name changed within the supported range.
-IndexedLayer: Any = getattr(cache_utils, "DynamicCompressedLayer", None) or vars(cache_utils)["DynamicIndexedLayer"]
-
-
-class SharedChanges:
-    """transformers changes a cache layer by layer. Here the first call changes all layers, and the rest follow."""
-
-    def __init__(self, batch: Batch) -> None:
-        self.batch = batch
-        #: Set while the whole cache makes a change itself, and its layers only tend their own states.
-        self.made_already = False
-        self._last: tuple[object, int] | None = None
-        self._followed: set[int] = set()
-
-    def make(self, layer: int, name: object, change: Callable[[], None]) -> None:
-        if self.made_already:
-            return
-        if self._last != (name, self.batch.epoch) or layer in self._followed:
-            with self.batch.changing():
-                change()
-            self._last, self._followed = (name, self.batch.epoch), set()
-        self._followed.add(layer)
-
-    def cropped_ahead(self, layer: int) -> int:
-        """The tokens that another layer's `crop` has taken, whose call to this one is still to come."""
-        name, epoch = self._last or (None, None)
-        return name if type(name) is int and epoch == self.batch.epoch and layer not in self._followed else 0
+from kvpack.integrations.transformers.attention.lazy import lazy_pair
+from kvpack.integrations.transformers.batch import PaddedBatch
+from kvpack.integrations.transformers.passes import Chunk, no_rows
+from kvpack.plumbing.private_transformers import (
+    HybridLayer,
+    HybridSlidingLayer,
+    IndexedLayer,
+    RecurrentLayer,
+    SlidingLayer,
+)
 
 
 class PackedLayer(DynamicLayer):
     """Lengths here count the columns of the batch, padding included."""
 
-    def __init__(self, changes: SharedChanges, index: int, stock: Any) -> None:
-        self.changes, self.batch, self.index = changes, changes.batch, index
-        self.sliding_window = self.batch.windows[index]
+    def __init__(self, batch: PaddedBatch, index: int, stock: Any) -> None:
+        self.batch, self.index, self.sliding_window = batch, index, batch.windows[index]
         self.is_sliding = self.sliding_window is not None
-        chunked = self.batch.recipe.plan.layers[index].geometry.kind == "chunked"
-        #: What this layer's mask is in a traceable model.
-        self.pattern = Pattern(chunk=self.sliding_window) if chunked else Pattern(window=self.sliding_window)
 
     @property
     def store(self) -> LayerView | None:
-        self.batch.store_pending()
-        return self.batch.view(self.index) if self.is_initialized else None
+        self.batch.current.store_pending()
+        return LayerView(self.batch.model, self.index) if self.is_initialized else None
 
     @property
     def is_initialized(self) -> bool:
@@ -91,7 +60,7 @@ class PackedLayer(DynamicLayer):
         """The first chunk does this."""
 
     def update(self, key_states: Tensor, value_states: Tensor, *args: Any, **kwargs: Any) -> tuple[Tensor, Tensor]:
-        return self.batch.take(self.index, key_states, value_states).lazy_pair()
+        return lazy_pair(self.batch.take(self.index, key_states, value_states))
 
     def first_column(self) -> int:
         """The oldest one that the next token can see."""
@@ -115,7 +84,7 @@ class PackedLayer(DynamicLayer):
 
     def crop(self, tokens_to_remove: int) -> None:
         count = abs(int(tokens_to_remove))
-        self.changes.make(self.index, count, lambda: self.batch.crop(count))
+        self.batch.change_once(self.index, count, lambda: self.batch.crop(count))
 
     def reorder_cache(self, beam_idx: Tensor) -> None:
         self._select(beam_idx.tolist(), lambda rows: beam_idx)
@@ -133,11 +102,6 @@ class PackedLayer(DynamicLayer):
     def prefetch(self) -> None:
         """Nothing is ever offloaded."""
 
-    def __deepcopy__(self, memo: dict[int, Any]) -> PackedLayer:
-        twin = copy.copy(self)
-        vars(twin).update(copy.deepcopy(vars(self), memo))
-        return twin
-
     def __repr__(self) -> str:
         stored = self.batch.recipe.format_of(self.index)
         return f"{type(self).__name__}({stored.name if stored else 'auto'}, {self.get_seq_length()} tokens)"
@@ -147,67 +111,69 @@ class PackedLayer(DynamicLayer):
             if rows := self.batch.rows:
                 self.batch.select([row for row in checked_rows(rows_of(rows), rows) if row is not None])
 
-        self.changes.make(self.index, name, select)
+        self.batch.change_once(self.index, name, select)
 
     def _stored_states(self) -> tuple[Tensor, Tensor] | tuple[None, None]:
         """Lazy like any other pair, since some models look at the size of each layer's keys in every step."""
-        self.batch.store_pending()
-        if not (length := self.get_seq_length()):
+        if (view := self.store) is None or not (length := self.get_seq_length()):
             return None, None
-        return Chunk(self.batch, self.index, *self.batch.no_rows(self.index), self.first_column(), length).lazy_pair()
+        chunk = Chunk(self.batch.current, self.index, *no_rows(view), self.first_column(), length)
+        self.batch.current.lent.append(weakref.ref(chunk))
+        return lazy_pair(chunk)
 
 
-class PackedHybridLayer(PackedLayer, LinearAttentionLayer):  # type: ignore[misc]
+class PackedHybridLayer(PackedLayer, RecurrentLayer):
     """Attention and a recurrence side by side, as in Falcon-H1 and Zamba."""
 
     is_compileable = False
     supports_early_init = False
 
-    def __init__(self, changes: SharedChanges, index: int, stock: Any) -> None:
-        PackedLayer.__init__(self, changes, index, stock)
-        LinearAttentionLayer.__init__(self, number_of_states=stock.number_of_states)
+    def __init__(self, batch: PaddedBatch, index: int, stock: Any) -> None:
+        PackedLayer.__init__(self, batch, index, stock)
+        RecurrentLayer.__init__(self, number_of_states=stock.number_of_states)
 
     def lazy_initialization(self, *keys_and_values: Any, **states: Any) -> None:
         if not keys_and_values:
-            LinearAttentionLayer.lazy_initialization(self, **states)
+            RecurrentLayer.lazy_initialization(self, **states)
 
     def reset(self) -> None:
-        LinearAttentionLayer.reset(self)
+        RecurrentLayer.reset(self)
         PackedLayer.reset(self)
 
     def activate_past_recording(self, *args: Any, **kwargs: Any) -> None:
-        LinearAttentionLayer.activate_past_recording(self, *args, **kwargs)
+        RecurrentLayer.activate_past_recording(self, *args, **kwargs)
 
     def crop(self, tokens_to_remove: int) -> None:
-        LinearAttentionLayer.crop(self, tokens_to_remove)
+        RecurrentLayer.crop(self, tokens_to_remove)
         PackedLayer.crop(self, tokens_to_remove)
 
     def reorder_cache(self, beam_idx: Tensor) -> None:
-        LinearAttentionLayer.reorder_cache(self, beam_idx)  # type: ignore[arg-type]
+        RecurrentLayer.reorder_cache(self, beam_idx)
         PackedLayer.reorder_cache(self, beam_idx)
 
 
 class PackedIndexedLayer(IndexedLayer, PackedLayer):
     """Sparse attention with an index, as in DeepSeek-V3.2. The stock class's `super()` calls reach `PackedLayer`."""
 
-    def __init__(self, changes: SharedChanges, index: int, stock: Any) -> None:
+    def __init__(self, batch: PaddedBatch, index: int, stock: Any) -> None:
         self.__dict__.update({name: value for name, value in vars(stock).items() if not hasattr(PackedLayer, name)})
-        PackedLayer.__init__(self, changes, index, stock)
+        PackedLayer.__init__(self, batch, index, stock)
 
     def get_seq_length(self) -> int:
         """The stock `crop` cuts the index by this."""
-        return self.batch.length(self.index) + self.changes.cropped_ahead(self.index)
+        cropped_ahead = self.batch.owed_to(self.index)
+        return self.batch.length(self.index) + (cropped_ahead if type(cropped_ahead) is int else 0)
 
 
 #: Exactly these classes are packed: a subclass keeps some state of its own, which a packed layer would lose.
 PACKED_KINDS: dict[type, type[PackedLayer]] = {
     DynamicLayer: PackedLayer,
-    DynamicSlidingWindowLayer: PackedLayer,
-    LinearAttentionAndFullAttentionLayer: PackedHybridLayer,
-    LinearAttentionAndSlidingWindowAttentionLayer: PackedHybridLayer,
+    SlidingLayer: PackedLayer,
+    HybridLayer: PackedHybridLayer,
+    HybridSlidingLayer: PackedHybridLayer,
     IndexedLayer: PackedIndexedLayer,
 }
-_OURS = ("changes", "batch", "index", "sliding_window", "is_sliding", "pattern")
+_OURS = ("batch", "index", "sliding_window", "is_sliding")
 
 
 def own_state(layer: Any) -> dict[str, Any]:

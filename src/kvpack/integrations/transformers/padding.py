@@ -2,6 +2,8 @@
 
 from __future__ import annotations
 
+from dataclasses import dataclass
+
 import numpy as np
 import torch
 from numpy.typing import NDArray
@@ -11,24 +13,41 @@ from torch import Tensor
 Flags = NDArray[np.bool_]
 
 
+@dataclass
+class Columns:
+    """Those that a cache has read."""
+
+    count: int = 0
+    #: It ends with the last padding, so that decoding never changes it.
+    padding: Flags | None = None
+
+    def flags(self, rows: int, first: int, last: int) -> Flags:
+        flags = np.zeros((rows, last - first), np.bool_)
+        if self.padding is not None:
+            known = self.padding[:, first:last]
+            flags[:, : known.shape[1]] = known
+        return flags
+
+    def tokens_from(self, rows: int, first: int) -> list[int]:
+        """How many tokens each sequence has from this column on."""
+        first = max(first, 0)
+        if self.padding is None:
+            return [self.count - first] * rows
+        return (self.count - first - self.padding[:, first:].sum(1)).tolist()
+
+    def extended(self, count: int, padding: Flags | None) -> Columns:
+        if padding is None:
+            return Columns(self.count + count, self.padding)
+        whole = np.hstack([self.flags(len(padding), 0, self.count), padding])
+        return Columns(self.count + count, trimmed(whole))
+
+    def keep(self, rows: slice | list[int], count: int) -> None:
+        self.count, self.padding = count, None if self.padding is None else trimmed(self.padding[rows, :count])
+
+
 def trimmed(flags: Flags) -> Flags | None:
-    """A record that ends with the last padding, so that decoding never changes it."""
     columns = np.flatnonzero(flags.any(0))
     return flags[:, : columns[-1] + 1].copy() if len(columns) else None
-
-
-def between(record: Flags | None, rows: int, first: int, last: int) -> Flags:
-    flags = np.zeros((rows, last - first), np.bool_)
-    if record is not None:
-        known = record[:, first:last]
-        flags[:, : known.shape[1]] = known
-    return flags
-
-
-def token_counts(record: Flags | None, rows: int, first: int, last: int) -> list[int]:
-    if record is None:
-        return [last - first] * rows
-    return (last - first - record[:, first:last].sum(1)).tolist()
 
 
 def of_mask(attention_mask: Tensor | None, batch: int, columns: int) -> Flags | None:

@@ -2,49 +2,44 @@
 
 from __future__ import annotations
 
-from collections.abc import Mapping
 from contextlib import AbstractContextManager, nullcontext
-from dataclasses import replace
-from types import SimpleNamespace
-from typing import Any, Protocol
+from dataclasses import dataclass
 
 from torch import Tensor
 from transformers import PreTrainedConfig
 
-from kvpack.backends.call import AttentionOptions
-from kvpack.cache.store import LayerStore
-from kvpack.integrations.transformers.cache import PackedCache
-from kvpack.integrations.transformers.passes import Pass
+from kvpack.integrations.transformers.base_cache import FusedCache
+from kvpack.integrations.transformers.passes import Caller, Chunk, Layers, Pass, Shown
 from kvpack.integrations.transformers.recipe import Recipe
 
 
-class Layers(Protocol):
-    """A cache's layers, once a step has been planned for them."""
+@dataclass
+class PlannedBatch:
+    recipe: Recipe
+    current: Pass
 
-    @property
-    def stores(self) -> Mapping[int, LayerStore]: ...
+    def announce(self, tokens: int, caller: Caller) -> None:
+        """The scheduler knew beforehand."""
 
-    def run(
-        self, layer: int, q: Tensor, k: Tensor, v: Tensor, options: AttentionOptions, /, *, out: Tensor | None = None
-    ) -> Tensor:
-        """Attend to the past and to this exact chunk, then store the chunk."""
+    def show_mask(self, attention_mask: Tensor | None, rows: int) -> Shown:
+        return self.current.shown
+
+    def take(self, layer: int, keys: Tensor, values: Tensor) -> Chunk:
+        self.current.pending = Chunk(self.current, layer, keys, values, 0, 0)
+        return self.current.pending
+
+    def length(self, layer: int) -> int:
+        return 0
 
 
-class PlannedCache(PackedCache):
+class PlannedCache(FusedCache):
     """To the model it is always empty, so a pass needs `position_ids`."""
 
     def __init__(self, config: PreTrainedConfig, recipe: Recipe, layers: Layers) -> None:
-        super().__init__(config, replace(recipe, ruin_check=None, by_token=False))
-
-        def run(layer: int, q: Tensor, k: Tensor, v: Tensor, options: Any, *_: None, out: Any = None) -> Tensor:
-            return layers.run(layer, q, k, v, options, out=out)
-
-        vars(self.batch)["model"] = SimpleNamespace(stores=layers.stores, run=run, written=frozenset())
-
-    def get_mask_sizes(self, query_length: int, layer_idx: int) -> tuple[int, int]:
-        if self.graphs.handle is None:
-            self.batch.current, self.batch.lent = Pass(query_length, begun=True, held=True), []
-        return super().get_mask_sizes(query_length, layer_idx)
+        super().__init__(config, recipe)
+        if self.has_recurrent_state or not self.all_plain:
+            raise ValueError("Some of this model's layers keep a state of their own, outside kvpack's pages.")
+        self.batch = PlannedBatch(recipe, Pass(layers, Shown()))
 
     def graph_step(self, tokens: int = 1) -> AbstractContextManager[None]:
         return nullcontext()

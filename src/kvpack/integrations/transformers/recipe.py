@@ -61,6 +61,9 @@ class Recipe:
     def shares_layers(self) -> bool:
         return any(layer.geometry.kind == "shared" for layer in self.plan.layers)
 
+    def is_fused(self, layer: int) -> bool:
+        return self.plan.layers[layer].backend != "torch"
+
     def format_of(self, layer: int) -> LayerFormat | None:
         """None is the dtype of whatever arrives."""
         return None if self.follows_model else self.plan.layers[layer].format

@@ -5,10 +5,10 @@ Whatever would go wrong in the first request then goes wrong here, and the plan 
 
 from __future__ import annotations
 
-from collections.abc import Iterator
-from contextlib import contextmanager
+from contextlib import ExitStack
 from contextvars import ContextVar
 from dataclasses import dataclass, field, replace
+from functools import partial
 from typing import Any
 
 import torch
@@ -18,22 +18,15 @@ from transformers.modeling_outputs import BaseModelOutput
 
 from kvpack.backends.faults import is_cuda_fault
 from kvpack.backends.partial import Partial, attend_rows, visibility
-from kvpack.integrations.transformers import attention, sparse
-from kvpack.integrations.transformers.cache import PackedCache
-from kvpack.integrations.transformers.latent import ExpandedKeys
-from kvpack.integrations.transformers.protocol import (
-    NAME_FOR,
-    Attention,
-    AttentionName,
-    LazyKeys,
-    LazyMask,
-    Pattern,
-    eager_function,
-)
+from kvpack.integrations.transformers.attention.function import attention, attention_options, selection_in
+from kvpack.integrations.transformers.attention.lazy import LazyKeys, LazyMask, Pattern
+from kvpack.integrations.transformers.attention.names import NAME_FOR, AttentionName, eager_function
+from kvpack.integrations.transformers.cache import LEFT_UNQUANTIZED, PackedCache
+from kvpack.integrations.transformers.layers import PackedLayer
 from kvpack.integrations.transformers.recipe import Recipe
 from kvpack.methods.spec import name_layers
-from kvpack.planning import Plan
-from kvpack.planning.engines.native import STOCK
+from kvpack.plumbing import private_transformers as private
+from kvpack.plumbing.private_torch import uncompiled
 from kvpack.plumbing.text import one_line
 
 PROBE_TOKENS = 4
@@ -41,33 +34,68 @@ PROBE_TOKENS = 4
 WARM_UP_TOKENS = (9, 1)
 # Scores of about this size make soft-capping and the like stand out.
 PROBE_SCORE = 20.0
-_TRACEABLE_LAYERS = ("PackedLayer", "DummyLayer", "LinearAttentionLayer")
 
 
 @dataclass
 class Findings:
-    cache: PackedCache | None = None
-    stored: set[int] = field(default_factory=set)
+    #: The backend that holds each layer, or None for one that stays with transformers.
+    stored_by: dict[int, str | None] = field(default_factory=dict)
     fused: set[int] = field(default_factory=set)
     #: Why a layer is not fused, where more is known than that the model reads its keys.
     causes: dict[int, str] = field(default_factory=dict)
-    #: Layers of the config that the model no longer has.
-    removed: set[int] = field(default_factory=set)
+    #: The attention modules whose own function does more than the kernels.
+    unfused: list[nn.Module] = field(default_factory=list)
     #: Every call of attention was fused, under the very mask that its layer implies.
     traceable: bool = False
+    warnings: list[str] = field(default_factory=list)
+
+    @property
+    def slow(self) -> list[int]:
+        return [index for index, backend in self.stored_by.items() if backend and index not in self.fused]
 
 
-_FINDINGS: ContextVar[Findings] = ContextVar("findings")
+_PROBED: ContextVar[tuple[PackedCache, Findings]] = ContextVar("probed")
 
 
-def probe(model: Any, configs: list[Any], recipe: Recipe) -> Findings | None:
-    """None for a model that does not run on token ids alone. Raises if it only fails with kvpack's cache."""
-    cache = PackedCache(model.config, replace(recipe, by_token=False))
-    count, plain = len(cache.layers), all(type(layer).__name__ in _TRACEABLE_LAYERS for layer in cache.layers)
-    compiles = model._can_compile_fullgraph and not model.config.is_encoder_decoder
-    findings = Findings(cache, traceable=plain and compiles and not model.config.output_attentions)
+def probe(model: Any, configs: list[Any], recipe: Recipe) -> Findings:
+    """Raises if the model only fails with kvpack's cache, or would store nothing in a format that was asked for."""
+    name, plan = type(model).__name__, recipe.plan
+    planned, found = [layer.index for layer in plan.layers if layer.format is not None], Findings()
+    if private.takes_stock_cache(model) and not _watch(model, configs, recipe, found):
+        warning = f"{name} does not run on token ids alone, so kvpack could not check its layers beforehand."
+        return Findings(fused=set(planned), warnings=[warning])
+    stored, found.stored_by = set(found.stored_by), dict.fromkeys(planned) | found.stored_by
+    if not stored and plan.kv_cache_dtype != plan.model_dtype:
+        raise ValueError(
+            f"kvpack cannot store {plan.kv_cache_dtype} for {name}: it keeps a cache of its own kind in every "
+            f"layer. Only {plan.model_dtype} runs, on that cache."
+        )
+    # A layer of the config that the model no longer has is no cause for a warning.
+    numbered = {getattr(module, "layer_idx", None) for module in model.modules()}
+    present = numbered if stored and stored <= numbered else set(planned)
+    if stock := [index for index in planned if index not in stored and index in present]:
+        found.warnings.append(LEFT_UNQUANTIZED.format(name_layers(stock)))
+    by_cause: dict[str, list[int]] = {}
+    for index in filter(recipe.is_fused, found.slow):
+        cause = found.causes.get(index, "the model's own attention reads them dequantized")
+        by_cause.setdefault(cause, []).append(index)
+    found.warnings += [f"Packed but slow, because {cause}: {name_layers(some)}." for cause, some in by_cause.items()]
+    return found
+
+
+def _watch(model: Any, configs: list[Any], recipe: Recipe, found: Findings) -> bool:
+    """False for a model that does not run on token ids alone."""
+    cache = PackedCache(model.config, replace(recipe, by_token=False, ruin_check=None))
+    count = len(cache.layers)
+    plain = all(type(layer) in (PackedLayer, private.DummyLayer, private.RecurrentLayer) for layer in cache.layers)
+    compiles = private.compiles_whole(model) and not model.config.is_encoder_decoder
+    found.traceable = plain and compiles and not model.config.output_attentions
     try:
-        with _probing(configs, findings):
+        with ExitStack() as undo:
+            undo.callback(_PROBED.reset, _PROBED.set((cache, found)))
+            for config in configs:
+                undo.callback(private.set_attention, config, name := private.attention_of(config))
+                private.set_attention(config, AttentionName(f"{name}_probe"))
             _run(model, cache)
         if any(store.device.type == "cuda" for store in cache.batch.model.stores.values()):
             warmed = PackedCache(model.config, cache.recipe)
@@ -79,47 +107,22 @@ def probe(model: Any, configs: list[Any], recipe: Recipe) -> Findings | None:
         try:
             _run(model, DynamicCache(config=model.config))
         except Exception:
-            return None
+            return False
         if len(cache.layers) == count:  # or else the next refusal names the cause
             raise ValueError(f"kvpack cannot run {type(model).__name__}: {one_line(error)}") from error
     if len(cache.layers) != count:
         raise ValueError(f"kvpack cannot run {type(model).__name__}: it adds layers of its own to the cache.")
-    findings.stored = {layer.index for layer in cache.packed_layers if layer.get_seq_length()}
-    findings.traceable &= findings.fused == cache.batch.windows.keys() != set()
-    numbered = {getattr(module, "layer_idx", None) for module in model.modules()}
-    if findings.stored and findings.stored <= numbered:
-        findings.removed = cache.batch.windows.keys() - numbered
-    return findings
-
-
-def amended(plan: Plan, findings: Findings) -> tuple[Plan, list[str]]:
-    """The plan as it will really run, and the warnings that were added to it."""
-    plan = findings.cache.plan if findings.cache is not None else plan
-    planned = [layer for layer in plan.layers if layer.format is not None]
-    unused = [layer.index for layer in planned if layer.index not in findings.stored]
-    slow = sorted(findings.stored - findings.fused)
-    layers = list(plan.layers)
-    for index in unused:
-        layers[index] = replace(layers[index], format=None, backend=None, storage_backend=None)
-    unforeseen: dict[str, list[int]] = {}
-    for index in slow:
-        if layers[index].backend != "torch":
-            cause = findings.causes.get(index, "the model's own attention reads them dequantized")
-            unforeseen.setdefault(cause, []).append(index)
-        layers[index] = replace(layers[index], backend="torch")
-    warnings = []
-    if stock := set(unused) - findings.removed:
-        warnings.append(f"Left unquantized, because the model keeps its own kind of cache there: {name_layers(stock)}.")
-    warnings += [f"Packed but slow, because {cause}: {name_layers(some)}." for cause, some in unforeseen.items()]
-    backend = plan.backend if findings.fused else "torch" if slow else STOCK
-    return replace(plan, layers=tuple(layers), backend=backend, warnings=plan.warnings + warnings), warnings
+    stores = cache.batch.model.stores
+    found.stored_by = {index: stores[index].backend.name for index in stores if cache.batch.length(index)}
+    found.traceable &= found.fused == cache.windows.keys() != set()
+    return True
 
 
 @torch.no_grad()
 def _run(model: Any, cache: DynamicCache, tokens: int = PROBE_TOKENS) -> None:
     ids = torch.zeros(1, tokens, dtype=torch.long, device=model.device if model.device.type != "meta" else "cpu")
     # Neither the hooks of an earlier `enable` nor a compiled forward must see the probe.
-    forward = getattr(model.forward, "_torchdynamo_orig_callable", model.forward)
+    forward = uncompiled(model.forward)
     training = [module for module in model.modules() if module.training]
     for module in training:
         module.training = False
@@ -142,53 +145,44 @@ def _encoder_inputs(model: Any, ids: Tensor) -> dict[str, Any]:
     return {"encoder_outputs": BaseModelOutput(states)}
 
 
-@contextmanager
-def _probing(configs: list[Any], findings: Findings) -> Iterator[None]:
-    token = _FINDINGS.set(findings)
-    names = [config._attn_implementation for config in configs]
-    for config, name in zip(configs, names, strict=True):
-        config._attn_implementation_internal = AttentionName(f"{name}_probe")
-    try:
-        yield
-    finally:
-        _FINDINGS.reset(token)
-        for config, name in zip(configs, names, strict=True):
-            config._attn_implementation_internal = name
+def _watched(eager: bool, module: Any, query: Tensor, key: Tensor, value: Tensor, *args: Any, **kwargs: Any) -> Any:
+    result = attention(eager, module, query, key, value, *args, **kwargs)
+    (cache, found), mask = _PROBED.get(), args[0] if args else kwargs.pop("attention_mask", None)
+    as_implied = False
+    if type(key) is LazyKeys:
+        chunk = key.source
+        if key.expander and (cause := key.expander.why_not()):
+            found.causes[chunk.layer] = cause
+        if chunk.states is None and chunk is not chunk.of.pending:
+            if _matches_stock(eager, module, (query, key, value), mask, kwargs):
+                found.fused.add(chunk.layer)
+                implied = cache.patterns.get(chunk.layer)
+                as_implied = type(mask) is LazyMask and mask.is_plain and mask.pattern == implied
+            else:
+                found.unfused.append(module)
+    # Code from elsewhere may read the name of the attention in ways that four tokens do not show.
+    found.traceable &= as_implied and type(module).__module__.startswith("transformers.")
+    return result
 
 
-def _watcher(eager: bool) -> Attention:
-    def watched(module: nn.Module, query: Tensor, key: Tensor, value: Tensor, *args: Any, **kwargs: Any) -> Any:
-        result = attention.attention(eager, module, query, key, value, *args, **kwargs)
-        findings, mask = _FINDINGS.get(), args[0] if args else kwargs.pop("attention_mask", None)
-        chunk = key.source if type(key) is LazyKeys or type(key) is ExpandedKeys else None
-        fused = chunk is not None and chunk.states is None and chunk is not chunk.batch.pending
-        if type(key) is ExpandedKeys and (cause := key.expansion.expander.why_not()):
-            findings.causes[key.source.layer] = cause
-        if fused and not _matches_stock(eager, module, (query, key, value), mask, kwargs):
-            fused = False
-            setattr(module, attention.UNFUSED, True)
-        if fused and findings.cache is not None:
-            layer: Any = findings.cache.layers[key.source.layer]  # type: ignore[attr-defined]
-            findings.fused.add(layer.index)
-            # Code from elsewhere may read the name of the attention in ways that four tokens do not show.
-            known = type(module).__module__.startswith("transformers.")
-            fused = known and type(mask) is LazyMask and mask.is_plain and mask.pattern == layer.pattern
-        findings.traceable &= fused
-        return result
-
-    return watched
+def _is_causal_selection(indices: Tensor, mask: Tensor) -> bool:
+    """Whether both show each query of a short first chunk the tokens up to its own, and each of them once."""
+    columns = torch.arange(indices.shape[1], device=indices.device)
+    causal, shown = columns[:, None] >= columns, mask if mask.dtype is torch.bool else mask == 0
+    counts = (indices[..., None] == columns).sum(2)
+    return shown.shape[-2:] == causal.shape and bool((counts == causal).all() and (shown == causal).all())
 
 
 def _matches_stock(eager: bool, module: Any, like: tuple[Tensor, ...], mask: Any, kwargs: dict[str, Any]) -> bool:
     """A model's own eager function may do more, or less, than its arguments say, and its mask than its selection."""
-    indices = sparse.indices_of(like[0], mask, kwargs)
-    if indices is not None and not sparse.is_causal_selection(indices, mask):
+    indices = selection_in(like[0], mask, kwargs)
+    if indices is not None and not _is_causal_selection(indices, mask):
         return False
     if not eager:
         return True
     generator, pattern = torch.Generator().manual_seed(0), mask.pattern if indices is None else Pattern()
     q, k, v = (torch.randn(x.shape, generator=generator).to(x.device) for x in like)
-    options = attention.attention_options(pattern, kwargs, eager=True)
+    options = attention_options(pattern, kwargs, eager=True)
     if q.shape[2] != k.shape[2] or pattern.within is not None:
         return False
     positions = torch.arange(q.shape[2], device=q.device)
@@ -207,5 +201,5 @@ def _matches_stock(eager: bool, module: Any, like: tuple[Tensor, ...], mask: Any
 
 
 for _stock, _name in NAME_FOR.items():
-    AttentionInterface.register(f"{_name}_probe", _watcher(_stock == "eager"))
+    AttentionInterface.register(f"{_name}_probe", partial(_watched, _stock == "eager"))
     AttentionMaskInterface.register(f"{_name}_probe", AttentionMaskInterface()[_name])

@@ -20,8 +20,8 @@ from kvpack.backends.torch_names import DTYPES, choose_device
 from kvpack.cache.file import CacheFile, refusal
 from kvpack.cache.model import INTERRUPTED
 from kvpack.cache.snapshot import restore, snapshot
-from kvpack.integrations.transformers import padding as pads
-from kvpack.integrations.transformers.batch import Batch
+from kvpack.integrations.transformers.batch import PaddedBatch
+from kvpack.integrations.transformers.padding import trimmed
 from kvpack.integrations.transformers.recipe import Recipe, as_it_runs
 from kvpack.integrations.transformers.saving import stock_state
 from kvpack.integrations.transformers.saving.identity import check_settings, settings_of
@@ -33,9 +33,9 @@ from kvpack.plumbing.text import one_line, quoted
 
 
 def cache_to_file(cache: Any) -> CacheFile:
-    batch: Batch = cache.batch
+    batch: PaddedBatch = cache.batch
     batch.settle()
-    if batch.columns and max(batch.windows) not in batch.model.stores:
+    if batch.columns.count and max(batch.windows) not in batch.model.stores:
         raise RuntimeError(INTERRUPTED)
     tensors: dict[str, Tensor] = {}
     layers = []
@@ -43,14 +43,14 @@ def cache_to_file(cache: Any) -> CacheFile:
         name = f"layers.{index}"
         entry = stock_state.to_entry(layer, tensors, name)
         if index in batch.windows:
-            entry |= {"format": cache.plan.spec.for_layer(index).name, "length": batch.length(index)}
+            entry |= {"format": batch.recipe.plan.spec.for_layer(index).name, "length": batch.length(index)}
         if entry.get("length"):
             held = batch.model.stores[index].config
             entry |= {"format": held.format.name, "dtype": str(held.dtype).removeprefix("torch.")}
             entry["shape"] = [held.kv_heads, held.key_dim, held.value_dim]
             tensors |= {f"{name}.{key}": tensor for key, tensor in snapshot(batch.model, index).items()}
-            if batch.padding is not None:
-                tensors[f"{name}.padding"] = torch.tensor(batch.padding, dtype=torch.uint8)
+            if batch.columns.padding is not None:
+                tensors[f"{name}.padding"] = torch.tensor(batch.columns.padding, dtype=torch.uint8)
         layers.append(entry)
     if cache.rope_deltas is not None:
         tensors["rope_deltas"] = cache.rope_deltas.to("cpu", torch.int64, copy=True).contiguous()
@@ -73,12 +73,6 @@ def cache_from_file(kind: type, file: CacheFile, path: FilePath, config: PreTrai
         raise refusal(path, str(error)) from error
     except (LookupError, TypeError, AttributeError, RuntimeError, OverflowError) as error:
         raise refusal(path, f"it is corrupted ({type(error).__name__}: {one_line(error)[:200]})") from error
-    if file.version == 1:
-        logger.warning(
-            "The cache file '%s' is from an earlier kvpack, which recorded only the model's type, sizes and "
-            "rope_theta. It is wrong if another setting, such as rotary scaling, has changed since.",
-            one_line(path),
-        )
     if cache.rope_deltas is None and "mrope_section" in str(config.get_text_config(decoder=True).to_dict()):
         logger.warning(
             "The cache file '%s' does not record the positions of images. If it holds any, read them again.",
@@ -127,7 +121,7 @@ def _fill(cache: Any, file: CacheFile, device: torch.device) -> None:
         if name.startswith("layers."):
             number, _, key = name.removeprefix("layers.").partition(".")
             by_layer.setdefault(number, {})[key] = tensor
-    batch: Batch = cache.batch
+    batch: PaddedBatch = cache.batch
     reader = stock_state.Reader(file.tensors, device)
     for index, (layer, entry) in enumerate(zip(cache.layers, file.contents["layers"], strict=True)):
         try:
@@ -146,20 +140,20 @@ def _fill(cache: Any, file: CacheFile, device: torch.device) -> None:
 
 
 def _fill_packed(
-    batch: Batch, index: int, entry: dict[str, Any], tensors: dict[str, Tensor], device: torch.device
+    batch: PaddedBatch, index: int, entry: dict[str, Any], tensors: dict[str, Tensor], device: torch.device
 ) -> None:
     heads, key_dim, value_dim = entry["shape"]
     config = batch.recipe.layer_config(index, (heads, key_dim, value_dim), DTYPES[entry["dtype"]])
     if reasons := config.format.why_not(key_dim, value_dim):
         raise ValueError(reasons[0])
     restore(batch.model, config, tensors, batch.recipe.backend_for(config, device), device)
-    lengths, columns = batch.view(index).lengths, entry["length"]
+    lengths, columns = [sequence.length for sequence in batch.model.sequences], entry["length"]
     padding = tensors.get("padding", torch.zeros(len(lengths), 0)) != 0
-    fits = type(columns) is int and padding.ndim == 2 and padding.shape[1] <= columns == (batch.columns or columns)
+    held, starts = batch.columns, batch.model.table_of[index].starts
+    fits = type(columns) is int and padding.ndim == 2 and padding.shape[1] <= columns == (held.count or columns)
     if not fits or len(padding) != len(lengths) or [columns - n for n in padding.sum(1).tolist()] != lengths:
         raise ValueError("its lengths disagree")
-    batch.columns, batch.padding = columns, pads.trimmed(padding.numpy())
-    batch.mask = batch.mask._replace(plain=batch.padding is None or not pads.after_tokens(batch.padding).any())
-    window = batch.windows[index]
-    if not batch.holds(index, max(columns - window + 1, 0) if window else 0):
+    held.count, held.padding = columns, trimmed(padding.numpy())
+    needed = held.tokens_from(len(lengths), columns + 1 - (batch.windows[index] or columns + 1))
+    if any(length - start < count for length, start, count in zip(lengths, starts, needed, strict=True)):
         raise ValueError("it lacks tokens that attention needs")

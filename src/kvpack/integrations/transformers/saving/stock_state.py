@@ -10,14 +10,14 @@ from typing import Any
 
 import torch
 from torch import Tensor
-from transformers.cache_utils import LinearAttentionLayer
 
 from kvpack.backends.torch_names import DTYPES
 from kvpack.integrations.transformers.layers import PackedHybridLayer, own_state
 from kvpack.plumbing.notices import warn_once
+from kvpack.plumbing.private_transformers import RecurrentLayer
 from kvpack.plumbing.text import quoted
 
-_RECURRENT = (LinearAttentionLayer, PackedHybridLayer)
+_RECURRENT = (RecurrentLayer, PackedHybridLayer)
 
 
 def to_entry(layer: Any, tensors: dict[str, Tensor], name: str) -> dict[str, Any]:

@@ -2,66 +2,69 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable
-from functools import partial
+from functools import cache, partial
 from typing import Any
 
 import torch
 from torch import Tensor
-from transformers.masking_utils import causal_mask_function, eager_mask, sdpa_mask
+from transformers import AttentionMaskInterface
 
 from kvpack.backends.call import AttentionOptions
 from kvpack.backends.partial import visibility
+from kvpack.integrations.transformers.attention.lazy import LazyMask, Pattern
+from kvpack.integrations.transformers.attention.names import is_traceable
+from kvpack.integrations.transformers.attention.tracing import TRACING, UNUSUAL_MASK, untraced
 from kvpack.integrations.transformers.padding import Flags, suits_kernels
-from kvpack.integrations.transformers.protocol import TRACING, KeyCount, LazyMask, Pattern, is_traceable, make_lazy
+from kvpack.integrations.transformers.passes import Batch, Caller
 from kvpack.plumbing.notices import warn_once
+from kvpack.plumbing.private_torch import hollow_tensor
+from kvpack.plumbing.private_transformers import causal_mask_function
 
-UNUSUAL_MASK = (
-    "The fused kernels cannot follow this attention mask, so these steps dequantize the cache, which is correct but "
-    "slow. The usual causes are padding on the right, and padding inside a sliding window."
-)
+STOCK_MASKS = {name: AttentionMaskInterface()[name] for name in ("sdpa", "eager")}
 MASK_ENTRIES_AT_ONCE = 2**22
 
 
-def make_mask(stock_mask: Callable[..., Any], **request: Any) -> Tensor | None:
-    """The mask function. Without a packed cache, and for encoders, it is `stock_mask`."""
+class KeyCount(int):
+    """The `kv_length` of a packed cache."""
+
+    batch: Batch
+    window: int | None  # of the layer that was asked
+
+
+def make_mask(stock: str, **request: Any) -> Tensor | None:
+    """The mask function. Without a packed cache, and for encoders, it is the `stock` one."""
     if not torch.compiler.is_dynamo_compiling():
-        return _lazy_mask(stock_mask, request)
-    cache, TRACING.cache = TRACING.cache, None
-    if cache is None:
-        keys = request["kv_length"]
-        plain = type(keys) is not KeyCount and is_traceable(request["config"])
-        return stock_mask(**request) if plain else _untraced_mask(stock_mask, request)
+        return _lazy_mask(stock, request)
+    traced, TRACING.cache = TRACING.cache, None
+    if traced is None:
+        plain = type(request["kv_length"]) is not KeyCount and is_traceable(request["config"])
+        return STOCK_MASKS[stock](**request) if plain else untraced(_lazy_mask, stock, request)
     if request["q_length"] != 1 and not _is_plain(request):
         raise ValueError("A compiled pass cannot follow this mask. Read this prompt with the model itself.")
-    if cache.graphs.handle is None:
-        torch.ops.kvpack.announce(cache.handle, request["batch_size"], request["q_length"], request["attention_mask"])
+    if traced.handle.dtype is torch.int64:  # a graph step has kept the books already
+        torch.ops.kvpack.announce(traced.handle, request["batch_size"], request["q_length"], request["attention_mask"])
     return None
 
 
-def _lazy_mask(stock_mask: Callable[..., Any], request: dict[str, Any]) -> Tensor | None:
-    keys = request["kv_length"]
+def _lazy_mask(stock: str, request: dict[str, Any]) -> Tensor | None:
+    keys, stock_mask = request["kv_length"], STOCK_MASKS[stock]
     if type(keys) is not KeyCount:
         return stock_mask(**request)
-    request["kv_length"], request["q_offset"], layer = int(keys), int(request["q_offset"]), keys.layer
+    request["kv_length"], request["q_offset"] = int(keys), int(request["q_offset"])
     if "allow_is_bidirectional_skip" in request:
-        layer.batch.current.stock_model = False
+        keys.batch.announce(request["q_length"], Caller.ENABLED_MODEL)
         return stock_mask(**request)
 
-    rows, past = request["batch_size"], layer.batch.columns
-    shown = layer.batch.show_mask(request.get("attention_mask"), rows)
-    dtype = request["dtype"] if stock_mask is eager_mask else torch.bool
-    mask = make_lazy(LazyMask, (rows, 1, request["q_length"], int(keys)), dtype=dtype, device=request["device"])
-    mask.past, mask.first, mask.pattern, mask.is_plain = past, request["kv_offset"], None, _is_plain(request)
-    if shown.as_stored and request["q_offset"] == past:
-        mask.pattern = _find_pattern(request, shown.padding, layer.sliding_window)
-    if mask.pattern is None and past:
+    rows, dtype = request["batch_size"], request["dtype"] if stock == "eager" else torch.bool
+    shown = keys.batch.show_mask(request.get("attention_mask"), rows)
+    mask = hollow_tensor(LazyMask, (rows, 1, request["q_length"], int(keys)), dtype=dtype, device=request["device"])
+    mask.past, mask.first, mask.pattern, mask.is_plain = shown.past, request["kv_offset"], None, _is_plain(request)
+    if shown.as_stored and request["q_offset"] == shown.past:
+        mask.pattern = _find_pattern(request, shown.padding, keys.window)
+    if mask.pattern is None and shown.past:
         warn_once(UNUSUAL_MASK)
-    mask.build = partial(stock_mask, **request | {"allow_is_causal_skip": False})
+    mask.whole = cache(partial(stock_mask, **request | {"allow_is_causal_skip": False}))
     return mask
-
-
-_untraced_mask = torch.compiler.disable(_lazy_mask)
 
 
 def _is_plain(request: dict[str, Any]) -> bool:
@@ -69,10 +72,8 @@ def _is_plain(request: dict[str, Any]) -> bool:
         return True
     # transformers gives a window and a chunk the same arguments, each with its size from the config.
     size, config = request.get("local_size"), request.get("config")
-    slides, chunks = (
-        getattr(config, "sliding_window", None) == size,
-        getattr(config, "attention_chunk_size", None) == size,
-    )
+    slides = getattr(config, "sliding_window", None) == size
+    chunks = getattr(config, "attention_chunk_size", None) == size
     return bool(size and request.get("allow_is_causal_skip")) and slides != chunks
 
 
@@ -107,7 +108,7 @@ def _measured_pattern(request: dict[str, Any], padding: Flags | None, past: int,
     for begin in range(split, len(columns), rows_at_once):
         rows = columns[begin : begin + rows_at_once]
         block = {"q_offset": first + begin, "q_length": len(rows), "allow_is_causal_skip": False}
-        seen = sdpa_mask(**request | block)[:, 0]  # type: ignore[index]
+        seen = STOCK_MASKS["sdpa"](**request | block)[:, 0]
         differs = seen != (visibility(rows, columns, options) & real[:, None])
         differs &= real[:, begin : begin + len(rows), None]
         if differs[..., :split].any():

@@ -2,21 +2,22 @@
 
 from __future__ import annotations
 
-from dataclasses import replace
+from functools import partial
 from typing import Any
 
 from torch import nn
 from transformers import PreTrainedModel
 
 from kvpack import planning
-from kvpack.integrations.transformers.compiled import ENABLED
-from kvpack.integrations.transformers.enabling import hooks
+from kvpack.integrations.transformers.base_cache import ENABLED
+from kvpack.integrations.transformers.enabling import generating, hooks
 from kvpack.integrations.transformers.enabling.enabled import STATE, Enabled
-from kvpack.integrations.transformers.enabling.mixes import unquantized_recipe
-from kvpack.integrations.transformers.recipe import check_plan_fits, follows_model
+from kvpack.integrations.transformers.recipe import as_it_runs, check_plan_fits, follows_model
 from kvpack.planning import Plan
+from kvpack.plumbing.extras import require_batching
 from kvpack.plumbing.files import FilePath
 from kvpack.plumbing.notices import logger
+from kvpack.plumbing.private_transformers import BATCHING_MANAGER
 
 
 def enable(
@@ -38,30 +39,22 @@ def enable(
     """
     model = _pretrained(model)
     if isinstance(kv_cache_dtype, Plan):
-        plan = _as_it_runs(kv_cache_dtype, model)
+        plan = _for_model(kv_cache_dtype, model)
     else:
         plan = planning.plan(model, kv_cache_dtype=kv_cache_dtype, context=context, batch=batch)
 
     earlier, state = vars(model).get(STATE), Enabled(quantization_param_path, calibration, score_through_cache)
     disable(model)
     try:
-        state.switch_attention(model)
-        if plan.spec.needs_measuring:  # only what the probe has seen to be right is measured
-            state.recipe = unquantized_recipe(plan)
-            state.verify(model)
-            state.recipe = state.recipe_for(model, state.recipe.plan, log=True)
-        else:
-            recipe = state.recipe_for(model, plan, log=True)
-            state.recipe = replace(recipe, follows_model=follows_model(kv_cache_dtype, plan))
-            state.verify(model)
+        state.start(model, plan, follows_model(kv_cache_dtype, plan))
     except BaseException:
         state.undo()
         if earlier is not None:
             earlier.switch_attention(model)
             earlier.apply_findings()
-            hooks.install(model, earlier)
+            _install(model, earlier)
         raise
-    hooks.install(model, state)
+    _install(model, state)
     return state.recipe.plan
 
 
@@ -73,6 +66,24 @@ def disable(model: nn.Module) -> None:
         state.undo()
 
 
+def _install(model: Any, state: Enabled) -> None:
+    """Only plain functions go onto the model, so that it still pickles."""
+    state.override(model, STATE, state)
+    ENABLED[id(model.config)] = model
+    hooks.install(model, state)
+    if hasattr(model, "generate"):
+        generating.install(model, state)
+        state.override(model, "init_continuous_batching", partial(_start_batching, model))
+        state.override(model, BATCHING_MANAGER, None)  # so that `disable` drops ours
+
+
+def _start_batching(model: Any, *args: Any, **kwargs: Any) -> Any:
+    require_batching()
+    from kvpack.integrations.transformers.batching.continuous import init_continuous_batching
+
+    return init_continuous_batching(model, *args, **kwargs)
+
+
 def _pretrained(model: Any) -> Any:
     """The model itself, or the one inside a wrapper such as PEFT's or torch.compile's."""
     modules = model.modules() if isinstance(model, nn.Module) else ()
@@ -82,7 +93,7 @@ def _pretrained(model: Any) -> Any:
     return found
 
 
-def _as_it_runs(plan: Plan, model: Any) -> Plan:
+def _for_model(plan: Plan, model: Any) -> Plan:
     """A plan for another kind of device or another dtype gives only its formats."""
     check_plan_fits(plan, model.config)
     own = planning.plan(model, kv_cache_dtype=plan.spec, log=False)
@@ -94,4 +105,4 @@ def _as_it_runs(plan: Plan, model: Any) -> Plan:
         f"on {', '.join(own.devices)}. Its formats are kept, and run on the {own.backend} backend."
     )
     logger.warning("%s", notice)
-    return replace(own, checkpoint=plan.checkpoint, warnings=[*own.warnings, notice])
+    return as_it_runs(own, warnings=[notice], checkpoint=plan.checkpoint)
