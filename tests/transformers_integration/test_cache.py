@@ -166,7 +166,7 @@ def test_windows_free_old_pages(family):
     cache, sizes = kvpack.PackedCache(model.config, "pack4"), []
     for _ in range(3):
         read_prompt(model, token_ids(1, 320), cache, chunk_tokens=64)
-        cache.check_whole()
+        cache.batch.settle()
         windowed = [layer for layer in cache.packed_layers if layer.is_sliding]
         sizes.append(sum(layer.store.nbytes for layer in windowed))
     assert all(layer.store.starts[0] >= 960 - WINDOW - 128 for layer in windowed)

@@ -88,7 +88,7 @@ def test_it_follows_the_model_as_pages_fill_and_windows_slide(step):
     with torch.no_grad():
         for position in range(100, 270):
             expected = step.model(**next_token(position), cache=stock).logits
-            torch.testing.assert_close(step(ours, next_token(position)), expected, rtol=0, atol=2e-2)
+            torch.testing.assert_close(step.run(ours, next_token(position)), expected, rtol=0, atol=2e-2)
     assert ours.get_seq_length() == 270 and ours.nbytes == stock.nbytes
 
 
@@ -98,8 +98,8 @@ def test_other_passes_go_to_the_model(step):
     with step.as_forward():
         assert torch.equal(model.generate(ids, max_new_tokens=3, do_sample=False), expected)
     assert "forward" not in vars(model)
-    with pytest.raises(ValueError, match=r"input_ids \[1, 1\]"):
-        step(read(model, 5), next_token(5) | {"input_ids": ids})
+    assert step.accepts(read(model, 5), next_token(5))
+    assert not step.accepts(read(model, 5), next_token(5) | {"input_ids": ids})
 
 
 def test_an_interrupted_step_leaves_the_cache_refusing(step, monkeypatch):
@@ -113,9 +113,9 @@ def test_an_interrupted_step_leaves_the_cache_refusing(step, monkeypatch):
     run = cache.batch.model.run
     with monkeypatch.context() as patch, pytest.raises(KeyboardInterrupt):
         patch.setattr(cache.batch.model, "run", interrupted)
-        step(cache, next_token(5))
+        step.run(cache, next_token(5))
     with pytest.raises(RuntimeError, match="interrupted"):
-        step(cache, next_token(5))
+        step.run(cache, next_token(5))
 
 
 @pytest.mark.parametrize("damage", [lambda text: text[: len(text) // 2], lambda text: text.replace("0.25,", "2.5,")])
@@ -166,9 +166,9 @@ def test_products_fuse_only_if_their_input_stays_the_same():
     assert [len(call.args[1]) for call in calls] == [2]
 
 
-# Conv1D and learned positions; experts, which stay with torch; an embedding of its own; latent attention.
+# Conv1D and learned positions; experts, which stay with torch; an embedding of its own; latent attention; shared keys.
 @pytest.mark.slow
-@pytest.mark.parametrize("model_type", ["gpt2", "mixtral", "gemma3_text", "deepseek_v3"])
+@pytest.mark.parametrize("model_type", ["gpt2", "mixtral", "gemma3_text", "deepseek_v3", "gemma4_text"])
 def test_other_architectures(model_type):
     model, ids = enabled(model_type), token_ids(1, 30)
     options = {"max_new_tokens": 8, "do_sample": False, "return_dict_in_generate": True, "output_logits": True}

@@ -69,7 +69,7 @@ class CompiledStep:
         _check_compilable(model)
         cache, self._example = _example_step(model, rows)
         self._given = {name: x.clone() for name, x in self._example.items() if isinstance(x, Tensor)}
-        self._weights, self._latents = _weights(model), _latents(cache)
+        self._weights = _weights(model)
         path = self._folder / f"step-{self._key()}.json"
         with contextlib.suppress(Exception):  # a file that is missing or damaged is made again
             self._load(Program(*json.loads(path.read_bytes())), cache)
@@ -82,19 +82,12 @@ class CompiledStep:
 
     def accepts(self, cache: Any, inputs: Mapping[str, Any]) -> bool:
         """Whether this pass is like the one that was compiled."""
-        if not isinstance(cache, PackedCache) or cache.observer is not None or _latents(cache) != self._latents:
+        if not isinstance(cache, PackedCache) or cache.observer is not None:
             return False
         for name, example in self._given.items():
             if not isinstance(x := inputs.get(name), Tensor) or (x.shape, x.dtype) != (example.shape, example.dtype):
                 return False
         return cache.batch.continues_plainly and cache.batch.rows == len(inputs["input_ids"])
-
-    def __call__(self, cache: PackedCache, inputs: Mapping[str, Any]) -> Tensor:
-        """The logits [rows, 1, vocabulary] for `input_ids` and `position_ids`, which join the cache."""
-        if not self.accepts(cache, inputs):
-            shapes = ", ".join(f"{name} {list(x.shape)}" for name, x in self._given.items())
-            raise ValueError(f"This step takes {shapes}, after a prompt with padding only on its left.")
-        return self.run(cache, inputs)
 
     def as_forward(self) -> AbstractContextManager[None]:
         """Within this block, `generate` takes this step for each token that it can."""
@@ -110,7 +103,7 @@ class CompiledStep:
         return _forward_replaced(self.model, forward)
 
     def run(self, cache: Any, inputs: Mapping[str, Any]) -> Tensor:
-        """Without the checks of a call, for a cache that has planned the step itself."""
+        """The logits [rows, 1, vocabulary] for a pass that it `accepts`, or that a scheduler has planned."""
         for name, given in self._given.items():
             given.copy_(inputs[name])
         with self._stepping(cache):
@@ -165,7 +158,7 @@ class CompiledStep:
         config = self.model.config
         model = type(self.model).__name__, attention_of(config), config.to_json_string(use_diff=False)
         tensors = [(name, x.dtype, x.shape, x.stride()) for name, x in (self._weights | self._given).items()]
-        return hashlib.sha256(repr((versions, machine, model, tensors, self._latents)).encode()).hexdigest()[:32]
+        return hashlib.sha256(repr((versions, machine, model, tensors)).encode()).hexdigest()[:32]
 
 
 def _check_compilable(model: Any) -> None:
@@ -174,7 +167,7 @@ def _check_compilable(model: Any) -> None:
     if rotary_switch(model.config):
         raise NotCompilable("this model changes its rotary frequencies with the length of the text")
     cache = PackedCache(model.config, enabled_recipe(model))
-    if cache.has_recurrent_state or len(cache.packed_layers) < len(cache.layers):
+    if cache.has_recurrent_state or not cache.all_plain:
         raise NotCompilable("some of this model's layers keep a state of their own, outside kvpack's pages")
 
 
@@ -192,11 +185,6 @@ def _example_step(model: Any, rows: int) -> tuple[PackedCache, dict[str, Any]]:
     if "position_ids" not in passes[-1]:
         raise NotCompilable("this model takes no position_ids")
     return cache, {name: x for name, x in passes[-1].items() if name not in ("cache", "attention_mask")}
-
-
-def _latents(cache: PackedCache) -> list[Any]:
-    """A layer that stores a latent is traced in another way than one that stores keys and values."""
-    return [store.config.latent for store in cache.batch.model.stores.values()]
 
 
 def _weights(model: Any) -> dict[str, Tensor]:

@@ -8,6 +8,7 @@ from collections.abc import Iterable, Iterator, Sequence
 from contextlib import contextmanager
 from dataclasses import dataclass
 from functools import partial
+from os.path import expanduser
 from pathlib import Path
 from typing import Any
 
@@ -18,6 +19,7 @@ from transformers import AutoConfig, AutoTokenizer, PreTrainedConfig
 from kvpack import planning
 from kvpack.backends.torch_names import named_dtype
 from kvpack.inference import placement
+from kvpack.integrations.transformers.reader import positions_of
 from kvpack.methods import is_auto
 from kvpack.planning.hardware.detection import torch_device
 from kvpack.planning.loading_dtype import loading_dtype
@@ -48,9 +50,7 @@ class ModelSource:
     @property
     def positions(self) -> int | None:
         """The longest text that the model was made for."""
-        text = self.config.get_text_config(decoder=True)
-        limit = getattr(text, "max_position_embeddings", None) or getattr(text, "max_seq_len", None)
-        return limit if isinstance(limit, int) and limit > 0 else None
+        return positions_of(self.config)
 
     def plan(self, kv_cache_dtype: Any, log: bool = False, **options: Any) -> planning.Plan:
         options |= {"dtype": self.dtype_name, "revision": self.revision, "log": log}
@@ -103,7 +103,7 @@ def load_config(name: str, revision: str | None = None) -> PreTrainedConfig:
     only_gguf = path.is_dir() and not (path / "config.json").is_file() and any(path.glob("*.gguf"))
     if only_gguf or (path.suffix.lower() == ".gguf" and not path.is_dir()):
         raise ValueError(
-            f"'{one_line(name)}' is a model in GGUF, llama.cpp's format, which kvpack does not run. "
+            f"'{one_line(name)}' is a model in GGUF, llama.cpp's format, which only plan, serve and eval take. "
             "Name the checkpoint that it was made from: a folder with config.json, or OWNER/NAME on the hub."
         )
     if path.is_dir() and not (path / "config.json").is_file():
@@ -111,12 +111,12 @@ def load_config(name: str, revision: str | None = None) -> PreTrainedConfig:
     if path.is_file() or (not path.exists() and (name.startswith(("/", ".", "~")) or name.count("/") > 1)):
         raise ValueError(f"There is no folder '{one_line(name)}'. Name a model's folder, or a hub model as OWNER/NAME.")
     with _refusing("the model", name):
-        return AutoConfig.from_pretrained(_location(name), revision=revision, trust_remote_code=False)
+        return AutoConfig.from_pretrained(expanduser(name), revision=revision, trust_remote_code=False)
 
 
 def _load_tokenizer(name: str, revision: str | None) -> Any:
     with _refusing("the tokenizer of", name):
-        tokenizer = AutoTokenizer.from_pretrained(_location(name), revision=revision, trust_remote_code=False)
+        tokenizer = AutoTokenizer.from_pretrained(expanduser(name), revision=revision, trust_remote_code=False)
     # With no tokenizer files, transformers makes an empty tokenizer that turns every text into nothing.
     if len(tokenizer) <= len(tokenizer.all_special_ids):
         raise ValueError(f"Cannot load the tokenizer of '{one_line(name)}': it has no tokenizer files.")
@@ -133,7 +133,7 @@ def load_weights(
     """The model, ready for inference. Every command's weights come through here."""
     config = load_config(name, revision)
     options = {"dtype": dtype, "revision": revision, "trust_remote_code": False}
-    load = partial(_model_class(config).from_pretrained, _location(name), **options)
+    load = partial(_model_class(config).from_pretrained, expanduser(name), **options)
     with _refusing("the weights of", name):
         if more_devices:
             placement.check_spread(model := load(**placement.spreading_options([device, *more_devices])))
@@ -171,10 +171,6 @@ def _model_class(config: PreTrainedConfig) -> Any:
         f"Cannot run '{one_line(config.name_or_path)}': a model of the type {quoted(config.model_type)} does not "
         "continue text. The commands need a decoder-only language model, with or without a vision tower."
     )
-
-
-def _location(name: str) -> str:
-    return str(Path(name).expanduser()) if name.startswith("~") else name
 
 
 @contextmanager

@@ -29,7 +29,8 @@ def named_devices(names: str | torch.device, count: int | None = None) -> tuple[
     if len(devices) > 1:
         if len(set(devices)) < len(devices) or any(device.type != "cuda" for device in devices):
             raise ValueError(f"A model spreads only over different GPUs, as in cuda:0,cuda:1, not {quoted(names)}.")
-        _require_accelerate()
+        if find_spec("accelerate") is None:
+            raise ValueError("Spreading a model over several GPUs needs accelerate: pip install accelerate")
     return devices
 
 
@@ -51,8 +52,3 @@ def check_spread(model: Any) -> None:
     """accelerate would leave the rest on disk, and read it again for every token."""
     if {"cpu", "disk"} & set(map(str, getattr(model, "hf_device_map", {}).values())):
         raise ValueError("they do not fit in the free memory of these GPUs. Name more with --device.")
-
-
-def _require_accelerate() -> None:
-    if find_spec("accelerate") is None:
-        raise ValueError("Spreading a model over several GPUs needs accelerate: pip install accelerate")

@@ -5,19 +5,20 @@ The compiler's own are in `inference/programs.py`, which only `--compile` runs, 
 
 from collections.abc import Callable, Sequence
 from contextlib import suppress
-from typing import Any, TypeVar
+from typing import Any
 
 import torch
 from torch import Tensor, nn
 
-Function = TypeVar("Function", bound=Callable[..., Any])
+Function = Callable[..., Any]
+#: What a name that is gone raises, or one whose arguments have changed.
+_CHANGED = AttributeError, TypeError, RuntimeError
 
 
-def _working(private: Callable[[], Any], public: Function, *example: Any, **options: Any) -> Function:
-    """The function that `private` finds, if it still takes these arguments."""
-    with suppress(AttributeError, TypeError, RuntimeError):
-        (function := private())(*example, **options)
-        return function
+def _working(private: Any, public: Function, *example: Any) -> Function:
+    with suppress(*_CHANGED):
+        private(*example)
+        return private
     return public
 
 
@@ -31,26 +32,32 @@ def _expanded(kind: Any, shape: Sequence[int], *layout: Any, dtype: torch.dtype,
     return torch.empty((), dtype=dtype, device=device).expand(*shape).detach().as_subclass(kind)
 
 
-def _linear(x: Tensor, matrix: Tensor, bias: Tensor | None, *fused: Any) -> Tensor:
-    with torch.autocast("cpu", enabled=False):
-        return nn.functional.linear(x, matrix, bias)
-
-
-_ONE, _NOTHING_FUSED = torch.ones(1, 1, dtype=torch.float32, device="cpu"), ("none", list[float](), "")
-_onednn_linear = _working(lambda: torch.ops.mkldnn._linear_pointwise, _linear, _ONE, _ONE, None, *_NOTHING_FUSED)
-
 #: A tensor of a subclass with `__torch_dispatch__`, which has no memory. Strides and an offset may follow the shape.
-hollow_tensor = _working(
-    lambda: Tensor._make_wrapper_subclass, _expanded, _Example, (1,), (1,), 0, dtype=torch.float32, device="cpu"
-)
-#: A module's own parameters by name. As attributes, they would cost a hundredth of a decode step.
+hollow_tensor = _working(getattr(Tensor, "_make_wrapper_subclass", None), _expanded, _Example, (1,), (1,), 0)
+#: A module's own parameters by name. Reading them as attributes is several times slower.
 own_parameters = _working(
-    lambda: lambda module: module._parameters, lambda module: dict(module.named_parameters(recurse=False)), nn.Module()
+    lambda module: module._parameters, lambda module: dict(module.named_parameters(recurse=False)), nn.Module()
 )
 
 
 def float32_linear(x: Tensor, matrix: Tensor, bias: Tensor | None, *, onednn: bool) -> Tensor:
-    return (_onednn_linear if onednn else _linear)(x, matrix, bias, *_NOTHING_FUSED)
+    if onednn:
+        with suppress(*_CHANGED):
+            return torch.ops.mkldnn._linear_pointwise(x, matrix, bias, "none", [], "")
+    with torch.autocast("cpu", enabled=False):
+        return nn.functional.linear(x, matrix, bias)
+
+
+def attention_with_lse(q: Tensor, k: Tensor, v: Tensor, causal: bool, scale: float | None, *, flash: bool) -> Any:
+    """The output and the log-sum-exp of what `scaled_dot_product_attention` calls, or None if that has changed."""
+    aten = torch.ops.aten
+    with suppress(*_CHANGED):
+        if q.is_cpu:
+            return aten._scaled_dot_product_flash_attention_for_cpu(q, k, v, is_causal=causal, scale=scale)
+        if flash:
+            return aten._scaled_dot_product_flash_attention(q, k, v, 0.0, causal, scale=scale)[:2]
+        return aten._scaled_dot_product_efficient_attention(q, k, v, None, True, 0.0, causal, scale=scale)[:2]
+    return None
 
 
 def may_have_hooks(module: nn.Module) -> bool:

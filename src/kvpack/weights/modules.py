@@ -40,14 +40,7 @@ class NarrowConv1D(Conv1D):
         return product(x, self.weight.narrow_values.T.contiguous(), self.bias)
 
 
-class NarrowEmbedding(nn.Embedding):
-    def forward(self, input: Tensor) -> Tensor:
-        if type(self.weight) is not NarrowWeight:
-            return super().forward(input)
-        return nn.functional.embedding(input, self.weight.narrow_values).float()
-
-
-_NARROW_CLASS: dict[type, type] = {nn.Linear: NarrowLinear, Conv1D: NarrowConv1D, nn.Embedding: NarrowEmbedding}
+_NARROW_CLASS: dict[type, type] = {nn.Linear: NarrowLinear, Conv1D: NarrowConv1D}
 
 
 def keep_16bit_weights(model: Model) -> Model:

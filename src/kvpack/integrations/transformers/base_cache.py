@@ -8,7 +8,8 @@ from weakref import WeakValueDictionary
 import torch
 from torch import Tensor
 from torch.compiler import is_dynamo_compiling
-from transformers import CacheLayerMixin, DynamicCache, PreTrainedConfig
+from transformers import DynamicCache, PreTrainedConfig
+from transformers.cache_utils import CacheLayerMixin
 
 from kvpack.backends.call import AttentionOptions
 from kvpack.cache.operators import handle_of
@@ -40,10 +41,6 @@ class FusedCache(DynamicCache):
         self.has_recurrent_state = any(isinstance(layer, AnyRecurrentLayer) for layer in self.layers)
         self.all_plain = 0 < len(self.patterns) == sum(isinstance(layer, CacheLayerMixin) for layer in self.layers)
         self._has_images = config.get_text_config(decoder=True) is not config
-
-    @property
-    def recipe(self) -> Recipe:
-        return self.batch.recipe
 
     def get_seq_length(self, layer_idx: int = 0) -> Any:
         if not is_dynamo_compiling():

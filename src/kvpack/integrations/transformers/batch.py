@@ -42,6 +42,8 @@ class Round(NamedTuple):
 class PaddedBatch:
     """`windows` has an entry for each packed layer. A pass lasts from its first `update` to its last layer."""
 
+    _layouts: dict[int, object]  # of each layer's last chunk, which passed the checks
+
     def __init__(self, recipe: Recipe, windows: Mapping[int, int | None]) -> None:
         self.recipe, self.windows = recipe, windows
         self.observer: Observer | None = None
@@ -210,8 +212,7 @@ class PaddedBatch:
 
     def _hold_tokens(self, model: ModelCache, columns: Columns, shown: Shown) -> None:
         self.model, self.columns, self.current = model, columns, OwnPass(model, shown, columns, self.recipe)
-        self._layouts: dict[int, object] = {}  # of each layer's last chunk, which passed the checks
-        self._round = Round()
+        self._layouts, self._round = {}, Round()
 
     def _begin(self, rows: int, tokens: int) -> OwnPass:
         if self.hold in (Hold.CHANGE, Hold.GRAPH_STEP):

@@ -65,6 +65,10 @@ class PackedCache(FusedCache):
             warn_once(LEFT_UNQUANTIZED.format(name_layers(stock)))
 
     @property
+    def recipe(self) -> Recipe:
+        return self.batch.recipe
+
+    @property
     def plan(self) -> Plan:
         """With the backends that really hold the layers."""
         return as_it_runs(self.recipe.plan, stored_by={i: x.backend.name for i, x in self.batch.model.stores.items()})
@@ -173,10 +177,6 @@ class PackedCache(FusedCache):
         super().reset()
         self.batch.reset()
         self.rope_deltas, self.graphs = None, Graphs()
-
-    def check_whole(self) -> None:
-        """Refuse a cache whose layers were left holding different tokens."""
-        self.batch.settle()
 
     def repacked(self, recipe: Recipe, chunks: Mapping[int, tuple[Tensor, Tensor, Tensor | None]]) -> PackedCache:
         """A copy whose packed layers hold these keys and values instead, stored by `recipe` with these queries."""

@@ -98,8 +98,6 @@ class Layers(Protocol):
 class Batch(Protocol):
     """All that a model's pass asks of a cache."""
 
-    recipe: Recipe
-
     @property
     def current(self) -> Pass:
         """The one under way, or else the last: layers that share an earlier one's keys come after its end."""

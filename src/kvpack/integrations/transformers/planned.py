@@ -15,7 +15,6 @@ from kvpack.integrations.transformers.recipe import Recipe
 
 @dataclass
 class PlannedBatch:
-    recipe: Recipe
     current: Pass
 
     def announce(self, tokens: int, caller: Caller) -> None:
@@ -39,7 +38,7 @@ class PlannedCache(FusedCache):
         super().__init__(config, recipe)
         if self.has_recurrent_state or not self.all_plain:
             raise ValueError("Some of this model's layers keep a state of their own, outside kvpack's pages.")
-        self.batch = PlannedBatch(recipe, Pass(layers, Shown()))
+        self.batch = PlannedBatch(Pass(layers, Shown()))
 
     def graph_step(self, tokens: int = 1) -> AbstractContextManager[None]:
         return nullcontext()

@@ -36,7 +36,7 @@ class LazyTensor(Tensor):
 
     def like(self, shape: tuple[int, ...], device: torch.device) -> Any:
         twin = hollow_tensor(type(self), shape, dtype=self.dtype, device=device)
-        vars(twin).update(vars(self), _built=None)
+        twin.__dict__.update(vars(self), _built=None)
         return twin
 
     def to(self, *args: Any, **kwargs: Any) -> Tensor:

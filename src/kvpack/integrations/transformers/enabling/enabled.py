@@ -61,8 +61,7 @@ class Enabled:
 
     def equip(self, cache: Any, model: Any) -> None:
         """Give a cache that was made from a config, in whatever format, what only the model knows."""
-        own = cache.recipe
-        if own.ruin_check is not None or not isinstance(cache, PackedCache):
+        if not isinstance(cache, PackedCache) or (own := cache.recipe).ruin_check is not None:
             return
         if cache.batch.columns.count:
             cache.batch.recipe = replace(own, by_token=self.by_token) if own.by_token != self.by_token else own
