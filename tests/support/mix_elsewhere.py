@@ -6,8 +6,8 @@ import torch
 from transformers import AutoModelForCausalLM
 
 import kvpack
+from kvpack.measuring.mixes.checkpoints import measure_mix
 from kvpack.methods import write_plan_file
-from kvpack.mixes.checkpoints import measure_mix
 
 
 def measure(model, plan_file=None):

@@ -4,6 +4,7 @@ import logging
 import multiprocessing
 import os
 import signal
+import subprocess
 import sys
 import tempfile
 import time
@@ -19,6 +20,7 @@ from transformers import AutoModelForCausalLM
 
 from support.ports import free_port, is_listening
 
+ROOT = Path(__file__).parents[2]
 PATIENCE = 900  # seconds
 SMALL = {"dtype": "float32", "max_total_tokens": 2048, "context_length": 1024, "max_running_requests": 4}
 
@@ -60,7 +62,7 @@ class Server:
     def wait(self):
         deadline = time.monotonic() + PATIENCE
         while "ready to roll" not in self.log or not is_listening(self.port):
-            if not self.process.is_alive() or time.monotonic() > deadline:
+            if not self.process.is_alive() or "Received sigquit" in self.log or time.monotonic() > deadline:
                 raise DidNotStart(self.log)
             time.sleep(0.3)
 
@@ -110,6 +112,7 @@ def _launch(words, environment, output, spawned, prepare):
     logging.root.handlers.clear()  # pytest's own would swallow what is logged before SGLang sets up its log
     multiprocessing.set_start_method("fork", force=True)
     multiprocessing.set_start_method = lambda *_, **__: None
+    import_module("cpu_kernels").install()
     if prepare:
         prepare()
     from sglang.launch_server import load_plugins, prepare_server_args, run_server
@@ -131,6 +134,12 @@ def _warm_up_once_listening(port):
         warm_up(*arguments, **options)
 
     http_server._wait_and_warmup = patiently
+
+
+def in_main_environment(module, *words):
+    """For what needs a newer transformers than SGLang's."""
+    variables = os.environ | {"PYTHONPATH": f"{ROOT / 'src'}{os.pathsep}{ROOT / 'tests'}"}
+    subprocess.run([ROOT / ".venv/bin/python", "-m", module, *map(str, words)], check=True, env=variables)
 
 
 def reference(folder):

@@ -92,7 +92,9 @@ def test_the_switch_drops_a_directive_on_any_card(asks_for_fp8):
     ("name", "options", "cause"),
     [
         ("pack4", {"speculative_algorithm": "NGRAM"}, "speculative decoding"),
-        ("pack4", {"enable_hierarchical_cache": True, "page_size": 16}, "--enable-hierarchical-cache; --page-size 16"),
+        ("pack4", {"enable_lora": True, "page_size": 16}, "--enable-lora; --page-size 16"),
+        ("pack4", {"tp_size": 2, "ep_size": 2}, "--ep-size 2"),
+        ("pack4", {"hicache_storage_backend": "nixl"}, "nixl (only with file)"),
         ("pack4", {"pp_size": 2, **STOCK}, "--pp-size 2; --attention-backend torch_native"),
         ("mix4", {}, "Run `kvpack tune`"),
         ("float16", {"dtype": "float16"}, "Pass: --kv-cache-dtype auto"),
@@ -104,8 +106,26 @@ def test_refusals_come_before_the_weights(plain, name, options, cause):
     assert cause in log and "Load weight" not in log
 
 
-def test_a_hybrid_is_refused_by_name(tmp_path):
-    assert "recurrent layers" in fails(save_with_tokenizer(tiny_model("qwen3_next"), tmp_path), "pack4")
+def test_a_family_that_has_not_run_is_refused_by_name(tmp_path):
+    assert "with jamba models" in fails(save_with_tokenizer(tiny_model("jamba"), tmp_path), "pack4")
+
+
+def with_a_failed_kernel():
+    from sglang.srt.model_executor import model_runner
+
+    from kvpack.served import ServedCache
+
+    def capture(**options):
+        print("captures decoding:", options["capture_decode_cuda_graph"])
+        return stock(**options)
+
+    stock, model_runner.capture_cuda_graphs = model_runner.capture_cuda_graphs, capture
+    ServedCache.warm_up = lambda self: False
+
+
+def test_a_kernel_that_fails_its_check_turns_decoding_graphs_off(plain):
+    with serve(plain, "pack8", prepare=with_a_failed_kernel) as server:
+        assert "without CUDA graphs" in server.log and "captures decoding: False" in server.log
 
 
 def another_version():

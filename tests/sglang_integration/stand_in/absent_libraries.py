@@ -1,6 +1,7 @@
 """Lets SGLang import the GPU libraries that this machine lacks. Defining a kernel works, and running one raises."""
 
 import sys
+from importlib import import_module
 from importlib.machinery import ModuleSpec
 from types import ModuleType
 
@@ -12,6 +13,12 @@ def _is_importing():
     while frame and not frame.f_code.co_filename.startswith("<frozen importlib"):
         frame = frame.f_back
     return frame is not None
+
+
+def _cpu_kernel(name):
+    if not name.endswith("_cpu"):
+        raise AttributeError(name)
+    return lambda *args, **named: getattr(import_module("cpu_kernels"), name)(*args, **named)
 
 
 class Constant(int):
@@ -29,6 +36,8 @@ class Anything(ModuleType):
     def __getattr__(self, name):
         if name.startswith("__"):
             raise AttributeError(name)
+        if name.endswith("_cpu"):
+            return _cpu_kernel(name)
         is_class = name[0].isupper() and not name.isupper() and not name.endswith(("Config", "Mode"))
         made = type(name, (Exception,), {}) if is_class else Anything(f"{self.__name__}.{name}")
         return vars(self).setdefault(name, made)
@@ -58,6 +67,8 @@ class Importer:
         if name == "sglang" and not self.active:
             _let_others_look_first()
             self.active = True
+            operators = sys.modules["torch"].ops.sgl_kernel = ModuleType("operators")
+            operators.__getattr__ = _cpu_kernel
         if self.active and any(f"{name}.".startswith(f"{library}.") for library in LIBRARIES):
             return ModuleSpec(name, self, is_package=True)
         return None

@@ -35,8 +35,8 @@ def _agree(runner: Any, switch: str) -> bool:
     reason: str | None = f"Ignoring the checkpoint's cache directive, as {SWITCH} asks."
     if switch != ALWAYS_DROP:
         # Each rank knows only its own device. The first one's verdict holds for all, whatever fails on another.
-        devices = _from_all_ranks(_or_warn(lambda: _own_device(runner)))
-        reason = _from_all_ranks(None if None in devices else _or_warn(lambda: _why_drop(runner, devices)))[0]
+        devices = from_all_ranks(_or_warn(lambda: _own_device(runner)))
+        reason = from_all_ranks(None if None in devices else _or_warn(lambda: _why_drop(runner, devices)))[0]
     if reason and get_parallel().world_group.rank_in_group == 0:
         logger.info("kvpack: %s", reason)
     return reason is not None
@@ -72,7 +72,7 @@ def _or_warn(ask: Any) -> Any:
         return None
 
 
-def _from_all_ranks(own: Any) -> list[Any]:
+def from_all_ranks(own: Any) -> list[Any]:
     world = get_parallel().world_group
     gathered = [own] * world.world_size
     if world.world_size > 1:
