@@ -29,7 +29,7 @@ SETTINGS = {
     "deepseek_v2": LATENT,
     "deepseek_v3": LATENT,
     "nemotron_h": {"layers_block_type": ["mamba", "attention", "mlp"] * 2, "head_dim": 32}
-    | {"mamba_num_heads": 4, "mamba_head_dim": 32, "mamba_n_groups": 1},
+    | {"mamba_num_heads": 8, "mamba_head_dim": 16, "n_groups": 8},
     "qwen3_next": GATED_DELTA | EVERY_EXPERT,
     "qwen3_5_text": GATED_DELTA,
     "qwen3_5_moe_text": GATED_DELTA | EVERY_EXPERT,
