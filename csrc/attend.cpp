@@ -1,5 +1,6 @@
 // Splits attention over sequences, heads, query rows and context, and merges the parts.
 #include <algorithm>
+#include <optional>
 #include <vector>
 
 #include "latent/latent.h"
@@ -34,6 +35,14 @@ struct Job {
 
 struct Task {
   int job, part;
+};
+
+// The two calls that a long chunk is split into.
+struct LongChunk {
+  explicit LongChunk(const Call& call) : own{call, false, false, {}}, past(call) { past.k = past.v = {}; }
+
+  LatentCall own;
+  Call past;
 };
 
 std::vector<Job> list_jobs(const Call& call) {
@@ -82,9 +91,8 @@ void attend(const Kernels& kernels, const Call& call, int threads) {
   const std::unique_ptr<float[]> partials(new float[partial_count]);
   std::vector<std::atomic<int>> parts_done(jobs.size());
 
-  const LatentCall chunk{call, false, false, {}};
-  Call past = call;
-  past.k = past.v = {};
+  std::optional<LongChunk> long_chunk;
+  if (std::any_of(jobs.begin(), jobs.end(), [](const Job& job) { return job.has_own(); })) long_chunk.emplace(call);
   const size_t kernel_bytes = std::max(kernels.scratch_bytes, kernels.latent->scratch_bytes);
   const size_t scratch_bytes = kernel_bytes + kTileRows * partial_floats(kMaxWidth) * sizeof(float);
   for_each_task(
@@ -97,10 +105,10 @@ void attend(const Kernels& kernels, const Call& call, int threads) {
         float* results = job.parts > 1 ? &partials[job.partials] : reinterpret_cast<float*>(scratch + kernel_bytes);
         float* const partial = results + task.part * job.tile.rows * row_floats;
         const bool with_own = job.has_own() && task.part == 0;
-        if (with_own) kernels.latent->attend(chunk, job.tile, job.own, partial, scratch);
+        if (with_own) kernels.latent->attend(long_chunk->own, job.tile, job.own, partial, scratch);
         if (job.pages || !with_own) {
           const Range pages{boundary(task.part), boundary(task.part + 1)};
-          kernels.attend(job.has_own() ? past : call, job.tile, pages, partial, with_own, scratch);
+          kernels.attend(job.has_own() ? long_chunk->past : call, job.tile, pages, partial, with_own, scratch);
         }
         if (++parts_done[task.job] == job.parts) kernels.finish(call, job.tile, results, job.parts);
       });

@@ -104,6 +104,8 @@ PyObject* exported(PyObject*, PyObject* arguments) {
   } catch (const PythonError&) {
   } catch (const std::invalid_argument& error) {
     PyErr_SetString(PyExc_ValueError, error.what());
+  } catch (const std::overflow_error& error) {
+    PyErr_SetString(PyExc_OverflowError, error.what());
   } catch (const std::exception&) {  // nothing else here can fail but an allocation
     PyErr_NoMemory();
   }

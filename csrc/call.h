@@ -38,7 +38,7 @@ struct Pool {
   int64_t blocks, block_stride;
   const HeadLayout* heads;  // [kv_heads]
   const float* scale;       // [kv_heads]
-  Tensor exact;             // [slots, kv_heads, kExactRows, width], if it has exact rows
+  Tensor exact;             // [slots, kv_heads, up to kExactRows, width], if it has exact rows
 };
 
 struct FrozenStatistics {

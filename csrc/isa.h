@@ -29,6 +29,8 @@ struct Kernels {
   // Sets the balance if it is unset, and fills `shaping`, which is [width, width]. Its first number is 0 if unshaped.
   void (*prepare_seal)(const Call&, int sequence, int head, float* shaping, void* scratch);
   void (*encode)(const Call&, bool keys, int sequence, int head, int page, const float* shaping, void* scratch);
+  // Rounds a row to float16, and returns its largest finite magnitude.
+  float (*narrow)(const float* row, int width, uint8_t* halves);
   // For benchmarks: reads `streams` equal parts of a buffer in step, and returns the XOR of all their 32-bit words.
   uint32_t (*read_memory)(const uint8_t* data, size_t part_bytes, int streams);
   const LatentKernels* latent;

@@ -22,9 +22,11 @@ void check_tensor(const char* name, const Tensor& tensor, const Tensor& like, in
 
 void check_pool(const PagedKV& kv, const Pool& pool, const Tensor& chunk) {
   if (!has_exact_rows(pool)) return;
-  require(pool.exact.data && pool.exact.tokens == kExactRows, "A pack pool needs 132 exact rows.");
+  require(pool.exact.data, "A pack pool needs exact rows.");
   check_tensor("The exact rows", pool.exact, pool.exact, kv.kv_heads, pool.width);
-  require(!chunk.data || chunk.type == pool.exact.type, "New keys and values must have the dtype of the exact rows.");
+  const bool narrows = chunk.type == Dtype::kFloat32 && pool.exact.type == Dtype::kFloat16;
+  require(!chunk.data || chunk.type == pool.exact.type || narrows,
+          "New keys and values must have the dtype of the exact rows.");
 }
 
 void check_blocks(const PagedKV& kv, const Pool& pool, int sequence, Range positions) {
@@ -50,6 +52,8 @@ void check_span(const Call& call, const Tensor& chunk, int sequence) {
   const int end = span.length + span.tokens;
   for (const Pool* pool : {&kv.keys, &kv.values}) {
     if (has_exact_rows(*pool)) {
+      const int rows = std::min(kSinkTokens + (call.k.data ? end : span.length), kExactRows);
+      require_within("The number of exact rows", pool->exact.tokens, rows, kExactRows);
       require_within("A span's slot", span.slot, 0, pool->exact.batch - 1);
       require_within("A span's sealed length", span.sealed, std::max(0, span.length - kRingTokens), span.length);
     }

@@ -1,6 +1,7 @@
 // Writes a chunk in three rounds: statistics, then codes, and last the ring, whose old rows the first two still read.
 #include <algorithm>
 #include <cstring>
+#include <stdexcept>
 #include <vector>
 
 #include "operations.h"
@@ -12,6 +13,8 @@ namespace {
 // Waking the other threads costs more than writing fewer rows than this.
 constexpr int kLeastParallelRows = 64;
 constexpr int kDecodeSampling = 4;  // DECODE_SAMPLING in kvpack/codecs/statistics.py
+// The peaks of the rows that suit float16, as in kvpack/backends/page_io.py.
+constexpr float kSmallestPeak = 0x1p-14f, kLargestKey = 256, kLargestValue = 65504;
 
 struct Head {
   int sequence, head;
@@ -38,9 +41,31 @@ void fill_ring(const Pool& pool, const Tensor& chunk, const Span& span, int head
   copy(std::max(span.length, end - kRingTokens), end);
 }
 
-}  // namespace
+bool narrows(const Pool& pool, const Tensor& chunk) { return has_exact_rows(pool) && chunk.type != pool.exact.type; }
 
-void store(const Kernels& kernels, const Call& call, int threads) {
+// Replaces a float32 chunk by its float16 rounding, which lies in the memory returned.
+std::unique_ptr<uint8_t[]> narrow(const Kernels& kernels, const PagedKV& kv, Tensor& chunk, float largest,
+                                  int threads) {
+  const Tensor wide = chunk;
+  chunk.type = Dtype::kFloat16, chunk.token_stride = 2 * chunk.width;
+  chunk.head_stride = chunk.tokens * chunk.token_stride, chunk.batch_stride = chunk.heads * chunk.head_stride;
+  std::unique_ptr<uint8_t[]> memory(chunk.data = new uint8_t[chunk.batch * chunk.batch_stride]);
+  std::atomic<bool> suits{true};
+  const bool few = chunk.batch * chunk.heads * chunk.tokens < kLeastParallelRows;
+  for_each_task(size_t(kv.sequences) * kv.kv_heads, few ? 1 : threads, 0, [&](size_t i, void*) {
+    const Span& span = kv.spans[i / kv.kv_heads];
+    const int head = static_cast<int>(i % kv.kv_heads), width = static_cast<int>(chunk.width);
+    for (int token = 0; token < span.tokens; token++) {
+      const auto* const row = reinterpret_cast<const float*>(row_of(wide, span, head, token));
+      const float peak = kernels.narrow(row, width, row_of(chunk, span, head, token));
+      if (peak > largest || (peak > 0 && peak < kSmallestPeak)) suits = false;
+    }
+  });
+  if (!suits) throw std::overflow_error("A new key or value does not suit exact rows of float16.");
+  return memory;
+}
+
+void write(const Kernels& kernels, const Call& call, int threads) {
   const PagedKV& kv = call.kv;
   const bool running = has_running_statistics(kv);
   const size_t matrix_floats = kv.keys.width * kv.keys.width;
@@ -91,6 +116,18 @@ void store(const Kernels& kernels, const Call& call, int threads) {
     fill_ring(kv.keys, call.k, kv.spans[heads[i].sequence], heads[i].head);
     fill_ring(kv.values, call.v, kv.spans[heads[i].sequence], heads[i].head);
   });
+}
+
+}  // namespace
+
+// The whole chunk is rounded, so that a page's bytes do not depend on whether its tokens waited in the ring.
+void store(const Kernels& kernels, const Call& call, int threads) {
+  const bool keys = narrows(call.kv.keys, call.k), values = narrows(call.kv.values, call.v);
+  if (!keys && !values) return write(kernels, call, threads);
+  Call rounded = call;
+  const auto key_memory = keys ? narrow(kernels, call.kv, rounded.k, kLargestKey, threads) : nullptr;
+  const auto value_memory = values ? narrow(kernels, call.kv, rounded.v, kLargestValue, threads) : nullptr;
+  write(kernels, rounded, threads);
 }
 
 }  // namespace kvpack

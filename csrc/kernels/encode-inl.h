@@ -24,6 +24,17 @@ KVPACK_INLINE float largest_magnitude(const float* numbers, int count) {
   return Floats(max_lanes(peak))[0];
 }
 
+inline float narrow(const float* row, int width, uint8_t* halves) {
+  Uints peak = {};
+  for (int c = 0; c < width; c += kLanes) {
+    const Floats x = load<Floats>(row + c);
+    const Uints code = round_to_minifloat<5, 10>(x, 65504, 0x7E00);
+    store_codes<uint16_t>(halves, c, abs(x) == kInfinity ? code + 1 : code);
+    peak = max_magnitude(peak, finite_or_zero(x));
+  }
+  return Floats(max_lanes(peak))[0];
+}
+
 inline void encode_int8(const float* row, bool keys, int width, int token, uint8_t* page) {
   const float scale = max(1e-6f, largest_magnitude(row, width) / 127), inverse = 1 / scale;
   store(page + kPageTokens * width + 4 * token, scale);

@@ -59,8 +59,9 @@ KVPACK_INLINE void prefetch(uintptr_t address) {
   __builtin_prefetch(reinterpret_cast<const void*>(address), 0, kLevel);
 }
 
-KVPACK_INLINE void prefetch_bytes(const uint8_t* first, int count) {
-  for (int at = 0; at < count; at += 64) prefetch(uintptr_t(first) + at);
+// What lies `beyond` need not exist.
+KVPACK_INLINE void prefetch_bytes(const uint8_t* first, int count, int64_t beyond = 0) {
+  for (int at = 0; at < count; at += 64) prefetch(uintptr_t(first) + beyond + at);
 }
 
 // Called for each kBytes that are read of one page, this asks memory for the next page at the same pace.

@@ -115,8 +115,7 @@ class PoolReader {
     if (position >= span_.length) {
       constexpr int kTokensAhead = 12;  // the rows of a chunk lie too far apart for the processor to foresee
       const uint8_t* const from = row_of(chunk_, span_, tile_.head, position - span_.length);
-      for (int at = 0; at < width * bits_of(chunk_.type) / 8; at += 64)
-        prefetch(uintptr_t(from) + kTokensAhead * chunk_.token_stride + at);
+      prefetch_bytes(from, width * bits_of(chunk_.type) / 8, kTokensAhead * chunk_.token_stride);
       return load_row(chunk_.type, from, width, row);
     }
     if (position < coded.first || position >= coded.last) {

@@ -89,7 +89,7 @@ def test_which_rows_are_exact(name, length):
     layer.append(k, v)
     recent = list(range(max(length // 64 * 64 - 64, 4), length))
     for stored, given in zip(layer.dequantize(), (k, v), strict=True):
-        assert (stored == given).all(-1)[0, 0].nonzero()[:, 0].tolist() == [0, 1, 2, 3, *recent]
+        assert (stored == given.half()).all(-1)[0, 0].nonzero()[:, 0].tolist() == [0, 1, 2, 3, *recent]
 
 
 @pytest.mark.parametrize("name", ["pack4", "pack3/int8", "nvfp4"])

@@ -9,7 +9,7 @@ import pytest
 import torch
 from support.paged import PACK_FORMATS, relative_error
 
-from kvpack import LayerCache, get_kv_cache_quant_method
+from kvpack import LayerCache, LayerCalibration, get_kv_cache_quant_method
 from kvpack.backends.call import AttentionOptions
 from kvpack.cache import memory
 
@@ -81,6 +81,37 @@ def test_a_pool_that_outgrows_its_reservation_keeps_its_tokens(monkeypatch, rema
         layer.append(part, part)
     assert torch.equal(layer.dequantize()[1], rows)
     assert torch.equal(early.dequantize()[0], rows[:, :, :100])
+
+
+@pytest.mark.parametrize("frozen", [False, True])
+def test_a_float32_layer_is_smaller_than_16_bits_from_320_tokens(frozen):
+    """The shape is SmolLM2-135M's."""
+    known = LayerCalibration(1.0, 1.0, torch.ones(3, 64), torch.eye(64).repeat(3, 1, 1), frozen=True)
+    layer, shares = LayerCache("pack4", 3, 64, calibration=known if frozen else None), {}
+    for length, row in enumerate(torch.randn(2048, 1, 3, 1, 64), 1):
+        layer.append(row, row)
+        shares[length] = layer.nbytes / (length * 2 * 3 * 64 * 2)
+    assert max(shares[length] for length in range(320, 2049)) < 1 and shares[2048] < 1 / 2.7
+    assert 20 * shares[20] < 55 * shares[55] < 90 * shares[90] < 120 * shares[120]
+
+
+@pytest.mark.parametrize("backend", ["cpu", "torch"])
+@pytest.mark.parametrize(("side", "factor"), [(0, 1e3), (0, 1e-7), (1, 1e6), (1, 1e-7)])
+@pytest.mark.parametrize("tokens", [1, 40])
+def test_a_row_that_float16_cannot_hold_widens_the_exact_rows(backend, side, factor, tokens):
+    layer, q, rows = (
+        LayerCache("pack4", 2, 32, backend=backend),
+        torch.randn(1, 2, tokens, 32),
+        torch.randn(2, 1, 2, 50 + tokens, 32),
+    )
+    rows[side, :, 1, -1] *= factor
+    layer.append(*rows[:, :, :, :50])
+    early = copy.deepcopy(layer)
+    layer.step(q, *rows[:, :, :, 50:])
+    held = torch.stack(layer.dequantize())
+    assert torch.equal(held[:, :, :, 50:], rows[:, :, :, 50:])
+    assert torch.equal(held[:, :, :, :50], rows[:, :, :, :50].half().float())
+    assert torch.equal(torch.stack(early.dequantize()), held[:, :, :, :50]) and early.nbytes < layer.nbytes
 
 
 def test_max_tokens_allocates_once():

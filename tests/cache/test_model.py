@@ -83,7 +83,7 @@ def test_a_sequence_joins_and_a_mask_selects():
     layer.select([1, None, 0])
     layer.append(rows, rows, padding=[9, 0, 10])
     assert layer.lengths == [9, 10, 10]
-    assert torch.equal(layer.dequantize()[0][1], rows[1])
+    assert torch.equal(layer.dequantize()[0][1], rows[1].half().float())
     with pytest.raises(ValueError, match="batch of 3"):
         layer.select([True, False])
 
@@ -128,4 +128,4 @@ def test_a_key_offset_past_float16_spoils_no_other_channel(caplog):
     layer.append(k, v, queries=q)
     exact = torch.nn.functional.scaled_dot_product_attention(q[:, :, -1:].float(), k.float(), v.float())
     assert (layer.attend(q[:, :, -1:]) - exact).norm() < 0.05 * exact.norm()
-    assert "mean of about 3e+05" in caplog.text
+    assert layer.backend == "torch" and "float16 page means" in caplog.text

@@ -22,6 +22,35 @@ def store_in_both(rig, keys, values, queries=None, cuts=()):
     return twin
 
 
+def rig_with_float16_rows(bind, rows=132):
+    rig = Rig(bind, "pack4", 2, 48, 256)
+    keys, values = (replace(pool, exact=pool.exact[:, :, :rows].half()) for pool in (rig.kv.keys, rig.kv.values))
+    rig.kv = replace(rig.kv, keys=keys, values=values)
+    return rig
+
+
+def test_float32_chunks_are_stored_as_their_float16_rounding(bind):
+    rows = torch.randn(2, 2, 250, 48) * torch.logspace(-9, 1, 48)
+    rows[:, 0, 200, :3] = torch.tensor([torch.inf, -torch.inf, torch.nan])
+    wide, rounded = rig_with_float16_rows(bind), rig_with_float16_rows(bind)
+    for first, last in ((0, 1), (1, 70), (70, 250)):
+        wide.store(*([side[:, first:last]] for side in rows))
+        rounded.store(*([side[:, first:last].half().float()] for side in rows))
+    torch.testing.assert_close(wide.stored(0), rounded.stored(0), atol=0, rtol=0, equal_nan=True)
+    torch.testing.assert_close(
+        wide.stored(0)[0][:, 128:], rows[0, :, 128:].half().float(), atol=0, rtol=0, equal_nan=True
+    )
+
+
+def test_rows_that_do_not_fit_are_refused_before_any_is_stored(bind):
+    rig, rows = rig_with_float16_rows(bind, 36), torch.ones(2, 33, 48)
+    with pytest.raises(ValueError, match="number of exact rows is 36, but must be from 37"):
+        rig.store([rows], [rows])
+    with pytest.raises((OverflowError, ValueError), match="does not suit"):
+        rig.store([rows[:, :9]], [rows[:, :9] * 1e5])
+    assert not (rig.kv.keys.exact == 1).any()
+
+
 @pytest.mark.parametrize("name", STANDARD_FORMATS)
 def test_standard_formats_store_the_same_bytes(bind, name):
     rows = torch.randn(2, 2, 256, 96) * torch.logspace(-7, 5, 256)[:, None]

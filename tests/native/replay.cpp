@@ -103,7 +103,7 @@ int main() {
       const LatentCall call{
           read_call(), read() != 0, read() != 0, {read_pointer<int32_t>(), read_int(), read(), read()}};
       call.latent || call.sparse ? run_latent(KVPACK_ISA::kKernels, call, 2) : run(KVPACK_ISA::kKernels, call, 2);
-    } catch (const std::invalid_argument& error) {
+    } catch (const std::exception& error) {
       refusal = error.what();
     }
     std::printf("%s\n", refusal.c_str());

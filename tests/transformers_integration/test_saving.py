@@ -121,7 +121,7 @@ def flipped(data, position, bit=0):
         (lambda path: path.write_bytes((10**6).to_bytes(8, "little") + b'{"a":' * 200_000), "corrupted"),
         (lambda path: torch.save({"keys": torch.zeros(3)}, path), "not a kvpack cache"),
         (lambda path: save_file({"keys": torch.zeros(3)}, path), "not a kvpack cache"),
-        (lambda path: with_metadata(path, version="3"), "version 3 is newer"),
+        (lambda path: with_metadata(path, version="99"), "version 99 is newer"),
         (lambda path: with_metadata(path, contents="{}"), "checksum"),
     ],
 )

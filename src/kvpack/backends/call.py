@@ -36,7 +36,8 @@ class Pool:
     pages: Tensor
     scale: Tensor  # float32 [kv_heads]: the static scale, for the methods that have one
     # Model dtype [slots, kv_heads, 132, width], if the method has exact rows. Rows 0-3 are the sinks, which take
-    # precedence over the first page, and the token at position p >= 4 is in row 4 + p % 128.
+    # precedence over the first page, and the token at position p >= 4 is in row 4 + p % 128. On a CPU, the rows that no
+    # token has reached may be missing, and those of a float32 model may be float16, as `page_io.narrowed` rounds.
     exact: Tensor | None = None
 
     @property
@@ -72,6 +73,9 @@ class PagedKV:
     # are as wide as both together, a score is the sum over both pools, and the output is a sum of latents. Such a cache
     # has a balance but no moment: its rounding is not shaped, as it serves values too.
     latent: bool = False
+    # float32 [slots, kv_heads, pages, width]: what each page of keys loses before it is encoded, for means that its own
+    # float16 mean cannot hold. Only the torch backend reads it.
+    key_offsets: Tensor | None = None
 
 
 class AttentionOptions(NamedTuple):

@@ -5,13 +5,33 @@ from dataclasses import replace
 import torch
 from torch import Tensor
 
-from kvpack.backends.call import PagedKV, Pool, Span
+from kvpack.backends.call import PagedKV, Pool, Span, tokens_of
 from kvpack.codecs.base import PageContext
-from kvpack.codecs.statistics import channel_balance, fold_moment, observed_queries, unfold_moment
+from kvpack.codecs.statistics import (
+    channel_balance,
+    finite_or_zero,
+    fold_moment,
+    observed_queries,
+    page_means,
+    unfold_moment,
+)
 from kvpack.methods.pages import PAGE_TOKENS, RING_TOKENS, SINK_TOKENS, Side, pages_for
 
 # Bounds the scratch memory of a call, whatever the context.
 PAGES_AT_ONCE = 32
+# The peaks of the rows that suit float16. Scores feel a key's absolute error, which reaches 1/16 at its limit.
+SMALLEST_PEAK, LARGEST_PEAK = 2.0**-14, {"keys": 256.0, "values": 65504.0}
+
+
+def narrowed(chunk: Tensor, pool: Pool, side: Side, spans: list[Span]) -> Tensor:
+    """In the dtype of the exact rows, so that a page's bytes do not depend on whether its tokens waited there."""
+    if pool.exact is None or pool.exact.dtype == chunk.dtype:
+        return chunk
+    for span in spans:
+        peaks = finite_or_zero(tokens_of(chunk, span)).abs().amax(-1)
+        if ((peaks > LARGEST_PEAK[side]) | ((peaks > 0) & (peaks < SMALLEST_PEAK))).any():
+            raise OverflowError("A new key or value does not suit exact rows of float16.")
+    return chunk.to(pool.exact.dtype)
 
 
 def exact_row_indices(first: int, last: int, device: torch.device) -> Tensor:
@@ -28,6 +48,7 @@ class SequenceRows:
         self.blocks = kv.block_table[index].long()
         self.device = self.pool.pages.device
         self.exact = None if self.pool.exact is None else self.pool.exact[span.slot]
+        self.offsets = kv.key_offsets[span.slot] if side == "keys" and kv.key_offsets is not None else None
         self.coded = span.length if self.exact is None else span.sealed
 
     def read(self, first: int, last: int) -> Tensor:
@@ -37,8 +58,10 @@ class SequenceRows:
         coded_end = max(min(last, self.coded), first)
         if first < coded_end:
             pages = range(first // PAGE_TOKENS, pages_for(coded_end))
-            decoded = self.pool.method.decode(self._load(pages), self._context(pages)).flatten(1, 2)
-            rows[:, : coded_end - first] = decoded[:, first % PAGE_TOKENS :][:, : coded_end - first]
+            decoded = self.pool.method.decode(self._load(pages), self._context(pages))
+            if self.offsets is not None:
+                decoded = decoded + self.offsets[:, pages.start : pages.stop, None]
+            rows[:, : coded_end - first] = decoded.flatten(1, 2)[:, first % PAGE_TOKENS :][:, : coded_end - first]
         if self.exact is not None:
             for begin, end in ((first, min(last, SINK_TOKENS)), (coded_end, last)):
                 if begin < end:
@@ -74,6 +97,22 @@ class SequenceRows:
                     rows = chunk[:, first - span.length : last - span.length]
                     self.exact[:, exact_row_indices(first, last, self.device)] = rows
 
+    def rebalance(self, head: int, balance: Tensor) -> None:
+        """Give one head's running statistics a new balance [width], and round its sealed keys again for that."""
+        assert self.kv.balance is not None
+        method, own, end = self.pool.method, slice(head, head + 1), pages_for(self.span.sealed)
+        place = own, slice(None)
+        if method.head_bits:
+            sizes = [method.for_heads(slice(h, h + 1)).page_bytes(self.pool.width, "keys") for h in range(head + 1)]
+            place = slice(None), slice(sum(sizes[:-1]), sum(sizes))
+        for first in range(self.span.start // PAGE_TOKENS, end, PAGES_AT_ONCE):
+            pages = range(first, min(first + PAGES_AT_ONCE, end))
+            context = self._encoding_context(pages).for_heads(own)
+            rows = method.for_heads(own).decode(self._load(pages)[place[0], :, place[1]].contiguous(), context)
+            encoded = method.for_heads(own).encode(rows, replace(context, balance=balance.view(1, 1, 1, -1)))
+            self.pool.pages[self.blocks[pages.start : pages.stop], place[0], place[1]] = encoded.transpose(0, 1)
+        self.kv.balance[self.span.slot, head] = balance
+
     def _unencoded(self, first: int, last: int, chunk: Tensor) -> Tensor:
         """Tokens that are still in the exact rows or in the new chunk."""
         length = self.span.length
@@ -97,11 +136,10 @@ class SequenceRows:
         last, kept = first + rows.shape[1], first % PAGE_TOKENS
         pages = range(first // PAGE_TOKENS, pages_for(last))
         rows = torch.nn.functional.pad(rows, (0, 0, kept, -last % PAGE_TOKENS)).unflatten(1, (-1, PAGE_TOKENS))
-        method, context = self.pool.method, self._context(pages)
-        if self.side == "keys" and self.kv.frozen is not None:
-            context = replace(context, shaping=self.kv.frozen.shaping)
-        elif self.side == "keys" and self.kv.moment is not None:
-            context = replace(context, query_moment=unfold_moment(self.kv.moment[self.span.slot], self.pool.width))
+        method, context = self.pool.method, self._encoding_context(pages)
+        if self.offsets is not None:
+            offsets = self.offsets[:, pages.start : pages.stop, None]
+            rows = rows - (offsets if kept else offsets.copy_(page_means(rows, context.positions)))
         encoded = method.extend(self._load(pages), kept, rows, context) if kept else method.encode(rows, context)
         expected = (self.pool.pages.shape[1], len(pages), self.pool.pages.shape[2])
         if encoded.dtype != torch.uint8 or encoded.shape != expected:
@@ -113,6 +151,14 @@ class SequenceRows:
 
     def _load(self, pages: range) -> Tensor:
         return self.pool.pages[self.blocks[pages.start : pages.stop]].transpose(0, 1).contiguous()
+
+    def _encoding_context(self, pages: range) -> PageContext:
+        context = self._context(pages)
+        if self.side == "keys" and self.kv.frozen is not None:
+            return replace(context, shaping=self.kv.frozen.shaping)
+        if self.side == "keys" and self.kv.moment is not None:
+            return replace(context, query_moment=unfold_moment(self.kv.moment[self.span.slot], self.pool.width))
+        return context
 
     def _context(self, pages: range) -> PageContext:
         positions = torch.arange(pages.start * PAGE_TOKENS, pages.stop * PAGE_TOKENS, device=self.device)

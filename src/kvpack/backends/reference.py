@@ -6,7 +6,7 @@ import torch
 from torch import Tensor
 
 from kvpack.backends.call import AttentionOptions, PagedKV, Span, spans_of, tokens_of
-from kvpack.backends.page_io import PAGES_AT_ONCE, SequenceRows
+from kvpack.backends.page_io import PAGES_AT_ONCE, SequenceRows, narrowed
 from kvpack.backends.partial import Partial, attend_rows, visibility
 from kvpack.methods.pages import PAGE_TOKENS
 
@@ -32,7 +32,10 @@ class ReferenceKernels:
         self._attend(q, None, out, lse, options, ahead, selected)
 
     def store(self, k: Tensor, v: Tensor, q: Tensor | None) -> None:
-        for index, span in self._active():
+        active = self._active()
+        spans = [span for _, span in active]
+        k, v = narrowed(k, self.kv.keys, "keys", spans), narrowed(v, self.kv.values, "values", spans)
+        for index, span in active:
             keys = SequenceRows(self.kv, index, span, "keys")
             if q is not None:
                 keys.observe(tokens_of(q, span))

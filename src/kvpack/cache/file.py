@@ -21,7 +21,7 @@ from kvpack.plumbing.file_kinds import CACHE_FORMAT, SAVED_CACHE
 from kvpack.plumbing.files import FilePath, atomic_path
 from kvpack.plumbing.text import one_line, quoted
 
-VERSION = 2
+VERSION = 3
 MAX_HEADER_BYTES = 16 * 2**20
 _LENGTH_BYTES = 8
 

@@ -72,14 +72,6 @@ class LayerView:
         dtype = dtype or self.config.dtype
         return self._model.read(self._layer, "keys", dtype), self._model.read(self._layer, "values", dtype)
 
-    def balance(self, sequence: int) -> Tensor | None:
-        """[kv_heads, head_dim]: what the channels of its keys are divided by, once that is fixed."""
-        store = self._model.stores[self._layer]
-        if "balance" not in store.slots:
-            return None if store.frozen is None else store.frozen.balance
-        balance = store.slots["balance"][self._model.sequences[sequence].slot]
-        return balance if balance.all() else None
-
 
 class LayerCache(LayerView):
     """Paged keys and values with fused attention: a model cache of one layer.

@@ -21,9 +21,10 @@ from kvpack.backends.selection import Backend
 from kvpack.cache.blocks import BlockPool
 from kvpack.cache.checks import MAX_TOKENS, check_reading
 from kvpack.cache.config import LayerConfig
+from kvpack.cache.drift import review_keys
 from kvpack.cache.store import LayerStore, Step
 from kvpack.cache.table import PageTable, Paging, SequenceState, TableStep
-from kvpack.methods.pages import PAGE_TOKENS, SINK_TOKENS, Side, pages_for, sealed_tokens
+from kvpack.methods.pages import PAGE_TOKENS, RING_TOKENS, SINK_TOKENS, Side, exact_rows_for, pages_for, sealed_tokens
 
 INTERRUPTED = "This cache was interrupted in the middle of a change, so it is incomplete. Reset it or make a new one."
 
@@ -50,15 +51,19 @@ class ModelCache:
         self._broken = False  # set around whatever an interruption would leave half done
         self._slots = 0
         self._spans: list[Span] = []
+        self._longest = 0  # the exact rows have room for a sequence of this length
+        self._unreviewed: set[int] = set()  # the layers that have yet to look at the keys that this pass seals
 
     def open(self, config: LayerConfig, backend: Backend, device: torch.device) -> LayerStore:
         """Give a layer its memory or, if it has some, move that to `device`."""
-        store, table = LayerStore(config, backend, device, self._slots), self.table_of[config.layer]
+        earlier, table = self.stores.get(config.layer), self.table_of[config.layer]
+        compact = device.type == "cpu" and backend.device_type != "cuda"
+        store = LayerStore(earlier.config if earlier else config, backend, device, self._slots, compact=compact)
+        store.make_room(self._longest)
         with self.lock:
             store.pages = table.pool.pages(config, device)
-            if earlier := self.stores.get(config.layer):
-                for name, tensor in store.slots.items():
-                    tensor.copy_(earlier.slots[name])
+            if earlier:
+                store.fill_slots(earlier.full_slots())
                 table.forget_steps()
             self.stores[config.layer] = store
         return store
@@ -71,18 +76,22 @@ class ModelCache:
         """
         if self._broken or self.written:
             raise RuntimeError(INTERRUPTED)
-        spans, total, limit = [], 0, self.max_tokens or MAX_TOKENS
+        spans, total, seals, limit = [], 0, False, self.max_tokens or MAX_TOKENS
         for row, s in enumerate(self.sequences):
             count = counts[row]
             if (end := s.length + count) > limit:
                 raise ValueError(f"This chunk would make a sequence {end} tokens long, but max_tokens is {limit}.")
             offset = (row + 1) * tokens - count if tokens else total
-            spans.append(Span(s.slot, 0, s.length, s.sealed, max(s.sealed, sealed_tokens(end)), offset, count))
+            seal_to = max(s.sealed, sealed_tokens(end))
+            spans.append(Span(s.slot, 0, s.length, s.sealed, seal_to, offset, count))
+            seals |= seal_to > s.sealed
+            if self._longest < RING_TOKENS:
+                self.make_room(end)
             total += count
         with self.lock:
             for table in self.tables:
                 table.plan(spans, total < (tokens or 0) * len(spans))
-        self._spans = spans
+        self._spans, self._unreviewed = spans, set(self.table_of if seals else ())
         self.revision += 1
 
     def run(
@@ -99,6 +108,8 @@ class ModelCache:
         """A layer's attention to its past and to this exact chunk, which it then stores."""
         store, table = self.stores[layer], self.table_of[layer]
         with self.lock:
+            if layer in self._unreviewed:
+                self._review(layer, self._spans, k, q)
             step = (table.moves == table.pool.moves and table.steps.get(store.device)) or self._step(layer)
             self._broken = True
             try:
@@ -125,6 +136,7 @@ class ModelCache:
                     sealed, seal_to = (max(span.sealed, sealed_tokens(n)) for n in (length, end))
                     spans.append(Span(span.slot, 0, length, sealed, seal_to, row, end - length))
                 one = slice(token, token + 1)
+                self._review(layer, spans, k[:, :, one], q[:, :, one])
                 step, chosen = self._side_step(layer, spans), None if selected is None else selected[:, one]
                 store.run(step, q[:, :, one], k[:, :, one], v[:, :, one], options, None, out[:, :, one], chosen)
         return out
@@ -133,6 +145,7 @@ class ModelCache:
         """In place of `run`: store without attending. With the queries, the bytes are those that `run` would leave."""
         with self._writing(layer):
             if k.shape[2]:
+                self._review(layer, self._spans, k, q)
                 self.stores[layer].append(self._step(layer), k, v, q)
 
     def commit(self) -> None:
@@ -147,6 +160,8 @@ class ModelCache:
         """Do now whatever `run`, and `attend` of that many tokens, would do on the host. Returns the steps in use."""
         steps: list[Step] = []
         with self.lock:
+            for layer in self._unreviewed & self.stores.keys():
+                self._review(layer, self._spans, None, None)
             for layer, store in self.stores.items():
                 steps.append(self._step(layer))
                 store.bind(steps[-1])
@@ -230,12 +245,21 @@ class ModelCache:
 
     def reserve(self, tokens: int) -> None:
         """Make room for every sequence to reach this length, so that nothing moves until then."""
+        self.make_room(tokens)
         with self.lock:
             for table in self.tables:
                 table.widen(pages := pages_for(tokens))
                 if (window := table.paging.window) is not None:
                     pages = min(pages, pages_for(window) + 2)
                 table.pool.reserve(pages * len(self.sequences) - table.held_blocks())
+
+    def make_room(self, tokens: int) -> None:
+        """In the exact rows, for a sequence of this length."""
+        if exact_rows_for(tokens) > exact_rows_for(self._longest):
+            with self.lock:
+                for store in self.stores.values():
+                    store.make_room(tokens)
+        self._longest = max(self._longest, tokens)
 
     def droppable(self, row: int, tokens: int) -> bool:
         """Whether every window would be whole without a sequence's last tokens."""
@@ -273,7 +297,7 @@ class ModelCache:
                 store.slots = {name: tensor.clone() for name, tensor in store.slots.items()}
         twin.tables = list(tables.values())
         twin.table_of = {layer: tables[table] for layer, table in self.table_of.items()}
-        twin.sequences, twin.written = [replace(s) for s in self.sequences], set()
+        twin.sequences, twin.written, twin._unreviewed = [replace(s) for s in self.sequences], set(), set()
         return twin
 
     @contextmanager
@@ -285,6 +309,26 @@ class ModelCache:
             yield
             self.written.add(layer)
             self._broken = store.writing = False
+
+    def _review(self, layer: int, spans: list[Span], k: Tensor | None, q: Tensor | None) -> None:
+        """Make a layer fit for the keys that it is about to seal. This waits for the device."""
+        store, table, was_broken = self.stores[layer], self.table_of[layer], self._broken
+        self._unreviewed.discard(layer)
+        for row, span in enumerate(table.own_spans(spans) if store.config.format.keys.statistics else ()):
+            if span.seal_to == span.sealed:
+                continue
+            balances, needs_offsets = review_keys(store, span, k, q)
+            self._broken = True
+            if needs_offsets or "offsets" in store.slots:
+                store.offset_keys(table.blocks.shape[1])
+                table.forget_steps()
+            if balances and (span.sealed or store.frozen):
+                store.thaw()
+                table.own(row, span.start, span.sealed)
+                table.forget_steps()
+            for head, balance in balances.items():
+                SequenceRows(store.paged(self._step(layer)), row, span, "keys").rebalance(head, balance)
+            self._broken = was_broken
 
     def _after_pass(self) -> list[SequenceState]:
         return [SequenceState(span.slot, span.length + span.tokens, span.seal_to) for span in self._spans]

@@ -5,6 +5,7 @@ table           int32 [batch, pages]   an index into the pages below, or -1; sha
 pages.SIDE      uint8 [blocks, ...]    as in the pool
 scale.SIDE      float32 [kv_heads]
 slots.NAME      [batch, kv_heads, ...] the exact rows and running statistics of `LayerConfig.slot_layout`
+slots.offsets   float32                from version 3 on, and only if a layer has them: as `PagedKV.key_offsets`
 frozen.NAME     float32                the balance and the query moment, if the statistics are frozen
 window          int32 []               how many tokens freeing was last asked to leave
 """
@@ -21,10 +22,9 @@ from kvpack.cache.blocks import Blocks
 from kvpack.cache.checks import MAX_TOKENS
 from kvpack.cache.config import LayerCalibration, LayerConfig
 from kvpack.cache.model import ModelCache
+from kvpack.cache.store import SIDES
 from kvpack.cache.table import NO_BLOCK, PageTable, Paging
 from kvpack.methods.pages import PAGE_TOKENS, pages_for, sealed_tokens
-
-SIDES = ("keys", "values")
 
 
 def snapshot(model: ModelCache, layer: int) -> dict[str, Tensor]:
@@ -48,7 +48,7 @@ def snapshot(model: ModelCache, layer: int) -> dict[str, Tensor]:
         pools, held = table.pool.pages(store.config, store.device), torch.from_numpy(blocks).to(store.device)
         for side, pool, scale in zip(SIDES, pools, store.config.static_scales(), strict=True):
             tensors[f"pages.{side}"], tensors[f"scale.{side}"] = pool.index_select(0, held), scale.clone()
-        for name, tensor in store.slots.items():
+        for name, tensor in store.full_slots().items():
             tensors[f"slots.{name}"] = tensor[[s.slot for s in sequences]]
     for name in ("balance", "query_moment") if store.config.frozen else ():
         tensors[f"frozen.{name}"] = getattr(store.config.calibration, name).detach().float().contiguous().clone()
@@ -84,11 +84,13 @@ def restore(
     if starts != table.starts or len(np.unique(pairs[0])) != pairs.shape[1]:
         raise ValueError("it has other pages than the layers before it")
     ours, theirs = torch.from_numpy(pairs).long()
+    model.make_room(max(s.length for s in model.sequences))
     store = model.open(config, backend, device)
     for side, pool in zip(SIDES, store.pages, strict=True):
         pool[ours.to(device)] = tensors[f"pages.{side}"][theirs].to(device)
-    for name, tensor in store.slots.items():
-        tensor.copy_(tensors[f"slots.{name}"])
+    store.fill_slots(
+        {name.removeprefix("slots."): tensor for name, tensor in tensors.items() if name.startswith("slots.")}
+    )
 
 
 def _fill_table(table: PageTable, starts: list[int], numbers: Blocks) -> None:
@@ -135,6 +137,10 @@ def _checked_layout(
     _expect(tensors, "pages.values", torch.uint8, count, *value_shape)
     for name, (dtype, shape) in config.slot_layout.items():
         _expect(tensors, f"slots.{name}", dtype, len(rows), config.kv_heads, *shape)
+    if "slots.offsets" in tensors:
+        offsets = _expect(tensors, "slots.offsets", torch.float32, len(rows), config.kv_heads, None, config.key_dim)
+        if config.format.keys.family != "pack" or any(offsets.shape[2] < pages_for(sealed) for *_, sealed in rows):
+            raise ValueError("its keys' offsets do not match their pages")
     if (window := int(_expect(tensors, "window", torch.int32))) < 0:
         raise ValueError(f"its window is {window}")
     if not rows:

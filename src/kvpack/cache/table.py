@@ -103,9 +103,9 @@ class PageTable:
             spans = self.own_spans(spans)
         for row, (_, _, length, sealed, seal_to, _, tokens) in enumerate(spans):
             if seal_to > sealed:
-                self._own(row, sealed, seal_to)
+                self.own(row, sealed, seal_to)
             if writes_at_once and tokens:
-                self._own(row, length, length + tokens)
+                self.own(row, length, length + tokens)
         self.planned = spans, padded
         for step in self.steps.values():
             step.write(spans, padded, self)
@@ -170,7 +170,8 @@ class PageTable:
     def held_blocks(self) -> int:
         return len(np.unique(self.blocks[self.blocks != NO_BLOCK]))
 
-    def _own(self, row: int, first: int, last: int) -> None:
+    def own(self, row: int, first: int, last: int) -> None:
+        """Give a sequence blocks for these tokens that no other shares."""
         begin, end = first // PAGE_TOKENS, -(-last // PAGE_TOKENS)
         if end > self.blocks.shape[1]:
             self.widen(max(end, 2 * self.blocks.shape[1]))

@@ -9,10 +9,9 @@ from torch import Tensor
 from kvpack.backends.call import AttentionOptions
 from kvpack.cache.config import LayerConfig
 from kvpack.cache.layer import LayerView
-from kvpack.calibration.drift import drift_errors
 from kvpack.calibration.trial import SAMPLED_QUERIES, attention_error, query_count, trial_error
 from kvpack.methods import LayerFormat
-from kvpack.methods.pages import RING_TOKENS, SINK_TOKENS
+from kvpack.methods.pages import SINK_TOKENS
 from kvpack.methods.spec import name_layers
 from kvpack.plumbing.notices import logger
 
@@ -44,15 +43,13 @@ class Failure:
 
 
 class RuinCheck:
-    """Watches the first chunks of one model's `layers`, and later ones for drift. It warns at most once of each."""
+    """Watches the first chunks of one model's `layers`. It warns at most once."""
 
     def __init__(self, layers: Iterable[int]) -> None:
         self._last_layer = max(layers, default=-1)
         self._due_at: float = SHORTEST_PROMPT
         self._failures: dict[int, Failure] = {}
         self._measured_tokens = 0
-        self._drifted: dict[int, tuple[float, float]] = {}
-        self._watches_drift = self._last_layer >= 0
 
     @torch.no_grad()
     def observe(
@@ -65,13 +62,11 @@ class RuinCheck:
         padding: Sequence[int] | None = None,
     ) -> None:
         """Call this right after `cache.step(q, k, v, options, padding=padding)`. It changes nothing in the cache."""
-        if q.shape[2] < min(self._due_at, RING_TOKENS if self._watches_drift else torch.inf):
+        if q.shape[2] < self._due_at:
             return
         row = min(range(len(padding)), key=padding.__getitem__) if padding else 0
         tokens = q.shape[2] - (padding[row] if padding else 0)
         chunk = [x[row : row + 1, :, -tokens:] for x in (q, k, v)]
-        if self._watches_drift and tokens >= RING_TOKENS:
-            self._check_drift(cache, row, chunk, options)
         if tokens < self._due_at or cache.lengths[row] != tokens:
             return
         if _can_lose(cache.config) and _is_real(chunk[2]):
@@ -88,20 +83,6 @@ class RuinCheck:
                 self._failures[cache.config.layer] = Failure(cache.config.format.name, error, cause, remedies)
         if cache.config.layer == self._last_layer:
             self._conclude()
-
-    def _check_drift(self, cache: LayerView, row: int, chunk: Sequence[Tensor], options: AttentionOptions) -> None:
-        balance = cache.balance(row) if _is_real(chunk[2]) else None
-        if balance is not None and (errors := drift_errors(cache.config, balance, chunk, options)):
-            self._drifted[cache.config.layer] = errors
-        if cache.config.layer == self._last_layer and self._drifted:
-            self._watches_drift = False
-            held, possible = max(self._drifted.values())
-            logger.warning(
-                "By token %d, the keys in %s are unlike those that set their channel balance: attention is off by up "
-                "to %.0f%%, where %.0f%% is possible. Run `kvpack tune` or `kvpack calibrate` on text like this, or "
-                "use pack8.",
-                *(cache.lengths[row], name_layers(self._drifted), 100 * held, 100 * possible),
-            )
 
     def _conclude(self) -> None:
         failures, self._failures = self._failures, {}
@@ -144,7 +125,7 @@ def _cause(config: LayerConfig, chunk: Sequence[Tensor]) -> str | None:
         if method.static_scale and (peak < SMALLEST_PEAK).any():
             return "a static scale that is far too large"
     if config.format.keys.statistics:
-        return "a key offset past float16's range" if k.mean(1).abs().max() > _LARGEST_CODE["float16"] else None
+        return None
     spread, offset = torch.std_mean(k[:, SINK_TOKENS:], 1)
     doubt = 2 if k.shape[1] < 4 * SHORTEST_PROMPT else 1
     shares_scales = not config.format.keys.name.startswith("fp8")

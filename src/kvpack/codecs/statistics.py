@@ -7,7 +7,7 @@ from torch import Tensor
 
 from kvpack.codecs.rotation import rotation_matrix
 from kvpack.codecs.rounding import factor_moment
-from kvpack.methods.pages import PAGE_TOKENS, RING_TOKENS, SINK_TOKENS
+from kvpack.methods.pages import PAGE_TOKENS, RING_TOKENS, SINK_TOKENS, pages_for
 
 # Channels that are quiet at first may wake up later, so no channel's power counts as less than this share of the mean.
 KEY_POWER_FLOOR = 2.0**-8
@@ -36,13 +36,21 @@ def channel_balance(first_keys: Tensor, query_moment: Tensor, shaped: bool = Tru
 
 def centred_power(keys: Tensor, first_position: int = 0) -> Tensor:
     """[heads, tokens, width] -> [heads, width]: the sum of squares that is left when each page loses its mean."""
+    return page_moments(keys, first_position)[1].sum(1)
+
+
+def page_moments(keys: Tensor, first_position: int) -> tuple[Tensor, Tensor]:
+    """[heads, tokens, width] -> each page's mean and its sum of squares around that, as [heads, pages, width]."""
     before, end = first_position % PAGE_TOKENS, first_position + keys.shape[1]
-    pages = torch.nn.functional.pad(finite_or_zero(keys).float(), (0, 0, before, -end % PAGE_TOKENS))
+    pages = keys.new_zeros(
+        len(keys), pages_for(before + keys.shape[1]) * PAGE_TOKENS, keys.shape[2], dtype=torch.float32
+    )
+    pages[:, before : before + keys.shape[1]] = keys.detach()  # the only copy: a prompt's keys are large
     positions = first_position - before + torch.arange(pages.shape[1], device=keys.device)
     counted = ((positions >= max(first_position, SINK_TOKENS)) & (positions < end)).view(-1, PAGE_TOKENS, 1)
-    pages = pages.unflatten(1, (-1, PAGE_TOKENS)) * counted
+    pages = pages.unflatten(1, (-1, PAGE_TOKENS)).nan_to_num_(0.0, 0.0, 0.0).mul_(counted)
     means = pages.sum(2, keepdim=True) / counted.sum(1, keepdim=True).clamp_min(1)
-    return ((pages - means) * counted).square().sum((1, 2))
+    return means[:, :, 0], pages.sub_(means).mul_(counted).square_().sum(2)
 
 
 def query_power(queries: Tensor, kv_heads: int) -> Tensor:

@@ -1,0 +1,86 @@
+"""Looks at keys before they are sealed, because they may be unlike those that set their channel balance.
+
+The kernels fit a sequence's balance to its first two pages, or take a measured one. A prompt may open with a run of one
+token, and the channels of a long answer may grow.
+"""
+
+from typing import NamedTuple
+
+import torch
+from torch import Tensor
+
+from kvpack.backends.call import Span, tokens_of
+from kvpack.cache.store import LayerStore
+from kvpack.codecs.floats import saturating_cast
+from kvpack.codecs.statistics import balance_for, balance_loss, page_moments, query_power, unfold_moment
+from kvpack.methods.pages import PAGE_TOKENS, RING_TOKENS, SINK_TOKENS, pages_for
+
+# How many times a balance may raise the squared error of scores. In ordinary text the first pages are nearly as good as
+# all, and the bytes then do not depend on where chunks end.
+TOLERATED_AT_FIRST = 1.5
+# Replacing a balance that is in use rounds the sealed keys again, which doubles their squared error.
+TOLERATED_LATER = 3.0
+# Up to here, float16 misses a page's mean by at most 1.
+LARGEST_PLAIN_MEAN = 4096.0
+TOKENS_AT_ONCE = 64 * PAGE_TOKENS  # bounds the scratch memory
+
+
+class Findings(NamedTuple):
+    balances: dict[int, Tensor]  # [width], for the heads that need another
+    needs_offsets: bool  # a page's float16 mean would leave an offset that drowns the keys
+
+
+def review_keys(store: LayerStore, span: Span, k: Tensor | None, q: Tensor | None) -> Findings:
+    """Of a sequence that is about to seal pages. Without the chunk, only the exact rows are seen."""
+    held = store.slots["balance"][span.slot] if store.frozen is None else store.frozen.balance
+    ring = store.slots["keys"][span.slot, :, SINK_TOKENS:]
+    if _is_one_plain_page(ring, span, held):
+        return Findings({}, False)
+    keys = ring.roll(-span.sealed, 1)[:, : span.length - span.sealed]
+    means, power = _moments(keys if k is None else torch.cat([keys, tokens_of(k, span).detach()], 1), span.sealed)
+    sealing = slice(pages_for(span.seal_to) - span.sealed // PAGE_TOKENS)
+    left = (means - saturating_cast(means, torch.float16))[:, sealing].square()
+    needs_offsets = bool((left > (4 * power[:, sealing] / PAGE_TOKENS).clamp_min(1)).any())
+
+    queries = _query_power(store, span, q)
+    if held.all():
+        # The pages still to be sealed show how far the keys will go. No channel's factor falls, relative to the quiet
+        # quarter of them, so the earlier keys still fit and a text that swings back and forth is not rounded again.
+        fitted = balance_for(power.amax(1), queries)
+        fitted = held.maximum(fitted / (fitted / held).kthvalue(held.shape[1] // 4, keepdim=True).values)
+        misfit = balance_loss(power[:, sealing].sum(1), held, fitted) > TOLERATED_LATER
+    else:
+        opening, fitted = balance_for(power[:, :2].sum(1), queries), balance_for(power.sum(1), queries)
+        misfit = balance_loss(power.sum(1), opening, fitted) > TOLERATED_AT_FIRST
+    balances = {head: fitted[head] for head, found in enumerate(misfit.tolist()) if found}
+    return Findings(balances, needs_offsets and store.config.format.keys.family == "pack")
+
+
+def _is_one_plain_page(ring: Tensor, span: Span, balance: Tensor) -> bool:
+    """The quick answer for decoding. No balance gains more than the powers' mean over their geometric mean."""
+    if not 0 < span.sealed == span.seal_to - PAGE_TOKENS <= span.length - PAGE_TOKENS:
+        return False
+    page = ring.narrow(1, span.sealed % RING_TOKENS, PAGE_TOKENS).float()
+    mean = page.mean(1, keepdim=True)
+    power = (page - mean).square_().sum(1).div_(balance.square())
+    unevenness = power.div_(power.mean(-1, keepdim=True)).log_().mean(-1).min().neg().exp()
+    return float(unevenness) < TOLERATED_LATER and float(mean.abs().max()) < LARGEST_PLAIN_MEAN
+
+
+def _moments(keys: Tensor, position: int) -> tuple[Tensor, Tensor]:
+    starts = [0, *range(TOKENS_AT_ONCE - position % PAGE_TOKENS, keys.shape[1], TOKENS_AT_ONCE)]
+    parts = zip(keys.tensor_split(starts[1:], 1), starts, strict=True)
+    means, power = zip(*(page_moments(part, position + start) for part, start in parts), strict=True)
+    return torch.cat(means, 1), torch.cat(power, 1)
+
+
+def _query_power(store: LayerStore, span: Span, q: Tensor | None) -> Tensor:
+    config, measured = store.config, store.config.calibration.query_moment
+    if "moment" in store.slots:
+        moment = unfold_moment(store.slots["moment"][span.slot], config.key_dim)
+    elif store.frozen is not None and measured is not None:
+        moment = RING_TOKENS * measured.detach().to(store.device, torch.float32)
+    else:  # a latent's rounding is not shaped
+        return torch.zeros(config.kv_heads, config.key_dim, dtype=torch.float32, device=store.device)
+    new = 0 if q is None else query_power(tokens_of(q, span)[:, :TOKENS_AT_ONCE].detach(), config.kv_heads)
+    return moment.diagonal(dim1=-2, dim2=-1) + new
