@@ -124,9 +124,6 @@ class Kernels(Protocol):
         """Attend to the stored tokens and to this exact chunk, then store the chunk."""
 
 
-LatentKernels = Kernels
-
-
 def spans_of(kv: PagedKV) -> list[Span]:
     return [Span(*row) for row in kv.sequences.tolist()]
 

@@ -14,7 +14,7 @@ from typing import TYPE_CHECKING
 from kvpack.methods import LayerFormat
 
 if TYPE_CHECKING:
-    from kvpack.backends.call import Kernels, LatentKernels, PagedKV
+    from kvpack.backends.call import Kernels, PagedKV
 
 MODEL_DTYPES = ("float32", "float16", "bfloat16")
 
@@ -39,7 +39,6 @@ class Backend:
     needs: tuple[str, ...] = ()
     #: The devices that its kernels are made for, "cpu" or "cuda". None for the fallback, which runs on any.
     device_type: str | None = None
-    latent_module: str = "kvpack.backends.reference"  # holds `bind(kv) -> LatentKernels`
 
     def why_not(self, request: Request) -> list[str]:
         """The reasons why this backend cannot serve the request on any machine; none if it can."""
@@ -51,11 +50,7 @@ class Backend:
         return absent or (_old_triton() if "triton" in self.needs else [])
 
     def bind(self, kv: PagedKV) -> Kernels:
-        return import_module(self.latent_module if kv.latent else self.module).bind(kv)
-
-    def bind_sparse(self, kv: PagedKV) -> LatentKernels:
-        """Kernels that take a selection of tokens, for a cache of either form."""
-        return import_module(self.latent_module).bind(kv)
+        return import_module(self.module).bind(kv)
 
 
 def _without_kernels(request: Request) -> list[str]:
@@ -100,22 +95,8 @@ def _triton_version() -> str | None:
 
 #: Fastest first.
 BACKENDS = {
-    "cpu": Backend(
-        "cpu",
-        "kvpack.backends.cpu",
-        _cpu_limits,
-        needs=("kvpack._native",),
-        device_type="cpu",
-        latent_module="kvpack.backends.cpu",
-    ),
-    "triton": Backend(
-        "triton",
-        "kvpack.backends.triton",
-        _triton_limits,
-        needs=("triton",),
-        device_type="cuda",
-        latent_module="kvpack.backends.triton",
-    ),
+    "cpu": Backend("cpu", "kvpack.backends.cpu", _cpu_limits, needs=("kvpack._native",), device_type="cpu"),
+    "triton": Backend("triton", "kvpack.backends.triton", _triton_limits, needs=("triton",), device_type="cuda"),
     "torch": Backend("torch", "kvpack.backends.reference", lambda request: []),
 }
 

@@ -11,7 +11,7 @@ import torch
 from torch import Tensor
 from torch.nn.functional import pad
 
-from kvpack.backends.call import AttentionOptions, LatentKernels, PagedKV, Pool, Span
+from kvpack.backends.call import AttentionOptions, PagedKV, Pool, Span
 from kvpack.backends.prompt import PROMPT_TOKENS, attend_prompt, suits_torch
 from kvpack.backends.selection import BACKENDS, Backend, Request, select_backend
 from kvpack.cache.config import LayerConfig
@@ -39,7 +39,6 @@ class Step:
     #: Some tokens belong to no sequence, so a new output must start as zeros.
     padded: bool = False
     kernels: dict[LayerStore, Any] = field(default_factory=dict)
-    sparse_kernels: dict[LayerStore, LatentKernels] = field(default_factory=dict)
 
 
 class LayerStore:
@@ -109,10 +108,7 @@ class LayerStore:
                 out = self._new_output(step, q)
             self.writing = True
             try:
-                if selected is None:
-                    kernels.step(q, k, v, out, options)
-                else:
-                    self._bind_sparse(step).step(q, k, v, out, options, selected)
+                kernels.step(q, k, v, out, options, selected)
             except OverflowError:
                 if not self._widen_rows():
                     raise
@@ -134,10 +130,7 @@ class LayerStore:
     def attend(self, step: Step, q: Tensor, options: AttentionOptions, selected: Tensor | None = None) -> Tensor:
         """The queries are the last stored tokens."""
         out = self._new_output(step, q)
-        if selected is None:
-            (step.kernels.get(self) or self.bind(step)).attend(q, out, None, options, False)
-        else:
-            self._bind_sparse(step).attend(q, out, None, options, False, selected)
+        (step.kernels.get(self) or self.bind(step)).attend(q, out, None, options, False, selected)
         return out
 
     def bind(self, step: Step) -> Any:
@@ -151,12 +144,6 @@ class LayerStore:
         if self._output_like_queries and not step.padded and q.is_contiguous():
             return torch.empty_like(q)  # in half the time of naming a shape
         return (q.new_zeros if step.padded else q.new_empty)((*q.shape[:3], self.config.output_dim))
-
-    def _bind_sparse(self, step: Step) -> LatentKernels:
-        if self not in step.sparse_kernels:
-            step.sparse_kernels[self] = self.backend.bind_sparse(self.paged(step))
-            self._steps.add(step)
-        return step.sparse_kernels[self]
 
     def paged(self, step: Step) -> PagedKV:
         config, slots = self.config, self.slots
@@ -241,7 +228,6 @@ class LayerStore:
             self.slots[name] = tensor.clone() if tensor.is_inference() else tensor
         for step in self._steps:
             step.kernels.pop(self, None)
-            step.sparse_kernels.pop(self, None)
 
 
 def backend_on(config: LayerConfig, device: torch.device, name: str = "auto") -> Backend:
