@@ -1,6 +1,10 @@
 """`kvpack serve --engine transformers` beside `transformers serve`, through the openai client.
 
 python benchmarks/serving.py [MODEL] [--kv-cache-dtype mix4]
+
+With --restart, it measures instead what --prompt-cache saves after the server was killed:
+
+python benchmarks/serving.py --restart --kv-cache-dtype pack4
 """
 
 import argparse
@@ -12,15 +16,18 @@ import socket
 import statistics
 import subprocess
 import sys
+import tempfile
 import time
 import warnings
 from concurrent.futures import ThreadPoolExecutor
 from importlib.resources import files
+from pathlib import Path
 
 import openai
-from transformers import AutoTokenizer
+from transformers import AutoConfig, AutoTokenizer
 
 CONTEXT, DOCUMENT, REQUESTS, NEW = 2000, 4000, 8, 48
+KNOWN_PROMPT = 8000
 START_SECONDS = 900
 
 
@@ -70,18 +77,51 @@ def measure(client, model, prompts, document):
     return {"one_request": one, f"{REQUESTS}_requests": many} | waits
 
 
+def first_token(client, model, prompt):
+    """The seconds until it came, the whole answer, and the prompt's cached tokens."""
+    began, options = time.perf_counter(), {"stream": True, "stream_options": {"include_usage": True}}
+    stream = client.completions.create(model=model, prompt=prompt, max_tokens=16, temperature=0, **options)
+    pieces = [(time.perf_counter(), piece) for piece in stream]
+    text = "".join(piece.choices[0].text for _, piece in pieces[:-1])
+    return pieces[0][0] - began, text, pieces[-1][1].usage.prompt_tokens_details.cached_tokens
+
+
+def measure_restart(words, model, prompt):
+    """Both timed requests are their server's first. The files may still be in the system's page cache."""
+    with tempfile.TemporaryDirectory() as folder:
+        with server([*words, "--prompt-cache", folder]) as client:
+            cold, in_memory = (first_token(client, model, prompt) for _ in range(2))
+        size = sum(file.stat().st_size for file in Path(folder).iterdir())
+        with server([*words, "--prompt-cache", folder]) as client:
+            restarted = first_token(client, model, prompt)
+    config = AutoConfig.from_pretrained(model)
+    values = len(prompt) * config.num_hidden_layers * config.num_key_value_heads * config.head_dim * 2
+    return {
+        "cold_seconds": round(cold[0], 2),
+        "restarted_seconds": round(restarted[0], 2),
+        "times_sooner": round(cold[0] / restarted[0], 1),
+        "cached_tokens": restarted[2],
+        "same_answer_as_from_memory": restarted[1] == in_memory[1],
+        "bits_per_value_on_disk": round(8 * size / values, 2),
+    }
+
+
 def main():
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("model", nargs="?", default="HuggingFaceTB/SmolLM2-135M-Instruct")
     parser.add_argument("--kv-cache-dtype", default="mix4")
+    parser.add_argument("--restart", action="store_true")
     args = parser.parse_args()
     warnings.simplefilter("ignore", DeprecationWarning)  # of the completions route, which takes a prompt as it is
     tokenizer = AutoTokenizer.from_pretrained(args.model)
-    ids = tokenizer((files("kvpack") / "evaluation/texts/held_out.txt").read_text(encoding="utf-8")).input_ids
+    ids = tokenizer((files("kvpack") / "measuring/texts/held_out.txt").read_text(encoding="utf-8")).input_ids
     prompts = [tokenizer.decode(ids[first : first + CONTEXT]) for first in range(100, 100 + 400 * REQUESTS, 400)]
     document = tokenizer.decode(ids[:DOCUMENT])
 
     ours = ["kvpack", "serve", args.model, "--engine", "transformers", "--kv-cache-dtype", args.kv_cache_dtype]
+    if args.restart:
+        print(json.dumps(measure_restart(ours, args.model, (ids * 2)[:KNOWN_PROMPT])))
+        return
     stock = ["transformers.cli.transformers", "serve", args.model, "--continuous-batching", "--cb-num-blocks", "128"]
     servers = {
         "kvpack": ours,

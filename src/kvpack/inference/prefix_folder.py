@@ -77,7 +77,7 @@ class PrefixFolder:
                     crc = zlib.crc32(piece, crc)
                     into.write(piece)
                 if file.read() == _CRC.pack(crc):
-                    self._touch(entry.path)
+                    self.touch(entry)
                     return True
             logger.warning("A file of the prompt cache is damaged, so that prompt is read again.")
         except OSError as error:
@@ -93,7 +93,7 @@ class PrefixFolder:
         related = list(self._entries(identity, tokens))
         for entry in related:
             if entry.shared == len(tokens) and (entry.length == len(tokens) or not whole):
-                self._touch(entry.path)
+                self.touch(entry)
                 return
         key, packed = _digest(identity), struct.pack(f"<{len(tokens)}I", *tokens)
         partial = self.path / f"{key.hex()[:32]}-{uuid.uuid4().hex}.partial"
@@ -109,7 +109,7 @@ class PrefixFolder:
                 file.write(_CRC.pack(crc))
             name = f"{key.hex()[:32]}-{hashlib.sha256(packed).hexdigest()[:32]}.prefix"
             path = partial.replace(self.path / name)
-            self._touch(path)
+            self.touch(Entry(path, len(tokens), len(tokens)))
             for entry in () if whole else related:
                 if entry.shared == entry.length and entry.path != path:
                     entry.path.unlink(missing_ok=True)
@@ -119,6 +119,11 @@ class PrefixFolder:
         finally:
             with suppress(OSError):
                 partial.unlink()
+
+    def touch(self, entry: Entry) -> None:
+        """Counts it as used."""
+        with suppress(OSError):  # the file system's own clock is too coarse to order the uses
+            os.utime(entry.path, ns=(now := time.time_ns(), now))
 
     def _entries(self, identity: str, tokens: Sequence[int]) -> Iterator[Entry]:
         key = _digest(identity)
@@ -144,11 +149,6 @@ class PrefixFolder:
         for _, size, path in sorted(files, reverse=True):
             if (total := total + size) > self.limit:
                 path.unlink(missing_ok=True)
-
-    @staticmethod
-    def _touch(path: Path) -> None:
-        with suppress(OSError):  # the file system's own clock is too coarse to order the uses
-            os.utime(path, ns=(now := time.time_ns(), now))
 
 
 def common_prefix(first: Sequence[int], second: Sequence[int]) -> int:

@@ -1,6 +1,7 @@
 """`kvpack serve --engine transformers`: an endpoint on any machine that can run the model."""
 
 import argparse
+import ipaddress
 import socket
 from importlib.util import find_spec
 from typing import Any
@@ -47,7 +48,7 @@ def run(args: argparse.Namespace) -> None:
     if not (args.dry_run or args.json):
         if not is_installed():
             raise ValueError(f"transformers' server needs more packages. Use: {INSTALL}.")
-        _check_address(flags.host, flags.port)
+        address = _check_address(flags.host, flags.port)
     require_batching()
 
     from kvpack.calibration import load_calibration
@@ -82,6 +83,8 @@ def run(args: argparse.Namespace) -> None:
     try:
         if engine.context < (flags.max_model_len or 0):
             logger.warning("The cache holds only %s tokens, so that is the context.", f"{engine.context:,}")
+        if not args.api_key and not ipaddress.ip_address(address).is_loopback:
+            logger.warning("Anyone who can reach this machine can use the server. --api-key asks for a key.")
         labels = {"format": plan.kv_cache_dtype, "backend": plan.backend}
         names, keys = args.served_model_name or [args.model], args.api_key or []
         app = Endpoint(engine, source, model.generation_config, names, keys, labels).app
@@ -134,10 +137,11 @@ def _parsed(args: argparse.Namespace) -> argparse.Namespace:
     return flags
 
 
-def _check_address(host: str, port: int) -> None:
-    """The server would find out only after loading the weights."""
+def _check_address(host: str, port: int) -> str:
+    """The address that `host` stands for. The server would find out only after loading the weights."""
     try:
-        socket.create_server((host, port), family=socket.AF_INET6 if ":" in host else socket.AF_INET).close()
+        with socket.create_server((host, port), family=socket.AF_INET6 if ":" in host else socket.AF_INET) as probe:
+            return probe.getsockname()[0]
     except OSError as error:
         cause = (error.strerror or "").partition(" (")[0]
         raise ValueError(

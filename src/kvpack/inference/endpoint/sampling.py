@@ -29,8 +29,9 @@ class Sampler:
         self._temperature = setting("temperature", 1) if defaults.do_sample or asked != (None,) * 4 else 0
         self._top_k, self._top_p, self._min_p = setting("top_k", 0), setting("top_p", 1), setting("min_p", 0)
         self._repetition, self._fields = setting("repetition_penalty", 1), fields
-        self._bias = {int(token): bias for token, bias in fields.logit_bias.items()}
-        self._bias |= dict.fromkeys(defaults.suppress_tokens or (), -math.inf)
+        bias = {int(token): added for token, added in fields.logit_bias.items()}
+        bias |= dict.fromkeys(defaults.suppress_tokens or (), -math.inf)
+        self._biased, self._bias = torch.tensor(list(bias), dtype=torch.long), torch.tensor(list(bias.values()))
         self._seen, self._counts = set(prompt), Counter[int]()
         # torch would drop all but 32 bits of a seed, and Python its sign.
         seed = random.Random(None if fields.seed is None else str(fields.seed)).getrandbits(32)
@@ -46,8 +47,7 @@ class Sampler:
         if (frequency := self._fields.frequency_penalty) or self._fields.presence_penalty:
             counts = torch.tensor(list(self._counts.values()))
             scores[list(self._counts)] -= counts * frequency + self._fields.presence_penalty
-        if self._bias:
-            scores[list(self._bias)] += torch.tensor(list(self._bias.values()))
+        scores[self._biased] += self._bias
         token = int(scores.argmax() if self._temperature < _COLDEST else self._drawn(scores))
         self._seen.add(token)
         self._counts[token] += 1

@@ -108,10 +108,11 @@ def _scheduler(books: BlockBooks, settings: Any) -> Any:
     class Scheduler(stock):
         block_new_requests: bool
 
-        def schedule_batch(self, *budgets: int) -> Any:
-            # Once it has set a request aside, the stock class waits for one to finish, even if all have left.
-            self.block_new_requests = self.block_new_requests and bool(self.active_requests)
-            return super().schedule_batch(*budgets)
+        def clear_cancelled_requests(self) -> list[Any]:
+            """Once it has set a request aside, the stock class waits for one to finish, even if all have left."""
+            cancelled = super().clear_cancelled_requests()
+            self.block_new_requests = self.block_new_requests and bool(self.active_requests) and not cancelled
+            return cancelled
 
         def _get_waiting_candidates(self) -> list[Any]:
             """No more than there are slots for."""
