@@ -10,9 +10,10 @@ from torch import Tensor
 
 from kvpack.backends.call import AttentionOptions
 from kvpack.codecs.statistics import HeadStatistics, freeze
+from kvpack.measuring.passages import SAMPLE_PASSAGE_TOKENS, sample_passages
+from kvpack.measuring.tokens import Tokenizer
 from kvpack.methods.pages import EXACT_ROWS, PAGE_TOKENS, SINK_TOKENS, pages_for
 from kvpack.methods.spec import name_layers
-from kvpack.mixes.text import PASSAGE_TOKENS, sample_passages
 from kvpack.planning.capacity import exact_bytes, page_bytes
 from kvpack.plumbing.notices import logger
 from kvpack.served import memory
@@ -110,7 +111,7 @@ class ServedCache:
 
     def release(self) -> None:
         """Lets go of all memory but page 0 and slot 0."""
-        self.allocate([1], 1, PASSAGE_TOKENS)
+        self.allocate([1], 1, SAMPLE_PASSAGE_TOKENS)
 
     def _start(self, exact: list[Tensor], groups: tuple[int, int], slots: int, rows: int, pages: int) -> None:
         self._passes = Passes(self.device, (1 + self._shared, *groups), slots, rows, pages)
@@ -191,15 +192,19 @@ class ServedCache:
     def measure(self, tokenizer: Any | None, vocabulary: int, longest: int, read: Read) -> None:
         """At the start and after new weights, while no page is in use. Every rank must call it.
 
-        The statistics come from built-in text, so no request's data enters them.
+        The statistics come from built-in text, so no request's data enters them. `tokenizer` may be an engine's own.
         """
         self._sinks.clear()
         if not self.unmeasured:
             return
         logger.info("Measuring the heads of %s on built-in text.", name_layers(self.unmeasured))
+        if not isinstance(tokenizer, Tokenizer):
+            tokenizer = Tokenizer.of(tokenizer, vocabulary)
+        if tokenizer.reads_bytes:
+            logger.warning("There is no tokenizer, so the text's bytes are taken for tokens. A plan file is better.")
         self._observers = observers = {index: HeadStatistics() for index in self.unmeasured}
         try:
-            for passage in _passages(tokenizer, vocabulary, longest):
+            for passage in sample_passages(tokenizer, longest):
                 self._read({0: passage}, read)
         finally:
             self._observers = {}
@@ -254,11 +259,3 @@ class ServedCache:
 def _heads_first(tensor: Tensor, call: Call) -> Tensor:
     """[tokens, heads, width] -> the call's [rows, heads, tokens of a row, width]"""
     return tensor[call.tokens].unflatten(0, (call.rows, -1)).transpose(1, 2)
-
-
-def _passages(tokenizer: Any | None, vocabulary: int, longest: int) -> list[list[int]]:
-    if tokenizer is None:
-        logger.warning("There is no tokenizer, so the heads are measured on the text's bytes. A plan file is better.")
-        return sample_passages(lambda text: [byte % vocabulary for byte in text.encode()], longest)
-    start = [token for token in tokenizer.encode("a")[:1] if token == tokenizer.bos_token_id]
-    return sample_passages(partial(tokenizer.encode, add_special_tokens=False), longest, start)

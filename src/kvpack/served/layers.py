@@ -15,8 +15,8 @@ from kvpack.cache.config import LayerCalibration, LayerConfig
 from kvpack.cache.store import LayerStore
 from kvpack.calibration import load_calibration
 from kvpack.calibration.file import read_statistics, statistics_fields
+from kvpack.measuring.mixes.checkpoints import measure_mix
 from kvpack.methods import LayerFormat
-from kvpack.mixes.checkpoints import measure_mix
 from kvpack.planning import Plan
 from kvpack.planning.model.layers import LayerGeometry
 from kvpack.plumbing.files import FilePath
