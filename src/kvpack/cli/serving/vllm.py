@@ -2,24 +2,33 @@
 
 import argparse
 import os
+import re
 import shutil
+import sys
 import sysconfig
 from typing import Any
 
 from kvpack.cli.console.output import print_json
-from kvpack.cli.options.arguments import token_count
 from kvpack.cli.planning.plan import shell_word
 from kvpack.integrations.vllm.plugin import TESTED_RANGE, why_not_vllm
 from kvpack.planning import Plan, is_fit, plan
-from kvpack.planning.engines import ENGINES
 from kvpack.planning.engines.vllm_pack import BACKEND, CALIBRATION_KEY, apart_refusal
 from kvpack.plumbing.notices import logger
-from kvpack.plumbing.text import one_line
+from kvpack.plumbing.text import one_line, quoted
 
+READS_ENDPOINT_FLAGS = True
 SIZES = {"tensor_parallel_size": "-tp", "pipeline_parallel_size": "-pp", "data_parallel_size": "-dp"}
-#: The flags of vLLM's that say what `fit` must hold.
-_DEMANDS = {"context": "max_model_len", "batch": "max_num_seqs"}
+TRUST = "--trust-remote-code"
 _PLANNED = ("kv_cache_dtype", "dtype", "revision", *SIZES)
+_SHORT = {"-n": "--nnodes", "-q": "--quantization", "-ac": "--attention-config", "-dpa": "--data-parallel-address"}
+_SHORT |= {"-dpb": "--data-parallel-backend", "-ep": "--enable-expert-parallel"}
+#: These change the model or its memory in ways that the plan does not follow, so its refusal is not certain.
+_UNPLANNED = (
+    *("hf_overrides", "quantization", "load_format", "cpu_offload_gb", "offload_group_size"),
+    *("enable_expert_parallel", "decode_context_parallel_size", "kv_cache_dtype_skip_layers"),
+)
+#: With any of these, the engine's inner sockets must reach other machines.
+_OTHER_MACHINES = ("data_parallel_address", "ec_transfer_config", "weight_transfer_config", "kv_events_config")
 
 
 def is_installed() -> bool:
@@ -27,83 +36,131 @@ def is_installed() -> bool:
 
 
 def run(args: argparse.Namespace) -> None:
-    saved = _read_config(_value_of(args.rest, "--config"))
-    options: dict[str, Any] = {name: getattr(args, name) or saved.get(name) for name in _PLANNED}
-    cards = _value_of(args.rest, "--device-ids") or saved.get("device_ids")
-    devices = args.devices or (
-        cards and [f"cuda:{index}" for index in str(cards).strip("[]").replace(",", " ").split()]
-    )
-    several_machines = str(_value_of(args.rest, "--nnodes", "-n") or saved.get("nnodes", 1)) != "1"
-    if several_machines and not args.devices:
+    flags = _read_flags(args)
+    if str(flags.get("nnodes", 1)) != "1" and not args.devices:
         raise ValueError("With --nnodes, give every machine the same --devices for the whole cluster, such as 16xH100.")
-    options["kv_cache_dtype"] = options["kv_cache_dtype"] or "auto"
-    given = {name: str(_value_of(args.rest, _flag(name)) or saved.get(name) or "") for name in _DEMANDS.values()}
-    if is_fit(options["kv_cache_dtype"]):
-        options |= {option: _count(name, given[name]) for option, name in _DEMANDS.items()}
-    decided = plan(args.model, devices, engine="vllm", without=args.without, log=False, **options)
-    if several_machines and decided.spec.needs_measuring:
-        raise ValueError(apart_refusal(decided.kv_cache_dtype))
-
-    flags = _flags(decided, args, chooses_backend="attention_backend" in saved)
-    for flag in (_flag(name) for name, value in given.items() if value and _flag(name) in flags):
-        del flags[flags.index(flag) : flags.index(flag) + 2]
-    model = decided.checkpoint.name
-    command = ENGINES["vllm"].command(os.path.join(".", model) if model.startswith("-") else model, flags + args.rest)
-    line = " ".join(map(shell_word, command))
-    for reason in decided.reasons:
-        (logger.warning if reason in decided.warnings else logger.info)("%s", reason)
+    decided = None if re.match(r"(s3|gs|az)://", args.model, re.IGNORECASE) else _plan(args, flags)
+    ours = _unplanned_command(args, flags) if decided is None else _command(decided, args, flags)
+    if args.calibration is not None:
+        if any(word.partition("=")[0] == "--additional-config" for word in args.rest):
+            raise ValueError(f"--calibration would replace your --additional-config. Add '{CALIBRATION_KEY}' to that.")
+        if not os.path.isfile(args.calibration):
+            raise ValueError(f"There is no calibration file '{one_line(args.calibration)}'. Run `kvpack calibrate`.")
+        ours += [f"--additional-config.{CALIBRATION_KEY}={os.path.abspath(args.calibration)}"]
+    ours += [] if flags.get("host") else ["--host", args.host]
+    theirs = [*args.endpoint_words, *args.rest]  # these may hold an API key, so they are never logged
+    variables, line = _loopback(flags), " ".join(map(shell_word, ours + theirs))
+    if variables:
+        logger.info("These keep the inner sockets on this machine: %s", " ".join(map("=".join, variables.items())))
     if args.json:
-        print_json(decided.to_dict() | {"command": line})
+        print_json((decided.to_dict() if decided else {}) | {"command": line, "environment": variables})
     elif args.dry_run:
         print(line)
     else:
         program = _find_vllm(decided)
-        if decided.spec.needs_measuring:
-            from kvpack.mixes.checkpoints import measure_mix
+        if decided and decided.spec.needs_measuring:
+            from kvpack.measuring.mixes.checkpoints import measure_mix
 
             measure_mix(decided)  # vLLM then finds it stored
-        ours = command[: len(command) - len(args.rest)]  # the others may hold an API key
-        logger.info("Running %s%s", " ".join(map(shell_word, ours)), " and your other arguments" * bool(args.rest))
-        os.execv(program, command)
+        logger.info("Running %s%s", " ".join(map(shell_word, ours)), " and your other arguments" * bool(theirs))
+        os.execve(program, ours + theirs, os.environ | variables)
 
 
-def _count(name: str, text: str) -> int | None:
-    """vLLM finds the longest context that fits for 'auto' and -1."""
-    try:
-        return None if text in ("", "auto", "-1") else token_count(text)
-    except argparse.ArgumentTypeError as error:
-        raise ValueError(f"For {_flag(name)} with fit, {error}.") from None
+def _read_flags(args: argparse.Namespace) -> dict[str, Any]:
+    """The user's flags by vLLM's names for them. Those that are typed win over a --config file, as they do there."""
+    typed: dict[str, Any] = {}
+    for word, following in zip(args.rest, [*args.rest[1:], ""], strict=False):
+        flag, joined, value = word.partition("=")
+        if (flag := _SHORT.get(flag.partition(".")[0], flag.partition(".")[0])).startswith("--"):
+            name = flag[2:].replace("-", "_")
+            earlier = typed.get(name, "") if "." in word.partition("=")[0] else ""  # the other fields of a mapping
+            typed[name] = earlier + (value if joined else following or "true")
+    parsed = {name: getattr(args, name) for name in (*_PLANNED, "trust_remote_code")}
+    parsed["host"] = args.host_is_named and args.host
+    return _read_config(typed.get("config")) | typed | {name: value for name, value in parsed.items() if value}
 
 
-def _flags(decided: Plan, args: argparse.Namespace, chooses_backend: bool) -> list[str]:
-    flags = list(decided.engine_args)
-    chooses_backend |= any(word.startswith(("--attention-backend", "--attention-config", "-ac")) for word in args.rest)
-    if chooses_backend and "--attention-backend" in flags:
-        at = flags.index("--attention-backend")
-        del flags[at : at + 2]
+def _plan(args: argparse.Namespace, flags: dict[str, Any]) -> Plan:
+    options: dict[str, Any] = {name: flags.get(name) for name in _PLANNED}
+    cards = str(flags.get("device_ids", "")).strip("[]").replace(",", " ").split()
+    devices = args.devices or [f"cuda:{index}" for index in cards] or None
+    options["context"] = _count("max_model_len", flags)
+    options["batch"] = _count("max_num_seqs", flags) if is_fit(options["kv_cache_dtype"]) else None
+    decided = plan(args.model, devices, engine="vllm", without=args.without, compare=True, log=False, **options)
+    for reason in decided.reasons:
+        (logger.warning if reason in decided.warnings else logger.info)("%s", reason)
+    overruled = any(map(flags.get, _UNPLANNED)) or os.environ.get("VLLM_ALLOW_LONG_MAX_MODEL_LEN", "0") != "0"
+    if decided.obstacle and not overruled and not _chooses_backend(flags):
+        raise ValueError(f"vLLM would not start: {decided.obstacle}.")
+    if str(flags.get("nnodes", 1)) != "1" and decided.spec.needs_measuring:
+        raise ValueError(apart_refusal(decided.kv_cache_dtype))
+    if args.calibration is not None and decided.backend != BACKEND:
+        raise ValueError(f"In vLLM, --calibration serves kvpack's own formats, not {decided.kv_cache_dtype}.")
+    return decided
+
+
+def _count(name: str, flags: dict[str, Any]) -> int | None:
+    """To vLLM, 32k is 32,000 and 32K is 32,768. For 'auto' and -1 it finds the longest context that fits."""
+    if (text := str(flags.get(name, "auto")).strip()).lower() in ("auto", "-1"):
+        return None
+    if not (match := re.fullmatch(r"([0-9]{1,10}(?:\.[0-9]+)?)([kKmM]?)", text)):
+        raise ValueError(f"For {_flag(name)}, expected a count such as 4096 or 32K, not {quoted(text)}.")
+    return round(float(match[1]) * {"": 1, "k": 10**3, "K": 2**10, "m": 10**6, "M": 2**20}[match[2]])
+
+
+def _command(decided: Plan, args: argparse.Namespace, flags: dict[str, Any]) -> list[str]:
+    words = [word for word in decided.command if word != TRUST]
+    if TRUST in decided.command and not flags.get("trust_remote_code"):
+        logger.warning("This checkpoint has code of its own. If vLLM needs that, read it, and then pass %s.", TRUST)
+    theirs = [_flag(name) for name in ("max_model_len", "max_num_seqs", "device_ids") if name in flags]
+    if _chooses_backend(flags) and "--attention-backend" in words:
+        theirs.append("--attention-backend")
         logger.warning("Your attention settings replace the plan's backend, %s, and are not checked.", decided.backend)
-    if "--dtype" not in flags and (args.dtype or decided.model_dtype == "float32"):  # vLLM's own default has 16 bits
-        flags += ["--dtype", decided.model_dtype]
-    for name in SIZES:
-        flags += [_flag(name), "1"] if getattr(args, name) == 1 else []
-    flags += ["--revision", args.revision] if args.revision else []
-    if args.calibration is not None:
-        if decided.backend != BACKEND:
-            raise ValueError(f"In vLLM, --calibration serves kvpack's own formats, not {decided.kv_cache_dtype}.")
-        if "--additional-config" in (word.partition("=")[0] for word in args.rest):
-            raise ValueError(f"--calibration would replace your --additional-config. Add '{CALIBRATION_KEY}' to that.")
-        if not os.path.isfile(args.calibration):
-            raise ValueError(f"There is no calibration file '{one_line(args.calibration)}'. Run `kvpack calibrate`.")
-        flags += [f"--additional-config.{CALIBRATION_KEY}={os.path.abspath(args.calibration)}"]
-    return flags
+    for flag in (flag for flag in theirs if flag in words):
+        del words[words.index(flag) : words.index(flag) + 2]
+    if "--dtype" not in words and (args.dtype or decided.model_dtype == "float32"):  # vLLM's own default has 16 bits
+        words += ["--dtype", decided.model_dtype]
+    for name in SIZES:  # over a --config that says otherwise
+        words += [_flag(name), "1"] if getattr(args, name) == 1 else []
+    return words
 
 
-def _find_vllm(decided: Plan) -> str:
+def _unplanned_command(args: argparse.Namespace, flags: dict[str, Any]) -> list[str]:
+    """Only vLLM can read an object store. The plugin plans there, once vLLM has fetched the config."""
+    if is_fit(flags.get("kv_cache_dtype")):
+        raise ValueError(f"fit needs a folder or a hub name, not {quoted(args.model)}. Name a format, such as pack4.")
+    logger.warning("kvpack cannot read %s, so vLLM starts without a plan.", quoted(args.model))
+    given = ([_flag(name), str(value)] for name in _PLANNED if (value := getattr(args, name)))
+    return ["vllm", "serve", args.model, *(word for words in given for word in words)]
+
+
+def _chooses_backend(flags: dict[str, Any]) -> bool:
+    return "attention_backend" in flags or "attention_config" in flags
+
+
+def _loopback(flags: dict[str, Any]) -> dict[str, str]:
+    """The ranks' sockets do not follow --host. Variables that the user has set stay."""
+    ray = "ray" in (flags.get("distributed_executor_backend"), flags.get("data_parallel_backend"))
+    peers = "kv_transfer_config" in flags and "OffloadingConnector" not in str(flags["kv_transfer_config"])
+    if ray or peers or str(flags.get("nnodes", 1)) != "1" or any(map(flags.get, _OTHER_MACHINES)):
+        return {}
+    interface = "lo0" if sys.platform == "darwin" else "lo"
+    variables = {"VLLM_HOST_IP": "127.0.0.1", "GLOO_SOCKET_IFNAME": interface, "NCCL_SOCKET_IFNAME": interface}
+    return {name: value for name, value in variables.items() if name not in os.environ}
+
+
+def _find_vllm(decided: Plan | None) -> str:
     if beside_us := shutil.which("vllm", path=sysconfig.get_path("scripts")):
-        if decided.backend == BACKEND and (problem := why_not_vllm()):
+        if (problem := why_not_vllm()) and decided and decided.backend == BACKEND:
             raise ValueError(f"Cannot serve {decided.kv_cache_dtype}: {problem}.")
+        if problem:
+            logger.warning("%s, so kvpack's plugin is off, and the plan may not hold.", problem)
         return beside_us
     if elsewhere := shutil.which("vllm"):
+        logger.warning(
+            "'%s' is in another environment, and is not checked. The plan is for vllm%s, with kvpack beside it.",
+            *(one_line(elsewhere), TESTED_RANGE),
+        )
         return elsewhere
     raise ValueError(f"The vllm command was not found. Install it with: pip install 'vllm{TESTED_RANGE}'")
 
@@ -116,17 +173,10 @@ def _read_config(path: str | None) -> dict[str, Any]:
 
     try:
         with open(path, "rb") as file:
-            return {str(key).replace("-", "_"): value for key, value in (yaml.safe_load(file) or {}).items()}
+            saved = (yaml.safe_load(file) or {}).items()
+        return {str(key).replace("-", "_"): value for key, value in saved if value is not None}
     except (yaml.YAMLError, AttributeError, RecursionError):
         raise ValueError(f"--config '{one_line(path)}' is not a YAML mapping such as 'port: 8000'.") from None
-
-
-def _value_of(words: list[str], *flags: str) -> str | None:
-    for word, following in zip(words, [*words[1:], ""], strict=False):
-        flag, joined, value = word.partition("=")
-        if flag in flags:
-            return value if joined else following
-    return None
 
 
 def _flag(name: str) -> str:
