@@ -3,9 +3,10 @@
 # Usage: scripts/setup_vllm.sh [KVPACK_WHEEL]
 set -euo pipefail
 
-VLLM=0.35.0
+VLLM=0.36.0
 TORCHVISION=0.28.0
 TRITON=3.7.1
+NIXL=1.5.2
 name=.venv-vllm
 source "$(dirname "$0")/engine_venv.sh"
 
@@ -21,6 +22,8 @@ if [[ $(cat "$venv/finished" 2>/dev/null) != "$recipe" ]]; then
   # With no Rust compiler, the build leaves out vLLM's optional second front end.
   VLLM_TARGET_DEVICE=empty VLLM_VERSION_OVERRIDE=$VLLM RUSTC=false CARGO=false \
     install --no-binary vllm --no-build-isolation-package vllm "vllm==$VLLM" pytest numba
+  # For disaggregated prefill. It moves host memory without the CUDA libraries that it asks for.
+  install --no-deps "nixl==$NIXL" "nixl-cu13==$NIXL"
   echo "$recipe" >"$venv/finished"
 fi
 

@@ -25,7 +25,7 @@ def test_what_vllm_has_no_name_for_goes_to_the_plugin(name):
 @pytest.mark.parametrize(("layers", "stages", "tokens"), [(32, 1, 64), (32, 8, 128), (4, 1, 128), (2, 1, 256)])
 def test_a_block_grows_until_it_holds_a_ring(layers, stages, tokens):
     plan = kvpack.plan({**LLAMA, "num_hidden_layers": layers}, "H100", "pack4", "vllm")
-    assert block_tokens([(layer.geometry, layer.format) for layer in plan.layers], 2, stages) == tokens
+    assert block_tokens([(layer.geometry, layer.format) for layer in plan.layers], "bfloat16", stages) == tokens
 
 
 def test_kinds_are_cut_to_the_size_of_the_pages_that_grow():

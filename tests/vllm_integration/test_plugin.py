@@ -8,7 +8,6 @@ from unittest.mock import MagicMock
 import pytest
 
 from kvpack.integrations.vllm import plugin
-from kvpack.planning.engines.vllm import Vllm
 
 
 @pytest.fixture
@@ -26,21 +25,21 @@ def register(monkeypatch):
     return register
 
 
-@pytest.mark.parametrize("version", [Vllm.version, "0.35.2+cpu", "0.35.1rc1"])
+@pytest.mark.parametrize("version", ["0.36.0", "0.36.2+cpu", "0.36.1rc1"])
 def test_the_tested_versions_load_in_silence(register, version):
     install = MagicMock()
     assert register(version, install) == ([], "")
     install.assert_called_once()
 
 
-@pytest.mark.parametrize("version", ["0.34.9", "0.36.0", "0.350.0", "1.35.0", "dev"])
+@pytest.mark.parametrize("version", ["0.35.9", "0.37.0", "0.360.0", "1.36.0", "dev"])
 def test_another_version_is_left_alone_with_a_warning(register, version):
     install = MagicMock()
     levels, text = register(version, install)
-    assert levels == [logging.WARNING] and version in text and ">=0.35.0,<0.36" in text
+    assert levels == [logging.WARNING] and version in text and ">=0.36.0,<0.37" in text
     install.assert_not_called()
 
 
 def test_a_failure_to_load_is_a_warning(register):
-    levels, text = register(Vllm.version, MagicMock(side_effect=AttributeError("no such hook")))
+    levels, text = register("0.36.0", MagicMock(side_effect=AttributeError("no such hook")))
     assert levels == [logging.WARNING] and "no such hook" in text

@@ -58,6 +58,10 @@ def lines(monkeypatch, request):
     return lambda: [(record.levelno, record.getMessage()) for record in records]
 
 
+def transfer(connector, **settings):
+    return {"kv_transfer_config": KVTransferConfig(connector, kv_role="kv_both", kv_connector_extra_config=settings)}
+
+
 def layer_dtype(config):
     with set_current_vllm_config(config), set_default_torch_dtype(config.model_config.dtype):
         shared = {"cache_config": config.cache_config, "quant_config": config.quant_config}
@@ -143,8 +147,12 @@ def test_a_failure_of_the_planner_leaves_vllm_its_own_answer(configure, lines, m
         ({"kv_cache_dtype_skip_layers": ["0"]}, "--kv-cache-dtype-skip-layers"),
         ({"attention_backend": "TRITON_ATTN"}, "--attention-backend"),
         ({"prefix_match_unit": 16}, "--prefix-match-unit"),
-        ({"kv_offloading_size": 1, "block_size": 64}, "offloading at --block-size 64"),
-        ({"kv_transfer_config": KVTransferConfig("ExampleConnector", kv_role="kv_both")}, "ExampleConnector"),
+        ({"kv_offloading_size": 1, "block_size": 64}, "a KV connector at --block-size 64"),
+        (transfer("ExampleConnector"), "ExampleConnector"),
+        (transfer("NixlConnector", enforce_handshake_compat=False), "enforce_handshake_compat"),
+        (transfer("NixlConnector", bidirectional_kv_xfer=True), "bidirectional_kv_xfer"),
+        (transfer("OffloadingConnector", spec_name="FSOffloadingSpec"), "FSOffloadingSpec"),
+        (transfer("OffloadingConnector", spec_name="TieringOffloadingSpec", secondary_tiers=[{"type": "obj"}]), "obj"),
         ({"speculative_config": {"method": "ngram_gpu", "num_speculative_tokens": 17}}, "17 speculative"),
         ({"kv_cache_dtype": "pack7"}, "pack7"),
         ({"kv_cache_dtype": "fp8,0:float16"}, "Pass: --kv-cache-dtype fp8_e4m3 --kv-cache-dtype-skip-layers 0"),

@@ -11,18 +11,23 @@ from engines import (
     force,
     hits_of_right_answers,
     reported,
+    spoil_unused_blocks,
+    stores_of,
     worker_of,
 )
 from support.measuring import save_with_tokenizer
 from twins import random_tokens, twin
+from vllm.v1.attention.backend import AttentionCGSupport
 
 import kvpack
-from kvpack.backends.triton import launches
+from kvpack.backends.triton import choosing
 from kvpack.cache.config import LayerCalibration
 from kvpack.calibration import load_calibration
 from kvpack.calibration.file import write_calibration
+from kvpack.cli.main import main
+from kvpack.integrations.vllm.attention import PackBuilder
+from kvpack.measuring.mixes.checkpoints import stored_mix
 from kvpack.methods import write_plan_file
-from kvpack.mixes.checkpoints import stored_mix
 
 
 def with_and_without_a_hit(llm, model, length=320):
@@ -38,22 +43,38 @@ def test_a_plan_file_with_formats_by_layer_side_and_head_and_a_calibration(tmp_p
     write_calibration(tmp_path / "heads.json", plan, known, {})
     settings = {"kvpack_calibration": str(tmp_path / "heads.json")}
     with engine(tmp_path, str(tmp_path / "plan.json"), additional_config=settings) as llm:
-        stores = list(worker_of(llm).stores.values())
+        stores = stores_of(llm)
         assert [store.config.format.name for store in stores] == ["pack8", "int8/pack8", "float16", "pack8/pack8+6"]
         assert all(torch.equal(stores[index].frozen.balance, known[index].balance) for index in (0, 3))
         assert with_and_without_a_hit(llm, model) == [0, 256]
 
 
-@pytest.mark.slow
-def test_a_mix_is_measured_first_and_brings_its_statistics(tmp_path):
-    model = twin(tmp_path, "qwen3")
+@pytest.mark.parametrize(("name", "bound"), [("mix4", 0.05), pytest.param("mix7.5", CLOSE, marks=pytest.mark.slow)])
+def test_a_mix_is_measured_first_and_brings_its_statistics(tmp_path, name, bound):
+    model, cases = twin(tmp_path, "qwen3", max_position_embeddings=1024), [(random_tokens(320), random_tokens(4))]
     save_with_tokenizer(model, tmp_path)
-    with engine(tmp_path, "mix7.5") as llm:
-        spec = stored_mix(kvpack.plan(tmp_path, "cpu", "mix7.5"))
+    with engine(tmp_path, name) as llm:
+        spec = stored_mix(kvpack.plan(tmp_path, "cpu", name))
         known = load_calibration(kvpack.plan(tmp_path, "cpu", spec))
-        for index, store in enumerate(worker_of(llm).stores.values()):
+        for index, store in enumerate(stores_of(llm)):
             assert store.config.format == spec.for_layer(index)
             assert torch.equal(store.frozen.balance, known[index].balance)
+        for hit in (0, 256):
+            spoil_unused_blocks(llm)
+            rows, hits = distributions(llm, cases)
+            worst = divergences(exact_distributions(model, cases), rows).max()
+            print(f"{name} has a KL of at most {worst:.1e}")
+            assert hits == [hit] and worst < bound
+
+
+def test_a_latent_cache_takes_the_file_of_kvpack_calibrate(tmp_path):
+    model, path = twin(tmp_path, "deepseek"), str(tmp_path / "heads.json")
+    folder = save_with_tokenizer(model, tmp_path)
+    assert main(["calibrate", folder, "--passages", "1", "--context", "256", "--output", path]) == 0
+    known = load_calibration(kvpack.plan(folder, "cpu", "pack8"), calibration=path)
+    with engine(tmp_path, "pack8", additional_config={"kvpack_calibration": path}) as llm:
+        for store, own in zip(stores_of(llm), known, strict=True):
+            assert store.config.latent and torch.equal(store.frozen.balance, own.balance)
         assert with_and_without_a_hit(llm, model) == [0, 256]
 
 
@@ -66,25 +87,22 @@ def test_without_rings_or_without_sinks(tmp_path, name, prefix_caching):
 
 
 @pytest.mark.slow
-def test_the_triton_kernels_on_a_card_that_the_platform_reports(tmp_path, monkeypatch):
+@pytest.mark.parametrize(("passed", "graphs"), [("triton", "UNIFORM_BATCH"), (None, "NEVER")])
+def test_the_triton_kernels_are_checked_before_graphs_and_requests(tmp_path, monkeypatch, passed, graphs):
     monkeypatch.setenv("STAND_IN_CAPABILITIES", "7.0")
     model = twin(tmp_path, "qwen3", num_hidden_layers=1)
     known = LayerCalibration(1.0, 1.0, torch.ones(2, 64), torch.zeros(2, 64, 64))  # spares the interpreter the sample
     write_calibration(tmp_path / "heads.json", kvpack.plan(tmp_path, "cpu"), [known], {})
     settings = {"kvpack_calibration": str(tmp_path / "heads.json")}
-    heights, describe = set(), launches.Attention.__init__
-
-    def record(self, *args):
-        describe(self, *args)
-        heights.update([] if self.is_decode else [self.rows])
-
-    monkeypatch.setattr(launches.Attention, "__init__", record)
+    checked = set()
+    monkeypatch.setattr(choosing, "choice", lambda subject, *_: checked.add(subject) or passed)
     with engine(tmp_path, "pack8", dtype="float16", block_size=128, additional_config=settings) as llm:
-        warmed = set(heights)
-        hits_of_right_answers(llm, model, [(random_tokens(count), random_tokens(1)) for count in (11, 1, 2)])
-        assert [store.backend.name for store in worker_of(llm).stores.values()] == ["triton"]
+        at_start = set(checked)
+        assert PackBuilder.get_cudagraph_support(None, None) == AttentionCGSupport[graphs]
+        hits_of_right_answers(llm, model, [(random_tokens(count), random_tokens(2)) for count in (11, 1, 5)])
+        assert [store.backend.name for store in stores_of(llm)] == ["triton"]
         assert with_and_without_a_hit(llm, model, 195) == [0, 128]
-    assert len(warmed) > 1 and heights == warmed  # no request waited for a kernel to compile
+    assert len(at_start) > 1 and checked == at_start
 
 
 @pytest.mark.slow
@@ -96,23 +114,25 @@ def test_under_vllms_compilation(tmp_path, monkeypatch):
         assert with_and_without_a_hit(llm, model) == [0, 256]
 
 
-def test_statistics_follow_a_reload_of_the_weights(tmp_path):
-    """As in reinforcement learning: start on dummy weights, load real ones, sleep, and load them again."""
+def test_statistics_follow_new_weights_only_while_no_page_has_the_old_ones(tmp_path):
+    """As in reinforcement learning: start on dummy weights, load real ones, sleep, and load others."""
     model, cases = twin(tmp_path, "qwen3"), [(random_tokens(320), random_tokens(2))]
 
     def balance_after_reload(llm):
         llm.collective_rpc("reload_weights")
         assert divergences(exact_distributions(model, cases), distributions(llm, cases)[0]).max() < CLOSE
-        return next(iter(worker_of(llm).stores.values())).frozen.balance.clone()
+        return stores_of(llm)[0].frozen.balance.clone()
 
     with engine(tmp_path, "pack8", load_format="dummy") as llm:
-        of_dummies = next(iter(worker_of(llm).stores.values())).frozen.balance.clone()
+        of_dummies = stores_of(llm)[0].frozen.balance.clone()
         llm.collective_rpc("update_config", args=({"load_config": {"load_format": "auto"}},))
         measured = balance_after_reload(llm)
         assert not torch.allclose(measured, of_dummies, rtol=0.01)
         llm.sleep(level=2)
         with torch.inference_mode():
             worker_of(llm).pool.blocks.fill_(-1)  # a CPU worker frees nothing, and a card's memory would be lost
+            model.model.layers[0].self_attn.k_norm.weight[:8] *= 1.5
+        model.save_pretrained(tmp_path)
         llm.wake_up()
         assert torch.equal(balance_after_reload(llm), measured)
         assert hits_of_right_answers(llm, model, cases) == [256]

@@ -9,8 +9,6 @@ from PIL import Image
 from safetensors.torch import load, save_file
 from twins import FULL, SIZES, SLIDING, VOCABULARY, rescale, text_config
 
-pytestmark = pytest.mark.slow
-
 MARKS = {"boi_token": "<boi>", "eoi_token": "<eoi>", "image_token": "<image>", "audio_token": "<audio>"}
 MARKS |= {"video_token": "<|video|>", "boa_token": "<boa>", "eoa_token": "<eoa>"}
 WORDS = ["<pad>", "<eos>", "<bos>", *MARKS.values(), *("\n" * count for count in range(1, 5))]
@@ -46,7 +44,7 @@ def gemma4():
     return config, transformers.Gemma4Processor(sound, images, tokenizer(), video, image_seq_length=70), "<image>"
 
 
-@pytest.mark.parametrize("family", [gemma3, gemma4])
+@pytest.mark.parametrize("family", [pytest.param(gemma3, marks=pytest.mark.slow), gemma4])
 def test_an_image_after_a_packed_past_and_a_hit_that_ends_inside_it(tmp_path, family):
     config, processor, mark = family()
     model = transformers.AutoModelForImageTextToText.from_config(config).eval()

@@ -2,7 +2,7 @@
 
 import pytest
 import torch
-from engines import block_pool, engine, hits_of_right_answers, worker_of
+from engines import block_pool, engine, hits_of_right_answers, stores_of, worker_of
 from twins import random_tokens, twin
 from vllm.v1.worker.utils import clear_layer_kv_caches
 
@@ -84,12 +84,14 @@ def test_when_vllm_drops_its_cache_no_view_keeps_it_alive(served):
     """As it does after profiling its graphs. Only the layers' own references may remain, which vLLM clears too."""
     worker = worker_of(served[0])
     hits_of_right_answers(*served, [(random_tokens(5), random_tokens(1))])
-    layers = list(worker.attention_layers.values())
+    layers = [
+        layer for layer in worker.compilation_config.static_forward_context.values() if hasattr(layer, "num_heads")
+    ]
     views, address = [layer.kv_cache for layer in layers], worker.pool.blocks.untyped_storage().data_ptr()
     clear_layer_kv_caches(layers)
-    assert all(layer.impl._kv_view_cache is None for layer in layers)
-    for store in worker.stores.values():
-        assert not hasattr(store, "pages") and all(rows.data_ptr() != address for rows in store.slots.values())
+    assert worker.pool.blocks is None
+    for store in stores_of(served[0]):
+        assert all(x.untyped_storage().data_ptr() != address for x in (*store.pages, *store.slots.values()))
     for layer, view in zip(layers, views, strict=True):
         layer.bind_kv_cache(view)
     hits_of_right_answers(*served, [(random_tokens(200), random_tokens(2))])

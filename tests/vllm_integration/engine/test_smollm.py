@@ -10,8 +10,8 @@ from transformers import AutoModelForCausalLM, AutoTokenizer
 from vllm import SamplingParams
 
 import kvpack
-from kvpack.mixes.tasks import TASKS, joint_trial
-from kvpack.mixes.text import encoder_of
+from kvpack.measuring.tasks import TASKS, joint_trial
+from kvpack.measuring.tokens import Tokenizer
 
 pytestmark = pytest.mark.real_model
 
@@ -63,7 +63,7 @@ def after_prompts(model, trials, new_cache):
 def test_mix4_recalls_as_under_transformers():
     """Each prompt ends one token into a page, so its hit leaves it the fewest recent exact rows that any does."""
     model = AutoModelForCausalLM.from_pretrained(SMOL, dtype=torch.float32)
-    encode = encoder_of(AutoTokenizer.from_pretrained(SMOL))
+    encode = Tokenizer.of_transformers(AutoTokenizer.from_pretrained(SMOL)).encode
     text = encode(TEXT.read_text(encoding="utf-8"))
     trials = [joint_trial(text[2000 * seed :][: 576 + 64 * seed], 63, encode, seed) for seed in range(2)]
     tails = [tail for trial in trials for tail in trial.tails]

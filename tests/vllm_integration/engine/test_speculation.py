@@ -13,7 +13,7 @@ from engines import (
     generate,
     metric,
     reported,
-    worker_of,
+    stores_of,
 )
 from safetensors.torch import load_file, save_file
 from twins import random_tokens, text_config, twin
@@ -84,7 +84,7 @@ def speculating(folder, name, method, options=(), **settings):
 def test_mtp(tmp_path, family):
     model = twin_with_mtp(tmp_path, family)
     with speculating(tmp_path, "pack8", "mtp") as llm:
-        assert [store.config.format.name for store in worker_of(llm).stores.values()] == ["pack8", "pack8", "float32"]
+        assert [store.config.format.name for store in stores_of(llm)] == ["pack8", "pack8", "float32"]
         assert 0 < share_accepted(llm, model) < 1
 
 

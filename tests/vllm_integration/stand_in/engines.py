@@ -15,7 +15,7 @@ import kvpack
 registry._run_in_subprocess = lambda inspect: inspect()
 
 SMOL = "HuggingFaceTB/SmolLM2-135M-Instruct"
-TEXT = Path(kvpack.__file__).parent / "evaluation/texts/held_out.txt"
+TEXT = Path(kvpack.__file__).parent / "measuring/texts/held_out.txt"
 #: The most KL at any token of a tiny model in pack8. Rounding reaches 0.0005.
 CLOSE = 0.002
 OPTIONS = {
@@ -47,6 +47,12 @@ def worker_of(llm):
     return llm.llm_engine.model_executor.driver_worker.worker
 
 
+def stores_of(llm):
+    """The target's layers, and then a draft's."""
+    worker = worker_of(llm)
+    return [store for pool in (worker.pool, worker.draft_pool) for store in pool.cache.stores.values()]
+
+
 def block_pool(llm):
     return llm.llm_engine.engine_core.engine_core.scheduler.kv_cache_manager.block_pool
 
@@ -59,7 +65,7 @@ def spoil_unused_blocks(llm):
     """Whatever former requests left behind becomes NaN, in every block that holds no cached prefix."""
     unused = [block.block_id for block in block_pool(llm).blocks if block.ref_cnt == 0 and block.block_hash is None]
     with torch.inference_mode():
-        worker_of(llm).pool.blocks[unused] = -1
+        worker_of(llm).pool.place()[unused] = -1
 
 
 def generate(llm, prompts, settings):

@@ -10,8 +10,10 @@ from triton.runtime.interpreter import interpreter_builder
 from vllm import _cpu_ops
 from vllm.forward_context import get_forward_context
 from vllm.model_executor.layers.mamba.ops.cpu import gdn_attention
-from vllm.v1.kv_offload import base, pointer_utils
+from vllm.v1.kv_offload import base
+from vllm.v1.kv_offload.cpu.shared_offload_region import SharedOffloadRegion
 from vllm.v1.kv_offload.cpu.spec import CPUOffloadingSpec
+from vllm.v1.kv_offload.tiering.spec import TieringOffloadingSpec
 from vllm.v1.worker.cpu_worker import CPUWorker
 from vllm.v1.worker.gpu.sample import sampler
 
@@ -130,26 +132,34 @@ def cpu_gdn_attention_core(
 class HostCopies(base.OffloadingWorker):
     """Copies the very bytes that vLLM would give to the card's copy engine."""
 
-    def __init__(self):
-        self.chunks, self.finished, self.loaded = {}, [], 0
+    def __init__(self, spec):
+        self.finished, self.region = [], None
+        if isinstance(spec, TieringOffloadingSpec):  # the scheduler's process reads and writes it too
+            sizes = spec.num_chunks, 0, spec.kv_bytes_per_chunk, spec.cpu_page_size_per_worker
+            self.region = SharedOffloadRegion(spec.config.engine_id, *sizes, populate=False)
+        size = spec.num_chunks * spec.kv_bytes_per_chunk
+        self.memory = self.region.base_tensor if self.region else torch.empty(size, dtype=torch.uint8)
+        self.chunk_bytes = spec.kv_bytes_per_chunk
 
     def regions(self, pointers, host):
-        chunks = iter(host.chunk_ids.tolist())
-        for group in pointer_utils.iter_pointer_groups(pointers, 1):
-            own = [next(chunks) for _ in range(group.group_size)]
-            for index in range(group.group_size * group.n_data_refs):
-                at = group.dev_ptr_offset + index
-                yield (own[index % len(own)], index // len(own)), int(pointers.ptrs[at]), int(pointers.sizes[at])
+        """A chunk is one whole block."""
+        for chunk, address, size in zip(host.chunk_ids.tolist(), pointers.ptrs, pointers.sizes, strict=True):
+            yield self.memory.data_ptr() + chunk * self.chunk_bytes, int(address), int(size)
 
     def submit_store(self, job_id, device_ptrs, dst_spec):
-        for key, address, size in self.regions(device_ptrs, dst_spec):
-            self.chunks[key] = ctypes.string_at(address, size)
+        for host, device, size in self.regions(device_ptrs, dst_spec):
+            ctypes.memmove(host, device, size)
         return self.finish(job_id)
 
     def submit_load(self, job_id, src_spec, device_ptrs, expedited=False):
-        for key, address, size in self.regions(device_ptrs, src_spec):
-            ctypes.memmove(address, self.chunks[key], size)
+        for host, device, size in self.regions(device_ptrs, src_spec):
+            ctypes.memmove(device, host, size)
         return self.finish(job_id)
+
+    def shutdown(self):
+        self.memory = None
+        if self.region:
+            self.region.cleanup()
 
     def finish(self, job_id):
         self.finished.append(base.TransferResult(job_id, True))
@@ -162,5 +172,7 @@ class HostCopies(base.OffloadingWorker):
     def wait(self, job_ids):
         pass
 
+    make_compute_wait = wait
 
-CPUOffloadingSpec.get_worker = lambda self, kv_caches: HostCopies()
+
+CPUOffloadingSpec.get_worker = lambda self, kv_caches: HostCopies(self)

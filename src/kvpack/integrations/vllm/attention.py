@@ -1,7 +1,6 @@
 """The attention backend that vLLM's layers call. One kernel call attends to the past and the chunk, and stores it."""
 
-from collections.abc import Callable
-from dataclasses import replace
+from dataclasses import dataclass, replace
 from functools import partial
 from typing import Any, ClassVar
 
@@ -17,22 +16,29 @@ from vllm.v1.attention.backend import (
 from vllm.v1.kv_cache_layout import KVCacheLayout
 
 from kvpack.backends.call import AttentionOptions
-from kvpack.backends.partial import visibility
-from kvpack.codecs.statistics import HeadStatistics
 from kvpack.integrations.vllm.config import refusal
-from kvpack.integrations.vllm.pool import Batch, Chunk, Pool
+from kvpack.integrations.vllm.pool import Pool
 from kvpack.methods.pages import PAGE_TOKENS
+from kvpack.served import Call
+
+
+@dataclass
+class Batch:
+    """vLLM may capture a graph with a batch that it built earlier, so each holds its own calls."""
+
+    calls: list[Call]
 
 
 class PackBuilder(AttentionMetadataBuilder[Batch]):
-    _cudagraph_support = AttentionCGSupport.UNIFORM_BATCH
+    #: Set by the worker, once the kernels have been checked.
+    _cudagraph_support = AttentionCGSupport.NEVER
 
     def __init__(self, kv_cache_spec: Any, layer_names: list[str], vllm_config: Any, device: torch.device) -> None:
         super().__init__(kv_cache_spec, layer_names, vllm_config, device)
         self.layer = vllm_config.compilation_config.static_forward_context[layer_names[0]]
 
     def build(self, common_prefix_len: int, common_attn_metadata: Any, fast_build: bool = False) -> Batch | None:
-        return self.layer.impl.pool().batch(self.layer_names[0], common_attn_metadata, self.layer.is_draft_layer)
+        return Batch(self.layer.impl.pool.begin(common_attn_metadata))
 
 
 class NoBuilder(PackBuilder):
@@ -43,11 +49,9 @@ class NoBuilder(PackBuilder):
 
 
 class PackAttention(AttentionImpl[Batch]):
-    #: Set by the worker, once the model is loaded.
-    pool: Callable[[], Pool]
-    observer: HeadStatistics | None = None
-    #: vLLM empties an attribute of this name when it drops a cache, as it does after it has profiled its graphs.
-    _kv_view_cache: Pool | None = None
+    #: Set by the worker, once the model is loaded. `index` is that of the layer whose cache this one reads.
+    pool: Pool
+    index: int
 
     def __init__(
         self,
@@ -82,26 +86,24 @@ class PackAttention(AttentionImpl[Batch]):
         output_scale: Tensor | None = None,
         output_block_scale: Tensor | None = None,
     ) -> Tensor:
-        if (batch := attn_metadata) is None:
+        if attn_metadata is None:
             # vLLM is measuring its memory, and has no cache yet. It must count a real step's partial results.
             return output.copy_(output.new_zeros(2, *output.shape, dtype=torch.float32)[0])
-        store, ring = self.pool().layers[self.owner or layer.layer_name]
         options = self.options if self.sinks is None else self.options._replace(sinks=self.sinks.detach().float())
-        if self.owner:
-            q, out = _heads_first(slice(batch.num_actual_tokens), query, output)
-            out.copy_(store.attend(batch.written[ring], q, options))
-            return output
-        if self.observer is not None:
-            q, k = _heads_first(slice(batch.num_actual_tokens), query, key)
-            self.observer.add(torch.zeros_like(k[0]) if store.config.latent else q[0], k[0])
-        if batch.together:
-            q, k, v, out = _heads_first(slice(batch.together), query, key, value, output, rows=batch.rows)
-            store.run(batch.steps[ring], q, k, v, options, out=out)
-        for chunk in batch.chunks:
-            q, k, v, out = _heads_first(chunk.tokens, query, key, value, output)
-            images = (batch.mm_prefix_range or {}).get(chunk.row, [])
-            store.run(chunk.steps[ring], q, k, v, options, _image_mask(chunk, images, options, q.device), out)
-        return output
+        k, v = (None, None) if self.owner else (key, value)
+        images = getattr(layer, "use_mm_prefix", False)  # Gemma 4's full layers stay causal
+        return self.pool.cache.attend(
+            self.index, query, k, v, options, output, sees_images=images, calls=attn_metadata.calls
+        )
+
+    @property
+    def _kv_view_cache(self) -> None:
+        """vLLM empties an attribute of this name when it drops a cache, as it does after it has profiled its graphs."""
+
+    @_kv_view_cache.setter
+    def _kv_view_cache(self, _: None) -> None:
+        if hasattr(self, "pool"):
+            self.pool.release()
 
 
 class LatentAttention(PackAttention):
@@ -123,26 +125,6 @@ class LatentAttention(PackAttention):
         self.forward(layer, absorbed, latent[:, None], rotary, cache, batch, latents)
         layer._v_up_proj(latents, rest["output"])
         return rest["output"]
-
-
-def _heads_first(tokens: slice, *tensors: Tensor, rows: int = 1) -> list[Tensor]:
-    """[tokens, heads, width] -> [rows, heads, tokens of a row, width]"""
-    return [tensor[tokens].unflatten(0, (rows, -1)).transpose(1, 2) for tensor in tensors]
-
-
-def _image_mask(
-    chunk: Chunk, images: list[tuple[int, int]], options: AttentionOptions, device: torch.device
-) -> Tensor | None:
-    """An image's tokens also see those that follow them in it. vLLM never ends a chunk inside an image."""
-    end = chunk.length + chunk.tokens.stop - chunk.tokens.start
-    if not (images := [(first, last) for first, last in images if first < end and last > chunk.length]):
-        return None
-    positions = torch.arange(chunk.length, end, device=device)
-    mask = visibility(positions, positions, options)
-    for first, last in images:
-        part = slice(max(first - chunk.length, 0), last + 1 - chunk.length)
-        mask[part, part] |= positions[part] > positions[part, None]
-    return mask[None]
 
 
 _YES: Any = classmethod(lambda cls: True)

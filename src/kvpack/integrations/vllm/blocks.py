@@ -21,23 +21,21 @@ from vllm.v1.core import single_type_kv_cache_manager as managers
 from vllm.v1.core.kv_cache_planning import DefaultKVCacheConfigBuilder
 from vllm.v1.kv_cache_interface import AttentionSpec, KVCacheGroup, KVQuantMode, MambaSpec
 
+from kvpack.integrations.vllm.config import sends_by_layer
 from kvpack.methods.pages import PAGE_TOKENS
-from kvpack.planning.engines.vllm_pack import PART_ALIGNMENT, cheapest_split
-
-STATE_ALIGNMENT = 256
+from kvpack.planning.engines.vllm_pack import PART_ALIGNMENT, STATE_ALIGNMENT, cheapest_split, part_bytes
 
 
 def byte_spec(size: int, block_tokens: int) -> AttentionSpec:
     """`size` bytes of each block. vLLM counts them by token, and they split evenly among the block's pages."""
-    pages = block_tokens // PAGE_TOKENS
     return AttentionSpec(
         block_size=block_tokens,
         num_kv_heads=1,
         head_size=1,
         dtype=torch.uint8,
         kv_quant_mode=KVQuantMode.CUSTOM,
-        state_content_bytes=round_up(cdiv(size, pages), PART_ALIGNMENT) // PAGE_TOKENS,
-        block_stride_alignment=pages * PART_ALIGNMENT,
+        state_content_bytes=part_bytes(size, block_tokens) // block_tokens,
+        block_stride_alignment=block_tokens // PAGE_TOKENS * PART_ALIGNMENT,
     )
 
 
@@ -147,12 +145,20 @@ class Grouping(DefaultKVCacheConfigBuilder):
             ({name: layers[name].spec.page_size_bytes for name in names}, partial(blocks_held, names))
             for names in kinds.values()
         ]
-        return [group(names) for groups in cheapest_split(sized) for names in groups]
+        split = [names for groups in cheapest_split(sized) for names in groups]
+        if sends_by_layer(vllm_config):
+            # Pages lie in slices all over their block, so a group's parts must cover its padding too.
+            stride = self.get_kv_cache_config_from_groups(vllm_config, [*map(group, split)], 1).kv_cache_tensors[0].size
+            for names in split:
+                if issubclass((last := layers[names[-1]]).manager_cls, Pages):
+                    size = last.spec.page_size_bytes + stride - group(names).page_size_bytes
+                    layers[names[-1]] = replace(last, spec=byte_spec(size, last.spec.block_size))
+        return [group(names) for names in split]
 
 
 def _unpadded(layer: Any) -> Any:
     """vLLM pads a recurrent state to the size of one attention layer's block, which only its own grouping needs."""
     if not isinstance(layer.spec, MambaSpec):
         return layer
-    size = round_up(layer.spec.state_content_size_bytes, max(STATE_ALIGNMENT, layer.spec.state_alignment))
+    size = round_up(layer.spec.state_content_size_bytes, STATE_ALIGNMENT)
     return replace(layer, spec=replace(layer.spec, page_size_padded=size, block_stride_alignment=STATE_ALIGNMENT))

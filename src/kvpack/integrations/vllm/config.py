@@ -5,19 +5,16 @@ The plan is made once, where vLLM reads its arguments. What it says of each laye
 
 import os
 from collections.abc import Iterator
-from typing import Any, NamedTuple
+from dataclasses import astuple
+from typing import Any
 
-import torch
-
-from kvpack.cache.shared_pages import TOKENS_AFTER_HIT
-from kvpack.calibration import load_calibration
-from kvpack.calibration.file import statistics_fields
-from kvpack.integrations.starting import require_kernels
-from kvpack.integrations.vllm.plugin import logger
+from kvpack.methods import LayerFormat
 from kvpack.methods.builtin import PACK_METHODS
 from kvpack.methods.pages import PAGE_TOKENS
 from kvpack.planning import Plan
 from kvpack.planning.engines.vllm_pack import CALIBRATION_KEY, SINKS_INSIDE_FROM, block_tokens
+from kvpack.planning.model.layers import LayerGeometry
+from kvpack.served import TOKENS_AFTER_HIT, ServedLayer, served_layers
 
 #: vLLM knows each format by a registered name. All that have no plain one go by the last.
 DTYPE_NAMES = (*(f"pack{bits}" for bits in PACK_METHODS), "kvpack")
@@ -25,59 +22,40 @@ LAYERS_KEY, BLOCK_KEY, AFTER_HIT_KEY = "kvpack_layers", "kvpack_block_size", "kv
 DRAFT_METHODS = ("ngram", "ngram_gpu", "suffix", "mtp", "eagle", "eagle3", "draft_model")
 #: Rejected drafts overwrite exact rows, so each one shortens the exact window by a token.
 MAX_DRAFT_TOKENS = 16
+NIXL, OFFLOADING_SPECS = "NixlConnector", ("CPUOffloadingSpec", "TieringOffloadingSpec")
 
 
-class ServedLayer(NamedTuple):
-    """Over all ranks, and in the types of JSON, which vLLM hashes."""
-
-    format: str
-    backend: str
-    kv_heads: int
-    key_dim: int
-    key_scale: list[float]  # one number, or one for each KV head
-    value_scale: list[float]
-    #: From a calibration file, a plan file or a mix. Without them, the workers measure their own.
-    statistics: dict[str, str] | None = None
-
-
-def served_layers(config: Any) -> dict[int, ServedLayer]:
-    return {int(index): ServedLayer(*layer) for index, layer in config.additional_config[LAYERS_KEY].items()}
+def layers_of(config: Any) -> dict[int, ServedLayer]:
+    """They travel in the types of JSON, which vLLM hashes."""
+    layers = config.additional_config[LAYERS_KEY].items()
+    return {int(index): ServedLayer(LayerGeometry(*shape), *rest) for index, (shape, *rest) in layers}
 
 
 def prepare(arguments: Any, config: Any, plan: Plan) -> None:
     """`arguments` is vLLM's `EngineArgs`, and `config` the `VllmConfig` made from them."""
     if features := [*_refused_options(arguments, config), *_refused_drafts(config), *_refused_transfers(config)]:
         raise refusal("; ".join(features), plan.kv_cache_dtype)
-    stored = [(layer, layer.format, str(layer.backend)) for layer in plan.layers if layer.format is not None]
-    require_kernels((backend for _, _, backend in stored), f"--kv-cache-dtype {plan.kv_cache_dtype}", logger)
-
     path = config.additional_config.get(CALIBRATION_KEY)
-    known, layers = load_calibration(plan, calibration=str(path) if path else None), {}
-    for layer, entry, backend in stored:
-        own = known[layer.index]
-        if path and entry.keys.statistics and own.balance is None:
-            raise ValueError(f"'{path}' has no head statistics. Run `kvpack calibrate` without --scales-only.")
-        scales = [torch.as_tensor(scale).flatten().tolist() for scale in (own.key_scale, own.value_scale)]
-        statistics = None
-        if entry.keys.statistics and own.balance is not None and own.query_moment is not None:
-            statistics = statistics_fields(own.balance, own.query_moment)
-        shape = layer.geometry
-        layers[str(layer.index)] = [entry.name, backend, shape.kv_heads, shape.key_dim, *scales, statistics]
-
-    shapes = [(layer.geometry, entry) for layer, entry, _ in stored]
-    tokens = block_tokens(shapes, config.model_config.dtype.itemsize, plan.pipeline_parallel_size)
+    layers = served_layers(plan, str(path) if path else None)
+    shapes = [(layer.geometry, LayerFormat.parse(layer.format)) for layer in layers.values()]
+    tokens = block_tokens(shapes, plan.model_dtype, plan.pipeline_parallel_size)
     if config.kv_transfer_config is not None:
         tokens = SINKS_INSIDE_FROM  # the connector can carry no block that does not stand for some tokens
-        config.kv_transfer_config.kv_connector_module_path = "kvpack.integrations.vllm.offloading"
+        config.kv_transfer_config.kv_connector_module_path = "kvpack.integrations.vllm.connectors"
     config.cache_config.block_size, config.cache_config.user_specified_block_size = arguments.block_size or tokens, True
     config.additional_config = config.additional_config | {
-        LAYERS_KEY: layers,
+        LAYERS_KEY: {str(index): [astuple(layer.geometry), *layer[1:]] for index, layer in layers.items()},
         BLOCK_KEY: config.cache_config.block_size,
         AFTER_HIT_KEY: _tokens_after_hit(config, plan),
     }
     config.compilation_config.pass_config.fuse_rope_kvcache_cat_mla = False  # it writes vLLM's own layout
     base = config.parallel_config.worker_cls
     config.parallel_config.worker_cls = f"kvpack.integrations.vllm.worker.{base.replace('.', '/')}"
+
+
+def sends_by_layer(config: Any) -> bool:
+    """NIXL copies each layer's part of a block, and offloading the whole block."""
+    return config.kv_transfer_config is not None and config.kv_transfer_config.kv_connector == NIXL
 
 
 def refusal(feature: str, name: str | None = None) -> ValueError:
@@ -88,7 +66,8 @@ def refusal(feature: str, name: str | None = None) -> ValueError:
 def _tokens_after_hit(config: Any, plan: Plan) -> int:
     """vLLM keeps a recurrent state, and on the host a window, only at a prompt's last block. No shorter hit exists."""
     kinds = {layer.geometry.kind for layer in plan.layers}
-    return 0 if "recurrent" in kinds or ("sliding" in kinds and config.kv_transfer_config) else TOKENS_AFTER_HIT
+    offloads = config.kv_transfer_config is not None and not sends_by_layer(config)
+    return 0 if "recurrent" in kinds or ("sliding" in kinds and offloads) else TOKENS_AFTER_HIT
 
 
 def _refused_options(arguments: Any, config: Any) -> Iterator[str]:
@@ -141,11 +120,24 @@ def _refused_drafts(config: Any) -> Iterator[str]:
 def _refused_transfers(config: Any) -> Iterator[str]:
     if (transfer := config.kv_transfer_config) is None:
         return
-    if transfer.kv_connector != "OffloadingConnector" or transfer.kv_connector_module_path:
-        yield f"the KV connector {transfer.kv_connector} (only with offloading to host memory, --kv-offloading-size)"
-    settings = transfer.kv_connector_extra_config
-    if settings.get("spec_name", "CPUOffloadingSpec") != "CPUOffloadingSpec":
-        yield f"offloading by {settings['spec_name']} (only to host memory)"
-    yield from (f"offloading with {key}" for key in ("canonical_layout", "sync_load_budget_bytes") if settings.get(key))
-    if (tokens := config.cache_config.block_size) < SINKS_INSIDE_FROM and config.cache_config.user_specified_block_size:
-        yield f"offloading at --block-size {tokens} (it needs at least {SINKS_INSIDE_FROM})"
+    name, settings, cache = transfer.kv_connector, transfer.kv_connector_extra_config, config.cache_config
+    spec, nixl = settings.get("spec_name", OFFLOADING_SPECS[0]), name == NIXL
+    tiers = sorted({str(tier.get("type")) for tier in settings.get("secondary_tiers", ())} - {"fs"})
+    features = {
+        f"the KV connector {name} (only with {NIXL} and OffloadingConnector)": (
+            name not in (NIXL, "OffloadingConnector") or transfer.kv_connector_module_path
+        ),
+        f"offloading by {spec} (only by {' and '.join(OFFLOADING_SPECS)})": spec not in OFFLOADING_SPECS,
+        f"offloading to {' and '.join(tiers)} (only to the tier fs)": tiers,
+        f"a KV connector at --block-size {cache.block_size} (it needs at least {SINKS_INSIDE_FROM})": (
+            cache.block_size < SINKS_INSIDE_FROM and cache.user_specified_block_size
+        ),
+        **{key: settings.get(key) for key in ("canonical_layout", "sync_load_budget_bytes", "bidirectional_kv_xfer")},
+        "enable_kv_checksum": transfer.enable_kv_checksum,
+        "NIXL's push mode": settings.get("transfer_mode", "pull") != "pull",
+        "enforce_handshake_compat turned off": not settings.get("enforce_handshake_compat", True),
+        "NIXL with a buffer on the host": nixl
+        and transfer.kv_buffer_device != config.device_config.device_type == "cuda",
+        "NIXL under pipeline parallelism": nixl and config.parallel_config.pipeline_parallel_size > 1,
+    }
+    yield from (feature for feature, used in features.items() if used)

@@ -5,7 +5,7 @@ import re
 from importlib import import_module, metadata
 
 #: The backend and the block manager extend classes that vLLM changes between minor versions.
-TESTED_SERIES = (0, 35)
+TESTED_SERIES = (0, 36)
 TESTED_RANGE = ">={0}.{1}.0,<{0}.{2}".format(*TESTED_SERIES, TESTED_SERIES[1] + 1)
 
 # Under vLLM's logger, so that its handlers and its level apply.

@@ -5,11 +5,10 @@ Under `--kv-cache-dtype auto`, it drops a checkpoint's directive that the plan r
 
 import os
 from collections.abc import Mapping
-from dataclasses import replace
 from typing import Any
 
 from kvpack.integrations.vllm.plugin import logger
-from kvpack.mixes.checkpoints import measure_mix
+from kvpack.measuring.mixes.checkpoints import measure_mix
 from kvpack.planning import Plan, plan
 from kvpack.planning.engines.vllm_pack import BACKEND, apart_refusal
 from kvpack.planning.hardware.detection import detect_devices
@@ -52,9 +51,9 @@ def plugin_plan(request: Any, arguments: Any, model_config: Any, platform: Any) 
         return decided
     if is_configured_apart(arguments):
         raise ValueError(apart_refusal(decided.kv_cache_dtype))
-    facts = plan(model_config.model, "cpu", "float32", revision=model_config.revision, log=False).checkpoint
-    measured = plan_for(arguments, model_config, platform, measure_mix(replace(decided, checkpoint=facts)))
-    return replace(measured, kv_cache_dtype=decided.kv_cache_dtype)
+    # vLLM's config does not say where the weights are.
+    on_disk = plan_for(arguments, model_config, platform, request, model_config.model, revision=model_config.revision)
+    return plan_for(arguments, model_config, platform, request, widths=measure_mix(on_disk))
 
 
 def _layers_would_quantize(config: Any) -> bool:
@@ -69,12 +68,12 @@ def _layers_would_quantize(config: Any) -> bool:
     return method == "compressed-tensors" and section.get("kv_cache_scheme") is not None
 
 
-def plan_for(arguments: Any, model_config: Any, platform: Any, request: Any) -> Plan:
+def plan_for(arguments: Any, model_config: Any, platform: Any, request: Any, model: str = "", **more: Any) -> Plan:
     """`arguments` is vLLM's `EngineArgs`. Devices on other machines are taken to be like those on this one."""
     local, world = _local_devices(arguments, platform), _world_size(arguments)
     groups = max(int(os.environ.get("LOCAL_RANK") or 0), 0) // world + 1  # the planner picks this rank's group
     return plan(
-        model_config.hf_config,
+        model or model_config.hf_config,
         [local[rank % len(local)] for rank in range(groups * world)],
         request,
         "vllm",
@@ -83,6 +82,7 @@ def plan_for(arguments: Any, model_config: Any, platform: Any, request: Any) -> 
         data_parallel_size=arguments.data_parallel_size * arguments.prefill_context_parallel_size,
         dtype=model_config.dtype,
         log=False,
+        **more,
     )
 
 

@@ -1,12 +1,14 @@
 """The platform's own worker, extended to place the layers and to follow requests. Only kvpack's formats use it."""
 
+import hashlib
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
+from dataclasses import replace
 from functools import cache, partial
 from typing import TYPE_CHECKING, Any
 
 import torch
-from vllm.distributed import get_tensor_model_parallel_rank
+from vllm.distributed import get_tensor_model_parallel_rank, get_world_group
 from vllm.distributed.kv_transfer import get_kv_transfer_group, has_kv_transfer_group
 from vllm.model_executor.layers.attention import Attention, MLAAttention
 from vllm.model_executor.layers.attention_layer_base import AttentionLayerBase
@@ -14,103 +16,113 @@ from vllm.model_executor.layers.mamba.abstract import MambaBase
 from vllm.model_executor.models.utils import extract_layer_index
 from vllm.utils.import_utils import resolve_obj_by_qualname
 from vllm.v1.attention import selector
+from vllm.v1.attention.backend import AttentionCGSupport
 from vllm.v1.core.single_type_kv_cache_manager import CircularBufferManager
 
-from kvpack.backends.selection import BACKENDS
-from kvpack.cache.config import LayerCalibration, LayerConfig
-from kvpack.cache.shared_pages import heads_of_rank, shared_store
-from kvpack.cache.store import LayerStore, backend_on
-from kvpack.integrations.vllm import blocks, rehearsal, statistics
-from kvpack.integrations.vllm.attention import DraftBackend, LatentBackend, PackBackend, PartBackend
-from kvpack.integrations.vllm.config import AFTER_HIT_KEY, BLOCK_KEY, DTYPE_NAMES, ServedLayer, refusal, served_layers
-from kvpack.integrations.vllm.pool import RING, SINKS, BlockIds, Pool, ring_bytes
-from kvpack.methods import LayerFormat
+from kvpack.integrations.vllm import blocks, rehearsal
+from kvpack.integrations.vllm.attention import DraftBackend, LatentBackend, PackBackend, PackBuilder, PartBackend
+from kvpack.integrations.vllm.config import AFTER_HIT_KEY, BLOCK_KEY, DTYPE_NAMES, layers_of, refusal
+from kvpack.integrations.vllm.plugin import logger
+from kvpack.integrations.vllm.pool import RING, SINKS, BlockIds, Pool
 from kvpack.methods.pages import PAGE_TOKENS, SINK_TOKENS
 from kvpack.planning.engines.vllm_pack import SINKS_INSIDE_FROM
+from kvpack.planning.model.layers import LayerGeometry
+from kvpack.plumbing import notices
+from kvpack.served import ServedCache, ServedLayer
 
 Base: Any = Any if TYPE_CHECKING else object
 
 
 class PackWorker(Base):
     def load_model(self, *args: Any, **kwargs: Any) -> None:
+        notices.logger.parent = logger  # vLLM shows only what is logged under its own name
         with _our_backend():
             super().load_model(*args, **kwargs)
         # For a latent, vLLM's CPU platform puts its own size back whenever a config is derived from this one.
         self.cache_config.block_size = self.vllm_config.additional_config[BLOCK_KEY]
-        context = self.vllm_config.compilation_config.static_forward_context
-        self.attention_layers = _attention_layers(context)
-        self.stores: dict[str, LayerStore] = {}
-        for name, layer in self.attention_layers.items():
-            # This also takes off the wrapper that would cut a chunked layer's requests into chunks.
-            layer.attn_backend = DraftBackend if layer.is_draft_layer else PackBackend
-            layer.impl.options = layer.impl.options._replace(chunk=getattr(layer, "attention_chunk_size", None))
-            layer.impl.pool = partial(self._pool, layer.impl)
-            if isinstance(layer, MLAAttention):
-                layer.impl.take_over(layer)
-            if not layer.kv_sharing_target_layer_name:
-                self._add_store(name, layer, context)
+        layers = _attention_layers(self.vllm_config.compilation_config.static_forward_context)
+        self.pool, self.draft_pool = (
+            self._serve({name: layer for name, layer in layers.items() if layer.is_draft_layer == draft}, draft)
+            for draft in (False, True)
+        )
+        # Before vLLM decides on graphs, which all ranks must capture alike.
+        capturable = torch.tensor(int(self.pool.cache.warm_up() & self.draft_pool.cache.warm_up()))
+        if (world := get_world_group()).world_size > 1:
+            torch.distributed.all_reduce(capturable, torch.distributed.ReduceOp.MIN, world.cpu_group)
+        PackBuilder._cudagraph_support = AttentionCGSupport.UNIFORM_BATCH if capturable else AttentionCGSupport.NEVER
         self._running: set[str] = set()
         self._unsaved: dict[str, BlockIds] = {}
-        self._weights_changed = False
+        self._serving = self._weights_changed = False
+        self._on_dummies = self.load_config.load_format == "dummy"
 
-    def _add_store(self, name: str, layer: Any, context: dict[str, Any]) -> None:
-        index, latent, dtype = extract_layer_index(name), isinstance(layer, MLAAttention), layer.act_dtype
-        dims = (layer.kv_lora_rank, layer.qk_rope_head_dim) if latent else (layer.head_size, layer.head_size_v)
-        if layer.is_draft_layer:
-            served = ServedLayer(str(dtype).removeprefix("torch."), "auto", layer.num_kv_heads, dims[0], [1.0], [1.0])
-            rank, ranks = 0, 1
-        elif index in (planned := served_layers(self.vllm_config)):
-            served = planned[index]
-            rank, ranks = get_tensor_model_parallel_rank(), self.parallel_config.tensor_parallel_size
-        else:
-            raise refusal(f"this model's layer {name}, which stores nothing by its config")
-        shares = [heads_of_rank(served.kv_heads, other, ranks) for other in range(ranks)]
-        formats = [LayerFormat.parse(served.format).for_heads(heads) for heads in shares]
-        scales = [
-            torch.tensor(one).expand(served.kv_heads)[shares[rank]] for one in (served.key_scale, served.value_scale)
-        ]
-        known = LayerCalibration(scales[0], scales[1])
-        config = LayerConfig(formats[rank], layer.num_kv_heads, *dims, dtype, index, None, known, latent)
-        backend = backend_on(config, self.device) if layer.is_draft_layer else BACKENDS[served.backend]
-        self.stores[name] = store = shared_store(config, backend, self.device)
+    def _serve(self, layers: dict[str, Any], draft: bool) -> Pool:
+        """A draft's cache is unquantized, and its layers' numbers say nothing about the plan's."""
+        config, planned = self.vllm_config, layers_of(self.vllm_config)
+        owners = [name for name, layer in layers.items() if not layer.kv_sharing_target_layer_name]
+        numbers = {name: place if draft else extract_layer_index(name) for place, name in enumerate(owners)}
+        dtype = next((layer.act_dtype for layer in layers.values()), config.model_config.dtype)
+        rank, ranks = (0, 1) if draft else (get_tensor_model_parallel_rank(), self.parallel_config.tensor_parallel_size)
+        served = {} if draft else planned  # with the layers of a pipeline's other stages, since all measure together
+        for name, index in numbers.items():
+            shape = _geometry(layers[name])
+            if draft:
+                served[index] = ServedLayer(shape, str(dtype).removeprefix("torch."), planned[min(planned)].backend)
+            elif index in planned:
+                whole = replace(shape, query_heads=shape.query_heads * ranks, kv_heads=planned[index].geometry.kv_heads)
+                served[index] = planned[index]._replace(geometry=whole)
+            else:
+                raise refusal(f"this model's layer {name}, which stores nothing by its config")
+        drafts, shared = config.num_speculative_tokens, len(owners) < len(layers)
+        cache = ServedCache(served, self.device, dtype, rank, ranks, drafts=drafts, shared=shared)
+        pool = Pool(self.model_runner, cache, {index: name for name, index in numbers.items()})
+        for name, layer in layers.items():
+            # This also takes off the wrapper that would cut a chunked layer's requests into chunks.
+            layer.attn_backend = DraftBackend if draft else PackBackend
+            layer.impl.options = layer.impl.options._replace(chunk=getattr(layer, "attention_chunk_size", None))
+            layer.impl.pool, layer.impl.index = pool, numbers[layer.kv_sharing_target_layer_name or name]
+            if isinstance(layer, MLAAttention):
+                layer.impl.take_over(layer)
+            if name in owners:
+                self._describe(name, layer, cache)
+        return pool
 
-        # Every rank must describe a layer alike.
-        page = max(entry.block_bytes(layer.num_kv_heads, *dims) for entry in formats)
-        options = layer.impl.options
+    def _describe(self, name: str, layer: Any, cache: ServedCache) -> None:
+        """Tells vLLM the sizes of a layer's parts, and who hands out their blocks."""
+        config, options, own = self.vllm_config, layer.impl.options, [layer.impl.index]
         if options.chunk:
             manager = partial(blocks.ChunkedPages.layer_config, attention_chunk_size=options.chunk)
         elif options.window:
             manager = partial(blocks.SlidingPages.layer_config, sliding_window=options.window)
         else:
             manager = partial(blocks.FullPages.layer_config)
-        manager = partial(manager, tokens_after_hit=self.vllm_config.additional_config[AFTER_HIT_KEY])
+        manager = partial(manager, tokens_after_hit=config.additional_config[AFTER_HIT_KEY])
+        page, ring, sinks = cache.page_bytes(own), cache.slot_bytes(own), cache.slot_bytes(own, SINK_TOKENS)
         layer.get_kv_cache_config = _describer(lambda tokens: (manager, page * (tokens // PAGE_TOKENS)))
-        if ring := ring_bytes(store):
+        context = config.compilation_config.static_forward_context
+        if ring:
             context[name + RING] = Part(layer, lambda tokens: (CircularBufferManager.layer_config, ring))
-        if (sinks := ring_bytes(store, SINK_TOKENS)) and (
-            self.cache_config.enable_prefix_caching or self.vllm_config.kv_transfer_config
-        ):
+        if sinks and (self.cache_config.enable_prefix_caching or config.kv_transfer_config):
             context[name + SINKS] = Part(
                 layer, lambda tokens: (manager if tokens >= SINKS_INSIDE_FROM else blocks.Sinks.layer_config, sinks)
             )
 
-    def _pool(self, attention: Any) -> Pool:
-        if attention._kv_view_cache is None:
-            with torch.inference_mode(False):
-                pool = Pool(self.model_runner, self.stores, shares=len(self.stores) < len(self.attention_layers))
-            for layer in self.attention_layers.values():
-                layer.impl._kv_view_cache = pool
-        return attention._kv_view_cache
-
-    @property
-    def pool(self) -> Pool | None:
-        """None on a pipeline stage that has no attention."""
-        return next((layer.impl.pool() for layer in self.attention_layers.values()), None)
-
     def compile_or_warm_up_model(self) -> Any:
-        statistics.fix(self, super().execute_model)
-        rehearsal.warm_up(self, super().execute_model)
-        return super().compile_or_warm_up_model()
+        if self.pool.cache.unmeasured:
+            rehearsal.measure(self, super().execute_model)
+        for pool in (self.pool, self.draft_pool):
+            pool.warm_up()
+        times = super().compile_or_warm_up_model()
+        self._serving = True  # until now, vLLM's own requests named blocks that may have no memory
+        return times
+
+    def get_kv_connector_handshake_metadata(self) -> Any:
+        """vLLM asks once the statistics are fixed. Both ends must agree on them, and on the parts of each block."""
+        if has_kv_transfer_group():
+            config, ranks = self.model_runner.kv_cache_config, self.parallel_config.tensor_parallel_size
+            places = [(group.block_size, *group.kv_cache_specs) for group in config.kv_cache_groups]
+            facts = self.pool.cache.digest(), self.draft_pool.cache.digest(), ranks, places
+            get_kv_transfer_group().prove(hashlib.sha256(repr(facts).encode()).hexdigest())
+        return super().get_kv_connector_handshake_metadata()
 
     def reload_weights(self, *args: Any, **kwargs: Any) -> None:
         super().reload_weights(*args, **kwargs)
@@ -120,27 +132,39 @@ class PackWorker(Base):
         super().finish_weight_update()
         self._weights_changed = True
 
+    def _measure_again(self, finished: set[str]) -> None:
+        """Only if no page of the former statistics can be read again. A worker is not told of a reset of prefixes."""
+        obstacles = {
+            "requests are running": self._running,
+            "cached prefixes were encoded with them": self.cache_config.enable_prefix_caching and not self._on_dummies,
+            "a KV connector holds pages that were encoded with them": self.vllm_config.kv_transfer_config,
+            "replicas may have to take their steps together": self.parallel_config.data_parallel_size > 1,
+        }
+        if why := next((why for why, holds in obstacles.items() if holds), None):
+            logger.warning("kvpack keeps the head statistics of the former weights, because %s.", why)
+        else:
+            rehearsal.measure(self, super().execute_model, finished)
+        self._weights_changed = self._on_dummies = False
+
     @torch.inference_mode()
     def execute_model(self, scheduler_output: Any) -> Any:
         step = scheduler_output
-        for request in (*step.finished_req_ids, *(step.preempted_req_ids or ())):
+        if not self._serving:
+            return super().execute_model(step)
+        for request in (finished := {*step.finished_req_ids, *(step.preempted_req_ids or ())}):
             self._running.discard(request)
             self._unsaved.pop(request, None)
         # A request whose input goes on comes as a new one again, with the blocks that it has.
         admitted = [new for new in step.scheduled_new_reqs if new.req_id not in self._running]
-        hits = any(new.num_computed_tokens for new in admitted)
-        if self._weights_changed and admitted:  # not before: the cache may sleep until now
-            self._weights_changed = False
-            statistics.renew(self, super().execute_model, step, pages_in_use=hits or bool(self._running))
+        if self._weights_changed and admitted and self.pool.cache.unmeasured:  # the cache may sleep until now
+            self._measure_again(finished)
         self._running.update(new.req_id for new in admitted)
-        if (pool := self.pool) is None:
-            return super().execute_model(step)
 
-        if hits and has_kv_transfer_group() and step.kv_connector_metadata is not None:
+        if any(new.num_computed_tokens for new in admitted):
             # A new ring's block may still be on its way to the host. vLLM would wait for that only later.
-            get_kv_transfer_group().handle_preemptions(step.kv_connector_metadata)
-        pool.admit([(new.block_ids, new.num_computed_tokens) for new in admitted])
-        self._unsaved |= {new.req_id: new.block_ids for new in admitted if not new.num_computed_tokens}
+            self.model_runner.kv_connector.handle_preemptions(step)
+        self.pool.admit([(new.block_ids, self._first_exact(new)) for new in admitted])
+        self._unsaved |= {new.req_id: new.block_ids for new in admitted if new.num_computed_tokens < PAGE_TOKENS}
         output = super().execute_model(step)
         if self._unsaved:  # a prefix can be hit once its first page is full
             known = step.scheduled_cached_reqs
@@ -148,8 +172,20 @@ class PackWorker(Base):
             lengths |= {new.req_id: new.num_computed_tokens for new in step.scheduled_new_reqs}
             full = [key for key in self._unsaved if key in lengths]
             full = [key for key in full if lengths[key] + step.num_scheduled_tokens[key] >= PAGE_TOKENS]
-            pool.save_sinks([self._unsaved.pop(key) for key in full])
+            self.pool.save_sinks([self._unsaved.pop(key) for key in full])
         return output
+
+    def _first_exact(self, new: Any) -> int:
+        """The length of a hit. A prompt that another engine has read brings a ring, from the longest hit there on."""
+        longest_hit = len(new.prefill_token_ids) - self.vllm_config.additional_config[AFTER_HIT_KEY]
+        return max(min(new.num_computed_tokens, longest_hit), 0) & -PAGE_TOKENS
+
+
+def _geometry(layer: Any) -> LayerGeometry:
+    """With this rank's heads."""
+    latent = isinstance(layer, MLAAttention)
+    widths = (layer.kv_lora_rank, layer.qk_rope_head_dim) if latent else (layer.head_size, layer.head_size_v)
+    return LayerGeometry("full", layer.num_heads, layer.num_kv_heads, widths[0], widths[1], latent=latent)
 
 
 Description = Callable[[int], tuple[Callable[[Any], Any], int]]  # a block's tokens -> a manager's config, and bytes
