@@ -29,6 +29,8 @@ struct Kernels {
   // Sets the balance if it is unset, and fills `shaping`, which is [width, width]. Its first number is 0 if unshaped.
   void (*prepare_seal)(const Call&, int sequence, int head, float* shaping, void* scratch);
   void (*encode)(const Call&, bool keys, int sequence, int head, int page, const float* shaping, void* scratch);
+  // Of a page of keys in the exact rows, as `unevenness` in kvpack/codecs/statistics.py.
+  float (*unevenness)(const Pool&, int slot, int head, int page, const float* balance);
   // Rounds a row to float16, and returns its largest finite magnitude.
   float (*narrow)(const float* row, int width, uint8_t* halves);
   // For benchmarks: reads `streams` equal parts of a buffer in step, and returns the XOR of all their 32-bit words.

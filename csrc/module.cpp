@@ -40,6 +40,23 @@ PyObject* run_call(Fields arguments) {
   return Py_NewRef(Py_None);
 }
 
+PyObject* unevenness(Fields arguments) {
+  const BoundCache& bound = bound_cache(arguments.object());
+  const PagedKV& kv = bound.kv;
+  const int slot = arguments.int32(), page = arguments.int32();
+  const Tensor& rows = kv.keys.exact;
+  const bool whole = rows.heads == kv.kv_heads && rows.tokens == kExactRows && rows.width == kv.keys.width;
+  require(whole && (kv.balance || kv.frozen.balance), "The keys need all their exact rows, and a balance.");
+  require_within("The slot", slot, 0, rows.batch - 1);
+  require_within("The page", page, 0, INT32_MAX / kPageTokens - 1);
+  const float* balance = kv.frozen.balance ? kv.frozen.balance : kv.balance + slot * rows.heads * rows.width;
+  float most = 0;
+  for (int head = 0; head < kv.kv_heads && most == most; head++, balance += rows.width) {
+    if (const float own = bound.kernels->unevenness(kv.keys, slot, head, page, balance); !(own <= most)) most = own;
+  }
+  return PyFloat_FromDouble(most);
+}
+
 // Each row is one task, and its streams are equal pieces of it.
 PyObject* read_memory(Fields arguments) {
   const Kernels* const kernels = arguments.kernels();
@@ -62,6 +79,7 @@ PyMethodDef functions[] = {{"can_run", exported<can_run>, METH_VARARGS, nullptr}
                            {"bind", exported<bind_cache>, METH_VARARGS, nullptr},
                            {"run", exported<run_call>, METH_VARARGS, nullptr},
                            {"run_latent", exported<run_latent_call>, METH_VARARGS, nullptr},
+                           {"unevenness", exported<unevenness>, METH_VARARGS, nullptr},
                            {"read_memory", exported<read_memory>, METH_VARARGS, nullptr},
                            {}};
 PyModuleDef_Slot slots[] = {{Py_mod_exec, reinterpret_cast<void*>(add_linear_functions)}, {}};

@@ -28,7 +28,7 @@ extern const LatentKernels kKernels;
 }
 
 extern const Kernels kKernels;
-const Kernels kKernels = {sizeof(Scratch), attend, finish,      observe,          prepare_seal,
-                          encode,          narrow, read_memory, &latent::kKernels};
+const Kernels kKernels = {sizeof(Scratch), attend,     finish, observe,     prepare_seal,
+                          encode,          unevenness, narrow, read_memory, &latent::kKernels};
 
 }  // namespace kvpack::KVPACK_ISA

@@ -7,6 +7,7 @@
 namespace kvpack::KVPACK_ISA {
 
 constexpr float kKeyPowerFloor = 0x1p-8f, kQueryPowerFloor = 0x1p-14f, kChannelDamping = 0.3f, kDamping = 0x1p-8f;
+constexpr float kLargestPlainMean = 4096;
 constexpr int kObservedAtOnce = 32;
 
 // The tokens of one sequence and head that have no codes yet: they are in the exact rows or in the new chunk.
@@ -40,6 +41,15 @@ struct Unencoded {
     const int count =
         visit_page(page, [&](int c, Floats x) { store(mean + c, KVPACK_ISA::load<Floats>(mean + c) + x); });
     for (int c = 0; c < pool.width; c++) mean[c] /= count;
+  }
+
+  // Adds each channel's sum of squares around the page's mean to `power`.
+  void add_page_power(int page, float* mean, float* power) const {
+    page_mean(page, mean);
+    visit_page(page, [&](int c, Floats x) {
+      const Floats centred = x - KVPACK_ISA::load<Floats>(mean + c);
+      store(power + c, fma(centred, centred, KVPACK_ISA::load<Floats>(power + c)));
+    });
   }
 };
 
@@ -99,19 +109,26 @@ inline bool make_relative(float* power, int width, float floor) {
 inline void set_balance(const Unencoded& keys, const float* moment, float* balance) {
   const int width = keys.pool.width;
   alignas(64) float mean[kMaxWidth], key_power[kMaxWidth] = {}, query_power[kMaxWidth] = {};
-  for (int page = 0; page < 2; page++) {
-    keys.page_mean(page, mean);
-    keys.visit_page(page, [&](int c, Floats x) {
-      const Floats centred = x - load<Floats>(mean + c);
-      store(key_power + c, fma(centred, centred, load<Floats>(key_power + c)));
-    });
-  }
+  for (int page = 0; page < 2; page++) keys.add_page_power(page, mean, key_power);
   for (int c = 0; moment && c < width; c++) query_power[c] = moment[moment_row_start(c) + c];
   make_relative(key_power, width, kKeyPowerFloor);
   const float key_exponent = make_relative(query_power, width, kQueryPowerFloor) ? 3 / 8.f : 1 / 4.f;
   for (int c = 0; c < width; c++) {
     balance[c] = __builtin_powf(key_power[c], key_exponent) / __builtin_powf(query_power[c], 1 / 16.f);
   }
+}
+
+inline float unevenness(const Pool& keys, int slot, int head, int page, const float* balance) {
+  const Span whole{slot, 0, INT32_MAX, 0, 0, 0, 0};
+  alignas(64) float mean[kMaxWidth], power[kMaxWidth] = {};
+  Unencoded{keys, keys.exact, whole, head}.add_page_power(page, mean, power);
+  float sum = 0, logs = 0;
+  for (int c = 0; c < keys.width; c++) {
+    if (__builtin_fabsf(mean[c]) > kLargestPlainMean) return kInfinity;
+    const float balanced = power[c] / (balance[c] * balance[c]);
+    sum += balanced, logs += __builtin_logf(balanced);
+  }
+  return sum / keys.width / __builtin_expf(logs / keys.width);
 }
 
 // Factors a symmetric matrix as U diag(d) U^T. Row k ends up with column k of U before its diagonal, and d[k] on it.

@@ -102,6 +102,13 @@ def test_a_new_balance_leaves_copies_other_rows_and_other_heads_as_they_were(kno
     assert torch.equal(after[1, 0], before[0]) and not torch.equal(after[1, 1], before[1])
 
 
+def test_an_offset_is_held_past_the_first_width_of_the_page_table():
+    cache, keys = LayerCache("pack4", 1, 16), torch.randn(1, 1, 1300, 16)
+    for first, last in ((0, 200), *((start, start + 50) for start in range(200, 1300, 50))):
+        cache.append(keys[:, :, first:last] + 3e5 * (first < 500), keys[:, :, first:last])
+    assert relative_error(cache.dequantize()[0][:, :, 512:], keys[:, :, 512:]) < 0.2
+
+
 def test_keys_are_reviewed_before_a_step_that_is_bound_for_a_graph():
     q, k, v = qkv = growing(slice(256, None))
     cache = filled([x[:, :, :200] for x in qkv], [200])

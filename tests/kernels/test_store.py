@@ -6,8 +6,10 @@ import pytest
 import torch
 from support.paged import CANARY, STANDARD_FORMATS, Rig, allowed_error, exact_attention, relative_error
 
+from kvpack.backends import cpu
 from kvpack.backends.call import FrozenStatistics
-from kvpack.codecs.statistics import freeze
+from kvpack.backends.isa import runnable_instruction_sets
+from kvpack.codecs.statistics import freeze, unevenness
 from kvpack.methods.builtin import PACK_METHODS
 
 PACK_FORMATS = [*(f"pack{bits}" for bits in PACK_METHODS), "pack5+2/pack3+6"]
@@ -20,6 +22,19 @@ def store_in_both(rig, keys, values, queries=None, cuts=()):
             each.store([keys[:, first:last]], [values[:, first:last]], queries and [queries[0][:, first:last]])
     assert rig.canaries_are_whole()
     return twin
+
+
+@pytest.mark.parametrize("isa", runnable_instruction_sets())
+@pytest.mark.parametrize(("factor", "offset"), [(1, 0), (30, 100), (1, 5000)])
+def test_a_pages_unevenness_is_the_references(monkeypatch, isa, factor, offset):
+    monkeypatch.setenv("KVPACK_CPU_ISA", isa)
+    rig, keys = Rig(cpu.bind, "pack4", 2, 48, 256), torch.randn(2, 255, 48)
+    keys[1, 128:, 7] = keys[1, 128:, 7] * factor + offset
+    rig.store([keys], [keys])
+    kernels, slot = cpu.bind(rig.kv), rig.spans[0].slot
+    assert kernels.unevenness(slot, 2) == pytest.approx(unevenness(keys[:, 128:192], rig.kv.balance[slot]), rel=1e-4)
+    with pytest.raises(ValueError, match="The slot is 99"):
+        kernels.unevenness(99, 2)
 
 
 def rig_with_float16_rows(bind, rows=132):

@@ -94,6 +94,10 @@ class CpuKernels:
                 self.bound, q, k, v, out, None, options, True, self.kv.latent, selected, get_num_threads()
             )
 
+    def unevenness(self, slot: int, page: int) -> float:
+        """That of `codecs.statistics`, for a page of keys in the exact rows. In torch it would slow decoding."""
+        return _native.unevenness(self.bound, slot, page)
+
 
 def read_memory(parts: Tensor, streams: int) -> int:
     """For benchmarks: each row of uint8 `parts` is read as that many streams. Returns the XOR of all 32-bit words."""

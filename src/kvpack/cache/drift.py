@@ -10,9 +10,9 @@ import torch
 from torch import Tensor
 
 from kvpack.backends.call import Span, tokens_of
-from kvpack.cache.store import LayerStore
+from kvpack.cache.store import LayerStore, Step
 from kvpack.codecs.floats import saturating_cast
-from kvpack.codecs.statistics import balance_for, balance_loss, page_moments, query_power, unfold_moment
+from kvpack.codecs.statistics import balance_for, balance_loss, page_moments, query_power, unevenness, unfold_moment
 from kvpack.methods.pages import PAGE_TOKENS, RING_TOKENS, SINK_TOKENS, pages_for
 
 # How many times a balance may raise the squared error of scores. In ordinary text the first pages are nearly as good as
@@ -20,8 +20,6 @@ from kvpack.methods.pages import PAGE_TOKENS, RING_TOKENS, SINK_TOKENS, pages_fo
 TOLERATED_AT_FIRST = 1.5
 # Replacing a balance that is in use rounds the sealed keys again, which doubles their squared error.
 TOLERATED_LATER = 3.0
-# Up to here, float16 misses a page's mean by at most 1.
-LARGEST_PLAIN_MEAN = 4096.0
 TOKENS_AT_ONCE = 64 * PAGE_TOKENS  # bounds the scratch memory
 
 
@@ -30,12 +28,19 @@ class Findings(NamedTuple):
     needs_offsets: bool  # a page's float16 mean would leave an offset that drowns the keys
 
 
+def is_one_plain_page(store: LayerStore, step: Step, span: Span) -> bool:
+    """The quick answer for decoding: the sequence seals one page out of its ring, and no balance would gain much."""
+    if not 0 < span.sealed == span.seal_to - PAGE_TOKENS <= span.length - PAGE_TOKENS:
+        return False
+    if hasattr(kernels := store.bind(step), "unevenness"):
+        return kernels.unevenness(span.slot, span.sealed // PAGE_TOKENS) < TOLERATED_LATER
+    page = store.slots["keys"][span.slot].narrow(1, SINK_TOKENS + span.sealed % RING_TOKENS, PAGE_TOKENS)
+    return unevenness(page, _balance(store, span)) < TOLERATED_LATER
+
+
 def review_keys(store: LayerStore, span: Span, k: Tensor | None, q: Tensor | None) -> Findings:
     """Of a sequence that is about to seal pages. Without the chunk, only the exact rows are seen."""
-    held = store.slots["balance"][span.slot] if store.frozen is None else store.frozen.balance
-    ring = store.slots["keys"][span.slot, :, SINK_TOKENS:]
-    if _is_one_plain_page(ring, span, held):
-        return Findings({}, False)
+    held, ring = _balance(store, span), store.slots["keys"][span.slot, :, SINK_TOKENS:]
     keys = ring.roll(-span.sealed, 1)[:, : span.length - span.sealed]
     means, power = _moments(keys if k is None else torch.cat([keys, tokens_of(k, span).detach()], 1), span.sealed)
     sealing = slice(pages_for(span.seal_to) - span.sealed // PAGE_TOKENS)
@@ -56,15 +61,8 @@ def review_keys(store: LayerStore, span: Span, k: Tensor | None, q: Tensor | Non
     return Findings(balances, needs_offsets and store.config.format.keys.family == "pack")
 
 
-def _is_one_plain_page(ring: Tensor, span: Span, balance: Tensor) -> bool:
-    """The quick answer for decoding. No balance gains more than the powers' mean over their geometric mean."""
-    if not 0 < span.sealed == span.seal_to - PAGE_TOKENS <= span.length - PAGE_TOKENS:
-        return False
-    page = ring.narrow(1, span.sealed % RING_TOKENS, PAGE_TOKENS).float()
-    mean = page.mean(1, keepdim=True)
-    power = (page - mean).square_().sum(1).div_(balance.square())
-    unevenness = power.div_(power.mean(-1, keepdim=True)).log_().mean(-1).min().neg().exp()
-    return float(unevenness) < TOLERATED_LATER and float(mean.abs().max()) < LARGEST_PLAIN_MEAN
+def _balance(store: LayerStore, span: Span) -> Tensor:
+    return store.slots["balance"][span.slot] if store.frozen is None else store.frozen.balance
 
 
 def _moments(keys: Tensor, position: int) -> tuple[Tensor, Tensor]:

@@ -21,7 +21,7 @@ from kvpack.backends.selection import Backend
 from kvpack.cache.blocks import BlockPool
 from kvpack.cache.checks import MAX_TOKENS, check_reading
 from kvpack.cache.config import LayerConfig
-from kvpack.cache.drift import review_keys
+from kvpack.cache.drift import is_one_plain_page, review_keys
 from kvpack.cache.store import LayerStore, Step
 from kvpack.cache.table import PageTable, Paging, SequenceState, TableStep
 from kvpack.methods.pages import PAGE_TOKENS, RING_TOKENS, SINK_TOKENS, Side, exact_rows_for, pages_for, sealed_tokens
@@ -315,11 +315,13 @@ class ModelCache:
         store, table, was_broken = self.stores[layer], self.table_of[layer], self._broken
         self._unreviewed.discard(layer)
         for row, span in enumerate(table.own_spans(spans) if store.config.format.keys.statistics else ()):
-            if span.seal_to == span.sealed:
+            if "offsets" in store.slots:
+                store.offset_keys(table.blocks.shape[1])
+            if span.seal_to == span.sealed or is_one_plain_page(store, self._step(layer), span):
                 continue
             balances, needs_offsets = review_keys(store, span, k, q)
             self._broken = True
-            if needs_offsets or "offsets" in store.slots:
+            if needs_offsets:
                 store.offset_keys(table.blocks.shape[1])
                 table.forget_steps()
             if balances and (span.sealed or store.frozen):

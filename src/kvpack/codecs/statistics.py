@@ -16,6 +16,8 @@ QUERY_POWER_FLOOR = 2.0**-14
 CHANNEL_DAMPING = 0.3
 # Updating the moment costs as much as attending to a short context, so single steps are sampled.
 DECODE_SAMPLING = 4
+# Up to here, float16 misses a page's mean by at most 1.
+LARGEST_PLAIN_MEAN = 4096.0
 
 
 def finite_or_zero(x: Tensor) -> Tensor:
@@ -75,6 +77,18 @@ def balance_loss(key_power: Tensor, balance: Tensor, other: Tensor) -> Tensor:
     # The step follows the balanced keys' mean power, and shaping leaves the queries' geometric mean to meet it.
     one, two = ((key_power / each**2).mean(-1) * (2 * each.log()).mean(-1).exp() for each in (balance, other))
     return one / two
+
+
+def unevenness(page: Tensor, balance: Tensor) -> float:
+    """For keys [heads, 64, width], the most that `balance_loss` can be: their powers' mean over the geometric mean.
+
+    It is infinite if the keys have a large mean.
+    """
+    variance, mean = torch.var_mean(finite_or_zero(page).float(), 1)
+    power = variance / balance.square()
+    return float(
+        (power.mean(-1) / power.log().mean(-1).exp()).max().where(mean.abs().max() <= LARGEST_PLAIN_MEAN, torch.inf)
+    )
 
 
 def damped(query_moment: Tensor, share: float) -> Tensor:
