@@ -9,22 +9,30 @@ CXX_FILES := $(shell find benchmarks csrc tests src -name '*.h' -o -name '*.cpp'
 BUILD := --no-build-isolation --config-settings=build-dir=build/native
 WERROR := --config-settings=cmake.define.KVPACK_WERROR=ON
 PYTEST := OMP_NUM_THREADS=1 $(BIN)/pytest -n auto --maxprocesses 8 --dist worksteal
+LLAMA_HOME := KVPACK_CACHE_DIR=$(CURDIR)/build/cache
+LLAMA_PYTEST := $(LLAMA_HOME) KVPACK_TEST_LLAMA=1 $(BIN)/pytest tests/llama_integration
 VLLM_PYTEST := .venv-vllm/bin/python -m pytest tests/vllm_integration/engine
 # Compiling SGLang anew in each of its processes would take longer than the tests.
 SGLANG_PYTEST := OMP_NUM_THREADS=1 PYTHONDONTWRITEBYTECODE= .venv-sglang/bin/python -m pytest tests/sglang_integration/engine
 
 .PHONY: run test test-all test-vllm test-vllm-short test-gpu gpu-budget test-package compile-kernels bench
-.PHONY: lint format wheel clean emulators gpu-tools vllm test-sglang test-sglang-short sglang
+.PHONY: lint format wheel clean emulators gpu-tools vllm test-sglang test-sglang-short sglang test-llama test-llama-short llama
 
 run: .venv/.installed
 	$(BIN)/kvpack generate $(MODEL) --kv-cache-dtype mix4 --max-new-tokens 120 \
-		--prompt-file src/kvpack/evaluation/texts/held_out.txt --prompt "What is the last passage about?"
+		--prompt-file src/kvpack/measuring/texts/held_out.txt --prompt "What is the last passage about?"
 
 test: lint emulators gpu-tools
 	$(PYTEST) -m "not slow"
 
 test-all: lint emulators gpu-tools
 	$(PYTEST)
+
+test-llama: llama
+	$(LLAMA_PYTEST) -s
+
+test-llama-short: llama
+	$(LLAMA_PYTEST) -m "not slow"
 
 test-vllm: vllm
 	OMP_NUM_THREADS=1 $(VLLM_PYTEST) -s
@@ -50,7 +58,6 @@ gpu-tools: .venv/.tools
 
 compile-kernels: .venv/.installed gpu-tools
 	$(BIN)/python scripts/compile_kernels.py
-	$(BIN)/python scripts/compile_latent.py
 
 bench: .venv/.tools .venv/.installed
 	PATH="$(CURDIR)/$(BIN):$$PATH" python benchmarks/decode.py --plot build/speed.png
@@ -84,6 +91,9 @@ clean:
 
 emulators: .venv/.checked
 	PYTHONPATH=tests $(BIN)/python -m support.replay
+
+llama: .venv/.checked
+	$(LLAMA_HOME) $(BIN)/kvpack install llama.cpp
 
 vllm: wheel
 	PYTHON=$(PYTHON) scripts/setup_vllm.sh build/wheel/*.whl

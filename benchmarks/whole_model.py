@@ -119,7 +119,7 @@ class Comparison:
 
     def _document(self, tokens: int) -> Path:
         tokenizer = AutoTokenizer.from_pretrained(self.checkpoint)
-        prose = (resources.files("kvpack.evaluation") / "texts" / "held_out.txt").read_text(encoding="utf-8")
+        prose = (resources.files("kvpack.measuring") / "texts" / "held_out.txt").read_text(encoding="utf-8")
         ids = tokenizer.encode(prose, add_special_tokens=False, verbose=False)
         ids = (ids * (1 + tokens // len(ids)))[: tokens - len(tokenizer.encode(f"\n\n{QUESTION}"))]
         (path := self.folder / f"{tokens}.txt").write_text(tokenizer.decode(ids), encoding="utf-8")

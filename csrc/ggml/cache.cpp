@@ -1,8 +1,8 @@
 // llama.cpp saves a sequence by reading its cells from each layer's keys in turn, and then from each layer's values.
 // Unpacking them, and packing them again on their return, would add error each time that a server parks a slot. So only
-// the first tensor gives float16 rows, while it shows which cells are meant. The bytes of all the others are one stream:
-// a header, a snapshot of each layer, and zeros. Where that does not fit, as when all rows are exact anyway, every tensor
-// gives float16 rows. Such a state, like one of llama.cpp's own f16 cache, is packed when it arrives.
+// the first tensor gives float16 rows, while it shows which cells are meant. The bytes of all the others are one
+// stream: a header, a snapshot of each layer, and zeros. Where that does not fit, as when all rows are exact anyway,
+// every tensor gives float16 rows. Such a state, like one of llama.cpp's own f16 cache, is packed when it arrives.
 #include "ggml/cache.h"
 
 #include <algorithm>
@@ -30,7 +30,8 @@ std::vector<int32_t> cells_from(int first, int count) {
 void Cache::notice(ggml_tensor* tensor, const Kernels& kernels) {
   const auto name = cache_name_of(tensor);
   if (!name) return;
-  if (name->side == kKeys) layers_.emplace_back(kernels, name->layer, tensor, Spec::from_environment().of_layer(name->layer));
+  if (name->side == kKeys)
+    layers_.emplace_back(kernels, name->layer, tensor, Spec::from_environment().of_layer(name->layer));
   if (layers_.empty() || layers_.back().index != name->layer) return;
   layers_.back().tensors[name->side] = tensor, tensor->extra = &layers_.back();
 }
@@ -52,7 +53,8 @@ void Cache::report() {
     }
   }
   if (packed) {
-    say("%d layers are packed, at %.2f bits a value. They take memory as tokens arrive, and not llama.cpp's f16 size.",
+    say("Layers packed: %d, at %.2f bits a value. They take memory as tokens arrive, not the f16 size that llama.cpp "
+        "logs.",
         packed, bits / values);
   }
   for (const auto& [why, indices] : left) say("NOT packed, because %s: layers%s.", why.c_str(), indices.c_str());
@@ -152,7 +154,8 @@ bool Cache::set(const ggml_tensor* tensor, const void* data, size_t offset, size
   const ggml_tensor* const root = root_of(tensor);
   // To copy a slot, llama.cpp hands over the address of its cells.
   if (const size_t from = uintptr_t(data) - uintptr_t(root->data); from < ggml_nbytes(root)) {
-    if (access.side == kKeys) copy_cells(*access.layer->packed(), int(from / root->nb[1]), access.first_cell, access.count);
+    if (access.side == kKeys)
+      copy_cells(*access.layer->packed(), int(from / root->nb[1]), access.first_cell, access.count);
     return true;
   }
   for (int i = 0; access.side == kKeys && i < access.count; i++) access.layer->packed()->release(access.first_cell + i);

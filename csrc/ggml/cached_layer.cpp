@@ -21,7 +21,9 @@ const int32_t* all_cells(int count) {
   return cells.data();
 }
 
-bool is_whole(const Arrival& arrival) { return !arrival.rows.sides[kKeys].empty() && !arrival.rows.sides[kValues].empty(); }
+bool is_whole(const Arrival& arrival) {
+  return !arrival.rows.sides[kKeys].empty() && !arrival.rows.sides[kValues].empty();
+}
 
 void run_on_cpu(ggml_tensor* op, ggml_backend_t cpu) {
   ggml_context* const context = ggml_init({ggml_graph_overhead_custom(1, false), nullptr, true});
@@ -35,8 +37,15 @@ void run_on_cpu(ggml_tensor* op, ggml_backend_t cpu) {
 Tensor floats_of(const ggml_tensor* tensor, int head_axis, int token_axis) {
   const int64_t* const size = tensor->ne;
   const auto stride = [&](int axis) { return int64_t(tensor->nb[axis]); };
-  return {static_cast<uint8_t*>(tensor->data), Dtype::kFloat32, size[3], size[head_axis], size[token_axis], size[0],
-          stride(3), stride(head_axis), stride(token_axis)};
+  return {static_cast<uint8_t*>(tensor->data),
+          Dtype::kFloat32,
+          size[3],
+          size[head_axis],
+          size[token_axis],
+          size[0],
+          stride(3),
+          stride(head_axis),
+          stride(token_axis)};
 }
 
 }  // namespace
@@ -70,19 +79,22 @@ std::string CachedLayer::why_not_taken(const ggml_tensor* op) {
 }
 
 std::string CachedLayer::learn_attention(const ggml_tensor* op) {
-  const ggml_tensor *q = op->src[kQuery], *k = op->src[kKeySource], *v = op->src[kValueSource], *mask = op->src[kMaskSource];
+  const ggml_tensor *q = op->src[kQuery], *k = op->src[kKeySource], *v = op->src[kValueSource],
+                    *mask = op->src[kMaskSource];
   const bool latent = !tensors[kValues];
   if (parameters_of(op).alibi_slope != 0) return "its attention has ALiBi";
   if (!mask || root_of(mask)->op != GGML_OP_NONE) return "its attention is sparse, or has a bias";
-  const bool plain = root_of(k) == tensors[kKeys] && root_of(v) == tensors[latent ? kKeys : kValues] &&
-                     k->ne[0] * k->ne[2] == tensors[kKeys]->ne[0] && k->nb[1] == tensors[kKeys]->nb[1] &&
-                     k->view_offs % k->nb[1] == 0 && v->nb[1] == root_of(v)->nb[1] &&
-                     (latent ? k->ne[2] == 1 && v->view_offs == k->view_offs : v->ne[0] * v->ne[2] == root_of(v)->ne[0]) &&
-                     q->type == GGML_TYPE_F32 && q->nb[0] == sizeof(float) && mask->type == GGML_TYPE_F16 &&
-                     mask->ne[2] == 1 && mask->ne[3] == q->ne[3] && !op->src[kSources];
+  const bool plain =
+      root_of(k) == tensors[kKeys] && root_of(v) == tensors[latent ? kKeys : kValues] &&
+      k->ne[0] * k->ne[2] == tensors[kKeys]->ne[0] && k->nb[1] == tensors[kKeys]->nb[1] &&
+      k->view_offs % k->nb[1] == 0 && v->nb[1] == root_of(v)->nb[1] &&
+      (latent ? k->ne[2] == 1 && v->view_offs == k->view_offs : v->ne[0] * v->ne[2] == root_of(v)->ne[0]) &&
+      q->type == GGML_TYPE_F32 && q->nb[0] == sizeof(float) && mask->type == GGML_TYPE_F16 && mask->ne[2] == 1 &&
+      mask->ne[3] == q->ne[3] && !op->src[kSources];
   if (!plain) return "its attention has a form that kvpack does not know";
   const int key_width = int(k->ne[0]), value_width = int(v->ne[0]);
-  const Geometry geometry{int(k->ne[2]), {latent ? value_width : key_width, latent ? key_width - value_width : value_width}, latent};
+  const Geometry geometry{
+      int(k->ne[2]), {latent ? value_width : key_width, latent ? key_width - value_width : value_width}, latent};
   if (layer_) return layer_->geometry.heads == geometry.heads ? "" : "it is read in two shapes";
   try {
     layer_ = std::make_unique<Layer>(kernels_, geometry, format_, cell_count());
@@ -126,7 +138,8 @@ void CachedLayer::take_row(Side side, const Half* row, size_t token, Rows& rows)
   } else {
     std::copy_n(row, shape.row(side), to);
   }
-  if (shape.latent) std::copy_n(row + shape.row(kKeys), shape.row(kValues), &rows.sides[kValues][token * shape.row(kValues)]);
+  if (shape.latent)
+    std::copy_n(row + shape.row(kKeys), shape.row(kValues), &rows.sides[kValues][token * shape.row(kValues)]);
 }
 
 void CachedLayer::receive(const ggml_tensor* op, int threads) {
@@ -160,9 +173,16 @@ void CachedLayer::attend(ggml_tensor* op, int threads) {
   Tensor& q = attention.q;
   attention.options.scale = parameters.scale, attention.options.softcap = parameters.softcap;
   if (op->src[kSinks]) attention.options.sinks = static_cast<const float*>(op->src[kSinks]->data);
-  attention.mask = {static_cast<const uint8_t*>(mask->data), mask->nb[1], mask->nb[3], int(mask->ne[0]), int(q.tokens), int(q.batch),
+  attention.mask = {static_cast<const uint8_t*>(mask->data),
+                    mask->nb[1],
+                    mask->nb[3],
+                    int(mask->ne[0]),
+                    int(q.tokens),
+                    int(q.batch),
                     rows ? static_cast<const int32_t*>(rows->data) : all_cells(cell_count()) + k->view_offs / k->nb[1],
-                    rows ? rows->nb[1] / sizeof(int32_t) : k->ne[3] > 1 ? k->nb[3] / k->nb[1] : 0};
+                    rows           ? rows->nb[1] / sizeof(int32_t)
+                    : k->ne[3] > 1 ? k->nb[3] / k->nb[1]
+                                   : 0};
 
   const std::unique_ptr<float[]> reordered(new float[interleaved_ ? ggml_nelements(op->src[kQuery]) : 0]);
   if (interleaved_) {
@@ -174,7 +194,8 @@ void CachedLayer::attend(ggml_tensor* op, int threads) {
       }
     }
     q.data = reinterpret_cast<uint8_t*>(reordered.get());
-    q.head_stride = q.width * sizeof(float), q.token_stride = q.heads * q.head_stride, q.batch_stride = q.tokens * q.token_stride;
+    q.head_stride = q.width * sizeof(float), q.token_stride = q.heads * q.head_stride,
+    q.batch_stride = q.tokens * q.token_stride;
   }
 
   // A last layer may attend only for the tokens whose logits are wanted.
@@ -192,11 +213,12 @@ void CachedLayer::shift(ggml_tensor* op, ggml_backend_t cpu) {
   Rows row;
   for (const Side side : kSides) row.sides[side].resize(layer_->geometry.row(side));
   const Side side = layer_->geometry.latent ? kValues : kKeys;
-  layer_->rewrite(side, [&](int cell) { return moves[cell] != 0; },
-                  [&](int cell, Half* to) {
-                    take_row(kKeys, own_row(kKeys, cell), 0, row);
-                    std::copy(row.sides[side].begin(), row.sides[side].end(), to);
-                  });
+  layer_->rewrite(
+      side, [&](int cell) { return moves[cell] != 0; },
+      [&](int cell, Half* to) {
+        take_row(kKeys, own_row(kKeys, cell), 0, row);
+        std::copy(row.sides[side].begin(), row.sides[side].end(), to);
+      });
   discard_own_memory();
 }
 
@@ -214,7 +236,8 @@ void CachedLayer::unpack(Side side, int first_cell, int count, Half* rows) const
     if (shape.latent) layer_->read_row(kValues, place, &row[width]);
     const bool reorders = side == kKeys && interleaved_;
     for (int at = 0; reorders && at < size; at += width) {
-      for (int c = 0; c < width / 2; c++) reordered[at + 2 * c] = row[at + c], reordered[at + 2 * c + 1] = row[at + c + width / 2];
+      for (int c = 0; c < width / 2; c++)
+        reordered[at + 2 * c] = row[at + c], reordered[at + 2 * c + 1] = row[at + c + width / 2];
     }
     ggml_fp32_to_fp16_row((reorders ? reordered : row).data(), rows, size);
   }

@@ -47,12 +47,13 @@ void get_tensor(ggml_backend_buffer_t, const ggml_tensor* tensor, void* data, si
 
 // A refusal is an exception, which llama.cpp reports as a failure to load the file.
 void set_tensor(ggml_backend_buffer_t, ggml_tensor* tensor, const void* data, size_t offset, size_t size) {
-  if (!cache_of(tensor)->set(tensor, data, offset, size, restoring_threads)) std::memcpy(bytes_of(tensor) + offset, data, size);
+  if (!cache_of(tensor)->set(tensor, data, offset, size, restoring_threads))
+    std::memcpy(bytes_of(tensor) + offset, data, size);
 }
 
 // From memory, llama.cpp restores in a destructor. Refused cells stay empty, and the pass that reads them fails.
-void set_tensors(ggml_backend_buffer_t buffer, ggml_tensor* const* tensors, const void* const* data, const size_t* offsets,
-                 const size_t* sizes, size_t count) {
+void set_tensors(ggml_backend_buffer_t buffer, ggml_tensor* const* tensors, const void* const* data,
+                 const size_t* offsets, const size_t* sizes, size_t count) {
   try {
     for (size_t i = 0; i < count; i++) set_tensor(buffer, tensors[i], data[i], offsets[i], sizes[i]);
   } catch (const std::exception& error) {
@@ -99,7 +100,9 @@ bool is_view(const ggml_tensor* op) {
          op->op == GGML_OP_TRANSPOSE;
 }
 
-CachedLayer* layer_of(const ggml_tensor* tensor) { return tensor && cache_of(tensor) ? Cache::layer_of(tensor) : nullptr; }
+CachedLayer* layer_of(const ggml_tensor* tensor) {
+  return tensor && cache_of(tensor) ? Cache::layer_of(tensor) : nullptr;
+}
 
 bool supports_op(ggml_backend_dev_t, const ggml_tensor* op) {
   if (is_view(op)) return layer_of(op);
@@ -144,7 +147,8 @@ ggml_backend_t start_backend(ggml_backend_dev_t, const char*) {
     ggml_backend_free(own->cpu);
     delete backend;
   };
-  return new ggml_backend{&guid, calls, &device, new Backend{ggml_backend_init_by_type(GGML_BACKEND_DEVICE_TYPE_CPU, nullptr), 0}};
+  return new ggml_backend{&guid, calls, &device,
+                          new Backend{ggml_backend_init_by_type(GGML_BACKEND_DEVICE_TYPE_CPU, nullptr), 0}};
 }
 
 void describe_device() {
@@ -161,12 +165,15 @@ void describe_device() {
   device.iface.get_memory = [](ggml_backend_dev_t, size_t* free, size_t* total) { *free = *total = 0; };  // the host's
   device.iface.get_props = [](ggml_backend_dev_t self, ggml_backend_dev_props* props) {
     *props = {};
-    props->name = kName, props->description = ggml_backend_dev_description(self), props->type = ggml_backend_dev_type(self);
+    props->name = kName, props->description = ggml_backend_dev_description(self),
+    props->type = ggml_backend_dev_type(self);
     props->caps.mmap_support = true;
   };
   device.iface.init_backend = start_backend;
   device.iface.get_buffer_type = device.iface.get_host_buffer_type = [](ggml_backend_dev_t) { return &buffer_type; };
-  device.iface.supports_buft = [](ggml_backend_dev_t, ggml_backend_buffer_type_t type) { return ggml_backend_buft_is_host(type); };
+  device.iface.supports_buft = [](ggml_backend_dev_t, ggml_backend_buffer_type_t type) {
+    return ggml_backend_buft_is_host(type);
+  };
   device.iface.supports_op = supports_op;
 
   registry.api_version = GGML_BACKEND_API_VERSION;
@@ -183,7 +190,8 @@ void check_ggml() {
   const std::string built = KVPACK_GGML_VERSION " (" KVPACK_GGML_COMMIT ")", commit = ggml_commit();
   const std::string running = ggml_version() + (" (" + commit.substr(0, commit.find('-')) + ")");
   const auto is_named = [](ggml_op op, const char* name) { return !std::strcmp(ggml_op_name(op), name); };
-  if (running == built && is_named(GGML_OP_SET_ROWS, "SET_ROWS") && is_named(GGML_OP_FLASH_ATTN_EXT, "FLASH_ATTN_EXT")) return;
+  if (running == built && is_named(GGML_OP_SET_ROWS, "SET_ROWS") && is_named(GGML_OP_FLASH_ATTN_EXT, "FLASH_ATTN_EXT"))
+    return;
   throw std::invalid_argument("This backend was built for ggml " + built + ", but this program has " +
                               (running == built ? "another of that name" : "ggml " + running) +
                               ". Build it for this one: kvpack install llama.cpp --source DIR");
@@ -197,7 +205,8 @@ const Kernels* choose_kernels() {
     allowed = allowed || !std::strcmp(cap, isa);
     if (allowed && find_kernels(isa)) return find_kernels(isa);
   }
-  throw std::invalid_argument("KVPACK_CPU_ISA is '" + std::string(cap) + "', but must be portable, avx2, avx512 or neon.");
+  throw std::invalid_argument("KVPACK_CPU_ISA is '" + std::string(cap) +
+                              "', but must be portable, avx2, avx512 or neon.");
 }
 
 }  // namespace

@@ -32,7 +32,9 @@ bool show_attention(ggml_tensor* op, bool is_asking, void* watcher) {
 
 ggml_type type_named(const char* name) {
   int type = 0;
-  while (type < GGML_TYPE_COUNT && (!ggml_type_name(ggml_type(type)) || std::strcmp(ggml_type_name(ggml_type(type)), name))) type++;
+  while (type < GGML_TYPE_COUNT &&
+         (!ggml_type_name(ggml_type(type)) || std::strcmp(ggml_type_name(ggml_type(type)), name)))
+    type++;
   return ggml_type(type);
 }
 
@@ -40,7 +42,9 @@ ggml_type type_named(const char* name) {
 
 // With a null backend, this is llama.cpp as it comes.
 EXPORT llama_model* kvpack_load_model(const char* path, const char* backend, bool only_vocabulary) {
-  llama_log_set([](ggml_log_level level, const char* text, void*) { level == GGML_LOG_LEVEL_ERROR&& std::fputs(text, stderr); }, nullptr);
+  llama_log_set(
+      [](ggml_log_level level, const char* text, void*) { level == GGML_LOG_LEVEL_ERROR&& std::fputs(text, stderr); },
+      nullptr);
   if (!ggml_backend_dev_by_type(GGML_BACKEND_DEVICE_TYPE_CPU)) ggml_backend_load_all();
   if (backend && !ggml_backend_dev_by_name("KVPACK") && !ggml_backend_load(backend)) return nullptr;
   ggml_backend_dev_t devices[] = {backend ? ggml_backend_dev_by_name("KVPACK") : nullptr, nullptr};
@@ -66,7 +70,8 @@ EXPORT llama_context* kvpack_new_context(llama_model* model, const char* key_typ
 
 // Each entry is a token, its position, its sequence, and whether its logits are wanted.
 EXPORT int kvpack_decode(llama_context* context, const int32_t (*entries)[4], int count) {
-  const std::unique_ptr<llama_batch_ext, void (*)(llama_batch_ext*)> batch(llama_batch_ext_init(context), llama_batch_ext_free);
+  const std::unique_ptr<llama_batch_ext, void (*)(llama_batch_ext*)> batch(llama_batch_ext_init(context),
+                                                                           llama_batch_ext_free);
   for (int i = 0; i < count; i++) {
     const auto& [token, position, sequence, wanted] = entries[i];
     const llama_pos positions[] = {position, position, position, 0};  // for models with several axes

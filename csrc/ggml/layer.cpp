@@ -17,7 +17,11 @@ int pages_for(int tokens) { return (tokens + kPageTokens - 1) / kPageTokens; }
 }  // namespace
 
 Layer::Layer(const Kernels& kernels, const Geometry& geometry, const LayerFormat& format, int cells)
-    : kernels(kernels), geometry(geometry), format_name(format.name), unit_scales_(geometry.heads, 1), slots_(cells, kNone) {
+    : kernels(kernels),
+      geometry(geometry),
+      format_name(format.name),
+      unit_scales_(geometry.heads, 1),
+      slots_(cells, kNone) {
   for (const Side side : kSides) {
     const std::vector<Format>& formats = format.heads[side];
     const int width = geometry.widths[side], multiple = std::max(16, formats[0].scale_block);
@@ -243,7 +247,8 @@ void Layer::rewrite(Side side, const std::function<bool(int)>& changed, const st
     for (int page = 0; page < int(chain.blocks.size()); page++) {
       if (chain.blocks[page] == kNone) continue;
       const int32_t *const cells = &cells_[chain.blocks[page] * kPageTokens], base = page * kPageTokens;
-      const auto moved = std::find_if(cells, cells + kPageTokens, [&](int cell) { return cell != kNone && changed(cell); });
+      const auto moved =
+          std::find_if(cells, cells + kPageTokens, [&](int cell) { return cell != kNone && changed(cell); });
       if (moved == cells + kPageTokens) continue;
       for (int token = 0, at = base; token < kPageTokens; token++, at++) {
         Half* const fresh = &rows[token * row];

@@ -35,7 +35,8 @@ class LazyMemory {
 
  private:
   static uint8_t* map(void* at, size_t size, int flags) {
-    void* const data = mmap(at, size, PROT_READ | PROT_WRITE, MAP_PRIVATE | MAP_ANONYMOUS | MAP_NORESERVE | flags, -1, 0);
+    void* const data =
+        mmap(at, size, PROT_READ | PROT_WRITE, MAP_PRIVATE | MAP_ANONYMOUS | MAP_NORESERVE | flags, -1, 0);
     if (data == MAP_FAILED) throw std::bad_alloc();
     return static_cast<uint8_t*>(data);
   }

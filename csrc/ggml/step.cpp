@@ -40,7 +40,8 @@ struct Read : Tokens {
 };
 
 Tensor part_of(Tensor tensor, Tokens tokens) {
-  tensor.data += tokens.first / tensor.tokens * tensor.batch_stride + tokens.first % tensor.tokens * tensor.token_stride;
+  tensor.data +=
+      tokens.first / tensor.tokens * tensor.batch_stride + tokens.first % tensor.tokens * tensor.token_stride;
   tensor.batch = 1, tensor.tokens = tokens.count;
   return tensor;
 }

@@ -34,7 +34,8 @@ struct CacheName {
 inline std::optional<CacheName> cache_name_of(const ggml_tensor* tensor) {
   const char* const suffix = std::strrchr(tensor->name, '_');
   int layer;
-  if (tensor->view_src || std::strncmp(tensor->name, "cache_", 6) || std::sscanf(suffix, "_l%d", &layer) != 1) return {};
+  if (tensor->view_src || std::strncmp(tensor->name, "cache_", 6) || std::sscanf(suffix, "_l%d", &layer) != 1)
+    return {};
   if (suffix[-1] != 'k' && suffix[-1] != 'v') return {};
   return CacheName{suffix[-1] == 'k' ? kKeys : kValues, layer};
 }

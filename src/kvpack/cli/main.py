@@ -13,6 +13,7 @@ import kvpack
 from kvpack.cli.console.output import line_width, print_text
 from kvpack.cli.console.streams import guarded_streams
 from kvpack.cli.options.flags import Parser
+from kvpack.planning import is_gguf
 from kvpack.plumbing.extras import MissingExtra, require_transformers
 from kvpack.plumbing.notices import logger
 
@@ -24,7 +25,8 @@ BROKEN_PIPE = 141
 COMMANDS = {
     "generate": ("generating", "Generate text with a quantized cache"),
     "plan": ("planning", "Choose the cache format and attention backend for a checkpoint, and say why"),
-    "serve": ("serving", "Start an OpenAI-compatible endpoint on vLLM, SGLang or transformers"),
+    "serve": ("serving", "Start an OpenAI-compatible endpoint on llama.cpp, vLLM, SGLang or transformers"),
+    "install": ("serving", "Build llama.cpp and its kvpack backend, for GGUF files"),
     "methods": ("planning", "List the cache formats"),
     "bench": ("timing", "Time decode attention, or a whole model, beside torch"),
     "eval": ("measuring", "Measure what cache formats cost in quality"),
@@ -102,7 +104,7 @@ def _run(words: list[str]) -> int:
     args = parser.parse_args(words)
     if args.verbose:
         logger.setLevel(logging.DEBUG)
-    if args.command in RUN_MODELS and args.model:
+    if args.command in RUN_MODELS and args.model and not is_gguf(args.model):
         require_transformers()
     code = args.run(args)
     sys.stdout.flush()

@@ -5,15 +5,17 @@ import re
 from typing import Any
 
 from kvpack.cli.options.arguments import positive_int
+from kvpack.cli.serving import llama_cpp as serve_llama_cpp
 from kvpack.cli.serving import sglang as serve_sglang
 from kvpack.cli.serving import transformers as serve_transformers
 from kvpack.cli.serving import vllm as serve_vllm
+from kvpack.planning import is_gguf
 from kvpack.plumbing.notices import logger
 from kvpack.plumbing.text import quoted
 
 EXAMPLE = "kvpack serve HuggingFaceTB/SmolLM2-135M-Instruct --kv-cache-dtype mix4"
 
-ENGINES = {"vllm": serve_vllm, "sglang": serve_sglang, "transformers": serve_transformers}
+ENGINES = {"llama.cpp": serve_llama_cpp, "vllm": serve_vllm, "sglang": serve_sglang, "transformers": serve_transformers}
 LOOPBACK = "127.0.0.1"
 
 
@@ -84,6 +86,8 @@ def run(args: argparse.Namespace) -> None:
 
 
 def _installed_engine(args: argparse.Namespace) -> str:
+    if is_gguf(args.model):
+        return "llama.cpp"
     if args.dry_run or args.json or serve_vllm.is_installed():
         return "vllm"
     if serve_sglang.is_installed():
