@@ -27,7 +27,11 @@ def installed(monkeypatch):
         ("--kv-cache-dtype FP8/pack3,1:int8", "KVPACK_KV_CACHE_DTYPE=fp8_e4m3/pack3,1:int8", "--cache-type-k q"),
         ("--kv-cache-dtype q8_0 -fa off -ngl 0", "--cache-type-v q8_0|--flash-attn off|-ngl 0", "KVPACK"),
         ("", "--cache-type-k f16", "KVPACK"),
-        ("--kv-cache-dtype pack4 -c 16384 -np 4 --threads 3", "--ctx-size 16384 --parallel 4|--threads 3", "--kv-unified"),
+        (
+            "--kv-cache-dtype pack4 -c 16384 -np 4 --threads 3",
+            "--ctx-size 16384 --parallel 4|--threads 3",
+            "--kv-unified",
+        ),
         ("--kv-cache-dtype pack4 --context 2k --batch 3", "--ctx-size 6144|-per-slot 2048 --parallel 3", "--batch"),
         ("--kv-cache-dtype pack4 -tb 2 -cb -ub 64 --temp 0 -to 9", "-tb 2 -cb -ub 64 --temp 0 -to 9", "--threads"),
         ("--kv-cache-dtype pack4 --api-key secret --port 81", "--port 81", "secret"),

@@ -156,7 +156,9 @@ def test_prompts_outlive_the_server(twin, family, tmp_path):
     damaged.write_bytes(damaged.read_bytes()[:-9000] + bytes(range(250)) * 36)
     with serving(twin(family), log, *flags) as (address, _):
         text, logits, cached = ask(address, prompts[2] + "more", 5)
-        assert (text, cached) == (in_memory[0], in_memory[2]) and cached > 2900 and np.array_equal(logits, in_memory[1])
+        assert text == in_memory[0] and cached > 2900
+        # With a sliding window, llama.cpp goes back a few tokens to a checkpoint.
+        assert np.array_equal(logits, in_memory[1]) if cached == in_memory[2] else distance(logits, in_memory[1]) < 0.02
         assert ask(address, prompts[1])[2] > 2900 and ask(address, prompts[0])[2] < 5
     with serving(twin(family, seed=1), log, *flags) as (address, _):
         assert ask(address, prompts[1])[2] == 0
@@ -177,7 +179,7 @@ def test_the_relay_passes_on_streams_chats_and_errors(twin, tmp_path):
         assert [chat(seed, max_tokens=1).usage.prompt_tokens_details.cached_tokens > 1400 for seed in (2, 0, 1, 2)] == [
             *(False, True, True, True)
         ]
-        for body in ([], {}, {"prompt": 5}, {"prompt": [2**40]}, {"prompt": "a" * 9000}):
+        for body in ([], {}, {"prompt": 5}, {"prompt": [2**30]}, {"prompt": "a" * 9000}):
             with pytest.raises(urllib.error.HTTPError):
                 post(address, "/v1/completions", body)
         assert json.load(OPEN(f"{address}/health")) == {"status": "ok"}

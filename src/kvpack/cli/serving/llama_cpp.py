@@ -7,7 +7,6 @@ import shutil
 import signal
 import tempfile
 import threading
-from functools import partial
 from pathlib import Path
 
 from kvpack.cli.console.output import print_json
@@ -44,9 +43,9 @@ def run(args: argparse.Namespace) -> None:
         rest, _CHOSEN_BY_PLAN, "kvpack serve. Name the model as MODEL, and the cache as --kv-cache-dtype q8_0"
     )
     slots = own.batch or (own.parallel if own.parallel > 0 else None)
-    options = {name: getattr(args, name) for name in _PLANNED} | {"batch": slots, "log": False}
-    planned = partial(plan, args.model, args.devices, args.kv_cache_dtype or "auto", "llama.cpp", **options)
-    decided = planned(context=own.context or own.ctx_size // (slots or 1) or None)
+    options = {name: getattr(args, name) for name in _PLANNED}
+    options |= {"batch": slots, "context": own.context or own.ctx_size // (slots or 1) or None}
+    decided = plan(args.model, args.devices, args.kv_cache_dtype or "auto", "llama.cpp", log=False, **options)
     for reason in decided.reasons:
         (logger.warning if reason in decided.warnings else logger.info)("%s", reason)
     if packed := not cache_types(decided.spec):

@@ -86,7 +86,8 @@ class _Request(BaseHTTPRequestHandler):
         headers = {name: value for name in ("Authorization", "X-Api-Key") if (value := self.headers.get(name))}
         with closing(http.client.HTTPConnection("localhost")) as connection:
             connection.sock = self.server.connect()
-            connection.request(*(("GET", path, None) if body is None else ("POST", path, json.dumps(body))), headers)
+            method, data = ("GET", None) if body is None else ("POST", json.dumps(body))
+            connection.request(method, path, data, headers)
             answer = json.load(response := connection.getresponse())
         if response.status != 200:
             raise OSError(answer["error"]["message"])

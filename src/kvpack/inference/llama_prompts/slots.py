@@ -66,8 +66,8 @@ class Slots:
         held = {each["id"]: each.get("n_prompt_tokens", 0) for each in ask("/slots", None)}
         with self._changed:
             self._slots = self._slots or [_Slot(number) for number in held]
-            for slot in self._slots:
-                del slot.tokens[held[slot.id] :]  # the server empties idle slots when it needs their cells
+            for each in self._slots:
+                del each.tokens[held[each.id] :]  # the server empties idle slots when it needs their cells
             while (slot := self._best(tokens)) is None or slot.saving:
                 self._changed.wait()
             self._slots.sort(key=lambda other: other is slot)

@@ -60,7 +60,7 @@ class GgufReader:
     ) -> _Context:
         if self._latest:
             self._latest.session.close()
-        spec = candidate and candidate.spec
+        spec = candidate.spec if candidate else None
         context = self._latest = _Context(self, spec, len(prompt) + _ROOM)
         # The backend packs an f16 state as it arrives, which spares a pass over the prompt.
         if candidate and not candidate.sees_queries and context.packed and self._exact[0] == list(prompt):
@@ -152,7 +152,7 @@ class _Watcher:
         memory = (
             ctypes.c_char * (4 + sum((size - 1) * step for size, step in zip(shape, steps, strict=True)))
         ).from_address(data)
-        tensor = torch.from_numpy(np.ndarray(shape, np.float32, memory, strides=steps).copy())[0]
+        tensor = torch.from_numpy(np.ndarray(shape, np.float32, memoryview(memory), strides=steps).copy())[0]
         if role == _KEYS:
             self.reads[layer], self.interleaved[layer] = 0, interleaved
         if role == _QUERIES:  # layers that share this cache come after its own
