@@ -17,6 +17,7 @@ else:
     os.environ.update(
         PYTHONPATH=os.pathsep.join(filter(None, [STAND_IN, os.environ.get("PYTHONPATH")])),
         SGLANG_USE_CPU_ENGINE="1",
+        SGLANG_MAMBA_CONV_DTYPE="float32",  # as the rest of a twin is
         TORCHDYNAMO_DISABLE="1",  # some models would compile their norms first
         # Nothing looks for or listens on another address than the loopback. `support.sglang_server` adds a third.
         SGLANG_HOST_IP="127.0.0.1",

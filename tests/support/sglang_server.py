@@ -8,6 +8,7 @@ import subprocess
 import sys
 import tempfile
 import time
+import traceback
 from contextlib import contextmanager, suppress
 from functools import partial
 from importlib import import_module
@@ -120,7 +121,11 @@ def _launch(words, environment, output, spawned, prepare):
     load_plugins()
     arguments = prepare_server_args(words)
     _warm_up_once_listening(arguments.port)
-    run_server(arguments)
+    try:
+        run_server(arguments)
+    except Exception:  # multiprocessing would wait for the children, which never end
+        traceback.print_exc()
+        os._exit(1)
 
 
 def _warm_up_once_listening(port):

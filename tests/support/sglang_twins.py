@@ -46,7 +46,8 @@ WITH_TOWERS = {
 def saved(family, folder, **changes):
     settings = SIZES | SETTINGS.get(family, {}) | changes
     if family in WITH_TOWERS:
-        model = tiny_model(family, AutoModelForImageTextToText, text_config=settings, **WITH_TOWERS[family])
+        marks = {f"{kind}_token_id": 256 + at for at, kind in enumerate(("image", "video", "audio"))}  # in no prompt
+        model = tiny_model(family, AutoModelForImageTextToText, text_config=settings, **WITH_TOWERS[family], **marks)
     else:
         model = tiny_model(family, **settings)
     for name, parameter in model.named_parameters():

@@ -30,7 +30,8 @@ def assert_follows(server, folder, close=0.05):
     [pytest.param(family, marks=[] if family in IN_CI else pytest.mark.slow) for family in (*FAMILIES, *WITH_TOWERS)],
 )
 def test_family(family, tmp_path):
-    with serve(folder := saved(family, tmp_path), "pack8", chunked_prefill_size=192) as server:
+    options = {"skip_tokenizer_init": True} if family in WITH_TOWERS else {}  # theirs would need torchvision
+    with serve(folder := saved(family, tmp_path), "pack8", chunked_prefill_size=192, **options) as server:
         assert_follows(server, folder)
         assert ("SWA KV Cache is allocated" in server.log) == (family in WINDOWED)
         assert not server.call("/model_info").json()["has_image_understanding"]

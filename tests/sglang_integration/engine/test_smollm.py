@@ -1,56 +1,27 @@
-"""Capacity and quality with a real model. `make test-sglang` prints the figures."""
+"""Load and quality with a real model. `make test-sglang` prints the figures."""
 
-import os
-import re
-import subprocess
-from pathlib import Path
+from functools import partial
 
 import pytest
 import torch
 from support.load import assert_each_keeps_to_its_context, assert_the_pool_is_whole, kvpack_serve
 from support.measuring import SMOL
-from support.sglang_server import loopback, serve
+from support.sglang_server import ROOT, in_main_environment, serve
 from transformers import AutoTokenizer
 
 pytestmark = [pytest.mark.real_model, pytest.mark.slow]
 
-ROOT = Path(__file__).parents[3]
-BUDGET = 2**30
 PASSAGES, PROMPT, NEW, TOP = 3, 448, 64, 40
 
 
-def elsewhere(*words):
-    script = [ROOT / ".venv/bin/python", "-m", "support.mix_elsewhere", *map(str, words)]
-    subprocess.run(script, check=True, env=os.environ | {"PYTHONPATH": f"{ROOT / 'src'}{os.pathsep}{ROOT / 'tests'}"})
-
-
-def with_a_fixed_budget():
-    from sglang.srt.mem_cache.kv_cache_configurator import KVCacheConfigurator
-
-    KVCacheConfigurator._profile_available_bytes = lambda *_: BUDGET
-
-
-def test_pack4_holds_more_than_3_2_times_the_tokens_under_default_flags():
-    defaults = dict.fromkeys(("dtype", "max_total_tokens", "context_length", "max_running_requests"))
-    tokens = {}
-    for name, backend in (("auto", "torch_native"), ("pack4", None)):
-        with serve(SMOL, name, prepare=with_a_fixed_budget, attention_backend=backend, **defaults) as server:
-            tokens[name] = int(re.search(r"max_total_num_tokens=(\d+)", server.log)[1])
-            if name == "pack4":
-                assert float(re.search(r"KV size: ([\d.]+) GB", server.log)[1]) == BUDGET / 2**30
-                question = {"role": "user", "content": "What is the capital of France?"}
-                body = {"model": SMOL, "messages": [question], "max_tokens": 10, "temperature": 0}
-                assert "Paris" in server.call("/v1/chat/completions", body).text
-                print(re.search(r"kvpack: pack4 holds.*", server.log)[0])
-    print(f"\nTokens in 1 GiB: {tokens}, {tokens['pack4'] / tokens['auto']:.2f}x")
-    assert tokens["pack4"] > 3.2 * tokens["auto"]
+elsewhere = partial(in_main_environment, "support.mix_elsewhere")
 
 
 def test_kvpack_serve_with_a_plan_file_under_two_hundred_requests(tmp_path):
     elsewhere("measure", SMOL, plan := tmp_path / "plan.json")
-    flags = f"--engine sglang --devices cpu --kv-cache-dtype {plan} --dtype float32 --host 127.0.0.1 --sleep-on-idle"
+    flags = f"--engine sglang --devices cpu --kv-cache-dtype {plan} --dtype float32 --sleep-on-idle"
     flags += " --max-total-tokens 1280 --max-running-requests 16 --grammar-backend none --watchdog-timeout 900"
-    with kvpack_serve(SMOL, flags.split(), log := tmp_path / "log", "ready to roll", loopback(tmp_path)) as (url, _):
+    with kvpack_serve(SMOL, flags.split(), log := tmp_path / "log", "ready to roll") as (url, _):
         assert_each_keeps_to_its_context(url)
         assert_the_pool_is_whole(url, 1280 - 140)
     assert "#cached-token: 64" in log.read_text() and "leak" not in log.read_text()

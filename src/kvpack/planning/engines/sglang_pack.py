@@ -16,7 +16,11 @@ BACKEND = "kvpack"
 #: The variable that switches the directive policy off. With the value `ALWAYS_DROP`, it drops every directive.
 SWITCH, ALWAYS_DROP = "KVPACK_SGLANG_POLICY", "unquantized"
 GATED_DELTA = ("qwen3_next", "qwen3_5_text", "qwen3_5_moe_text")
-_OTHER_LAYERS = {"gemma4_text": ("shared",), **dict.fromkeys(GATED_DELTA, ("recurrent",))}
+_OTHER_LAYERS = {
+    "gemma4_text": ("shared",),
+    "nemotron_h": ("recurrent", "none"),
+    **dict.fromkeys(GATED_DELTA, ("recurrent",)),
+}
 #: Each of SGLang's models calls attention in its own way, so only the model types that have been run are accepted.
 FAMILIES = (
     *("llama", "mistral", "qwen2", "qwen3", "qwen3_moe", "gemma2", "gemma3_text", "gpt_oss"),
