@@ -70,6 +70,20 @@ def test_tensor_parallel_ranks_get_equal_bytes():
     assert free[0] > free[3] > free[1] and tied[0] == tied[3] > tied[1] == tied[2]
 
 
+@pytest.mark.parametrize("seed", range(5))
+def test_no_task_pays_for_the_others(seed):
+    """Two tasks need the same few heads, and the third all the others."""
+    plan, random = kvpack.plan(small_config(num_key_value_heads=4), "cpu", "mix4"), np.random.default_rng(seed)
+    widths, needs = np.array([2, 3, 4, 5, 6, 8]), np.array([[1e4, 1, 1, 1], [1e4, 1, 1, 1], [1, 1, 1, 1]])
+    harms = {side: (needs * random.lognormal(size=(3, 4)))[..., None] * 3.8**-widths for side in stored_sides(plan)}
+    spec = allocate(plan, Measurement([m.name for m in pack_methods()], harms, (None,) * 3, True))
+    mix = 0
+    for (layer, side), table in harms.items():
+        method = getattr(spec.for_layer(layer), side)
+        mix += table[:, range(4), np.searchsorted(widths, method.head_bits or [method.bits] * 4)].sum(1)
+    assert (mix <= sum(table[:, :, 2].sum(1) for table in harms.values()) * (1 + 1e-9)).all()
+
+
 @pytest.mark.parametrize("gradients", [True, False])
 def test_estimates_are_near_the_kl_of_real_runs(gradients):
     """The estimates take the errors of different rows to be independent, so no token occurs twice here."""

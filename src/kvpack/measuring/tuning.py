@@ -115,9 +115,9 @@ class Tuner:
             spec, confirmations = self._confirm(held_out, frontier, self._search(search, frontier, max_kl), max_kl)
         else:
             assert bits is not None
-            frontier = space.frontier(self._measurement, space.size_of_bits(bits))
+            best = space.chosen(space.best_within(self._measurement, space.size_of_bits(bits)))
             plain = [entry for entry in space.uniform_specs() if space.bits(entry) <= bits]
-            rivals = [self._spec(frontier, len(frontier) - 1), *plain[-1:]]
+            rivals = [spec_with(space.plan, best, self._measurement), *plain[-1:]]
             spec = min(rivals, key=lambda entry: prod(kl.value for kl in search.kl(entry).values()))
 
         size = space.bits(spec)

@@ -1,8 +1,7 @@
-"""How much each head's keys and values matter, from one backward pass over each tail.
+"""What an error in each head's output costs, from one backward pass over a tail.
 
-To second order, errors e in the stored rows add sum((g . e)^2) / 2 to the KL, on average over gradients g of random
-logit directions whose covariance is the prediction's Fisher information. So a head is described by F, the sum of g g^T
-over its rows, and a format whose errors have the covariance C costs trace(F C) / 2 there.
+To second order, errors e add (g . e)^2 / 2 to the KL, on average over gradients g of random logit directions whose
+covariance is the prediction's Fisher information.
 """
 
 from __future__ import annotations
@@ -12,51 +11,45 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from kvpack.measuring.mixes.harms import Watched
 from kvpack.measuring.reader import Attention, Context
 from kvpack.measuring.rows import Rows, attend_as_decoding
 from kvpack.measuring.tasks import Tail
-from kvpack.methods.pages import Side
+from kvpack.methods.pages import PAGE_TOKENS, SINK_TOKENS
 
 #: A prediction that is surer than this gets no more weight for it.
 LEAST_DOUBT = 1e-4
 
-#: (layer, side, whether the rows are those that a format with exact rows keeps) -> F, as [kv_heads, width, width]
-Fishers = dict[tuple[int, Side, bool], Tensor]
-
 
 class _Tap(torch.autograd.Function):
-    """Passes rows on, and reduces their gradient to F at once, so that no layer's gradient is kept."""
+    """Passes keys on, and reduces their gradient at once, so that no layer's is kept."""
 
     @staticmethod
-    def forward(context: Any, rows: Tensor, anchor: Tensor, fishers: Fishers, name: tuple[int, Side, bool]) -> Tensor:
-        context.fishers, context.name = fishers, name
-        return rows.view_as(rows)
+    def forward(context: Any, keys: Tensor, anchor: Tensor, fishers: dict[int, Tensor], layer: int) -> Tensor:
+        context.fishers, context.layer = fishers, layer
+        return keys.view_as(keys)
 
     @staticmethod
-    def backward(context: Any, gradient: Tensor) -> tuple[Tensor, Tensor, None, None]:
-        rows = gradient[0].float()
-        context.fishers[context.name] = context.fishers.get(context.name, 0) + (rows.mT @ rows).cpu()
-        return gradient, torch.zeros(()), None, None
+    def backward(context: Any, gradient: Tensor) -> tuple[None, Tensor, None, None]:
+        rows = gradient[0, :, SINK_TOKENS:-PAGE_TOKENS].float()  # the others stay exact
+        context.fishers[context.layer] = context.fishers.get(context.layer, 0) + (rows.mT @ rows).cpu()
+        return None, torch.zeros(()), None, None
 
 
-def add_fishers(fishers: Fishers, exact: Context, prompt: dict[int, Rows], tail: Tail, exact_rows_too: bool) -> None:
-    """Add one tail's F, summed over its scored tokens. Raises RuntimeError if the model has no backward pass."""
-    anchor = torch.zeros((), requires_grad=True)  # what the backward pass is asked for, so that it reaches every tap
+def watch_gradients(exact: Context, prompt: dict[int, Rows], tail: Tail, fishers: dict[int, Tensor]) -> list[Watched]:
+    """Raises RuntimeError if the model has no backward pass.
 
-    def tapped(rows: Rows, layer: int, exact: bool) -> Rows:
-        keys = _Tap.apply(rows.keys, anchor, fishers, (layer, "keys", exact))
-        return Rows(keys, _Tap.apply(rows.values, anchor, fishers, (layer, "values", exact)))
-
-    read: dict[int, tuple[Rows, Rows]] = {}  # layers that share a cache share its taps
+    Adds to `fishers`, by layer, the sum of g g^T over the prompt's keys: the queries that predictions depend on.
+    """
+    anchor = torch.zeros((), requires_grad=True)  # the backward pass is asked for it, so that it reaches every tap
+    calls, outputs = [], []
 
     def attend(call: Attention) -> Tensor:
-        if call.layer not in read:
-            rows = prompt[call.layer].followed_by(call.k, call.v)
-            read[call.layer] = (
-                tapped(rows, call.layer, False),
-                tapped(rows, call.layer, True) if exact_rows_too else rows,
-            )
-        return attend_as_decoding(call, *read[call.layer])
+        keys, values = prompt[call.layer]
+        rows = Rows(_Tap.apply(keys, anchor, fishers, call.layer), values).followed_by(call.k, call.v)
+        calls.append(call._replace(q=call.q.detach(), k=call.k.detach(), v=call.v.detach(), out=None))
+        outputs.append(attend_as_decoding(call, rows))
+        return outputs[-1]
 
     exact.rewind()
     generator = torch.Generator().manual_seed(sum(tail.tokens))
@@ -65,7 +58,8 @@ def add_fishers(fishers: Fishers, exact: Context, prompt: dict[int, Rows], tail:
     p = logits.detach().softmax(-1)
     spread = p.sqrt() * (2.0 * torch.randint(2, p.shape, generator=generator, dtype=torch.int8).to(p.device) - 1)
     direction = spread - p * spread.sum(-1, keepdim=True)  # each row has the covariance diag(p) - p p^T
-    torch.autograd.grad(logits, anchor, direction * _token_weights(p).sqrt())
+    _, *gradients = torch.autograd.grad(logits, [anchor, *outputs], direction * _token_weights(p).sqrt())
+    return [Watched(tail.task, call, each.float().contiguous()) for call, each in zip(calls, gradients, strict=True)]
 
 
 def _token_weights(p: Tensor) -> Tensor:

@@ -12,6 +12,7 @@ from numpy.typing import NDArray
 
 from kvpack.calibration.scales import SIDES
 from kvpack.measuring.mixes.frontier import Frontier
+from kvpack.measuring.mixes.harms import GAIN_PER_BIT
 from kvpack.measuring.mixes.store import Measurement
 from kvpack.methods import CacheSpec, KVCacheQuantMethodBase, LayerFormat
 from kvpack.methods.builtin import PACK_METHODS
@@ -22,7 +23,7 @@ from kvpack.planning import Plan
 from kvpack.plumbing.notices import logger
 
 #: A head that is idle on these tasks may matter on others, so each counts as this much of a mean head more.
-IDLE_SHARE = 0.05
+IDLE_SHARE = 0.02
 REWEIGHTINGS = 4
 
 LayerSide = tuple[int, Side]
@@ -62,18 +63,33 @@ class SearchSpace:
             raise ValueError("No layer of this model stores keys and values that kvpack can pack: nothing to tune.")
         self._page_values = PAGE_TOKENS * sum(slot.size for slot in self.slots)
 
-    def frontier(self, measurement: Measurement, budget: float | None = None) -> Frontier:
-        """Within a budget in bytes, each task counts by its relative gain. Without one, their KLs are averaged."""
+    def frontier(self, measurement: Measurement) -> Frontier:
+        """The tasks' KLs are averaged."""
+        return Frontier([slot.page_bytes for slot in self.slots], [harm.mean(0) for harm in self._harms(measurement)])
+
+    def best_within(self, measurement: Measurement, budget: float) -> list[int]:
+        """Each slot's choice, for a budget in bytes. On no task is it estimated to be worse than one method for all.
+
+        A task counts by its relative gain, and the more so the smaller that gain is.
+        """
         sizes, harms = [slot.page_bytes for slot in self.slots], self._harms(measurement)
-        if budget is None:
-            return Frontier(sizes, [harm.mean(0) for harm in harms])
-        reached = sum(np.median(harm, 1) for harm in harms)
+
+        def total(choices: Sequence[int]) -> NDArray[np.float64]:
+            return np.maximum(np.sum([harm[:, choice] for harm, choice in zip(harms, choices, strict=True)], 0), 1e-30)
+
+        plain = [own.index(min(own)) for own in sizes]
+        for spec in self.uniform_specs():
+            if self.size(spec) <= budget:
+                plain = [slot.methods.index(spec.default.keys) for slot in self.slots]
+        best, limit = plain, total(plain)
+        reached, insistence = limit, np.ones_like(limit)
         for _ in range(REWEIGHTINGS):
-            weights = 1 / np.maximum(reached, 1e-30)
+            weights = insistence / np.sqrt(reached * limit)
             frontier = Frontier(sizes, [weights / weights.sum() @ harm for harm in harms], budget)
-            choices = frontier.choices(len(frontier) - 1)
-            reached = sum(harm[:, choice] for harm, choice in zip(harms, choices, strict=True))
-        return frontier
+            reached = total(choices := frontier.choices(len(frontier) - 1))
+            best = choices if (reached <= limit).all() else best
+            insistence[reached > limit] *= 4
+        return best
 
     def chosen(self, choices: Sequence[int]) -> dict[LayerSide, KVCacheQuantMethodBase]:
         taken: dict[LayerSide, dict[int, KVCacheQuantMethodBase]] = {side: {} for side in self._ties}
@@ -149,8 +165,8 @@ class SearchSpace:
 
 
 def _assumed_harms(slot: Slot) -> NDArray[np.float64]:
-    """A rule of thumb in arbitrary units: each bit divides the error by a little under four."""
-    return np.array([3.7**-method.bits for method in slot.methods])
+    """A rule of thumb in arbitrary units."""
+    return np.array([GAIN_PER_BIT**-method.bits for method in slot.methods])
 
 
 def stored_sides(plan: Plan) -> list[LayerSide]:
@@ -175,8 +191,7 @@ def allocate(plan: Plan, measurement: Measurement) -> CacheSpec:
     chosen: dict[LayerSide, KVCacheQuantMethodBase] = {}
     for ties in groups.values():
         space = SearchSpace(plan, pack_methods(), ties)
-        frontier = space.frontier(measurement, space.size(plan.spec))
-        chosen |= space.chosen(frontier.choices(len(frontier) - 1))
+        chosen |= space.chosen(space.best_within(measurement, space.size(plan.spec)))
     return spec_with(plan, chosen, measurement)
 
 

@@ -20,7 +20,7 @@ from kvpack.plumbing.notices import logger, warn_once
 from kvpack.plumbing.text import one_line
 
 #: Raise this when the layout, the tasks or the encoder change: older measurements are then made again.
-FORMAT_VERSION = 2
+FORMAT_VERSION = 3
 
 
 @dataclass(frozen=True)

@@ -15,24 +15,24 @@ from kvpack.calibration.file import statistics_fields
 from kvpack.calibration.scales import SIDES
 from kvpack.codecs.statistics import HeadStatistics, damped
 from kvpack.measuring.mixes import store
-from kvpack.measuring.mixes.forward import PROBE_FORMAT, probe_harms
-from kvpack.measuring.mixes.gradients import Fishers, add_fishers
+from kvpack.measuring.mixes.forward import watch_probes
+from kvpack.measuring.mixes.gradients import watch_gradients
+from kvpack.measuring.mixes.harms import Watched, layer_harms
 from kvpack.measuring.mixes.space import allocate, pack_methods
 from kvpack.measuring.mixes.store import Measurement
 from kvpack.measuring.passages import search_passages
 from kvpack.measuring.reader import Attention, Reader
-from kvpack.measuring.rows import Rows, round_trip
+from kvpack.measuring.rows import Rows
 from kvpack.measuring.tasks import Trial, joint_trial
 from kvpack.methods import CacheSpec, KVCacheQuantMethodBase, LayerFormat
-from kvpack.methods.pages import PAGE_TOKENS, RING_TOKENS, SINK_TOKENS, Side
 from kvpack.planning import Plan
 from kvpack.plumbing.notices import logger, progress_bar
 
-PASSAGES, CONTEXT, STEPS = 2, 2048, 192
+PASSAGES, CONTEXT, STEPS = 2, 1024, 128
 #: Frozen statistics also serve positions far past those measured, where rotary embeddings have turned the queries.
 POSITION_DAMPING = 0.7
-#: The rows of each prompt that formats are tried on.
-SAMPLE_TOKENS = 2 * PAGE_TOKENS
+#: In the moment that shapes the rounding: the weight of all queries, beside those that predictions depend on.
+ALL_QUERIES_WEIGHT = 0.25
 
 
 def widths_for(reader: Reader, plan: Plan) -> CacheSpec:
@@ -85,7 +85,7 @@ def measure(
         survey = _Survey(plan, methods, calibration)
         try:
             with torch.inference_mode(False), torch.no_grad():
-                survey.run(reader, trials, True, advance)
+                survey.run(reader, trials, advance, gradients=True)
         except RuntimeError as error:  # an operator without a backward pass, or too little memory for one
             logger.debug("The gradients failed here:", exc_info=True)
             lack = "too little memory" if isinstance(error, torch.OutOfMemoryError) else "no backward pass"
@@ -93,7 +93,7 @@ def measure(
     if why_forward is not None:
         logger.warning("Measuring this model by forward passes, which is slower and less exact: %s.", why_forward)
         survey = _Survey(plan, methods, calibration)
-        survey.run(reader, trials, False, advance)
+        survey.run(reader, trials, advance, gradients=False)
     return survey.conclude(tried_gradients=reader.why_no_gradients is None)
 
 
@@ -107,97 +107,65 @@ class _Survey:
         self.unquantized = LayerFormat.parse(plan.model_dtype)
         self.latent: set[int] = set()
         self.heads: dict[int, HeadStatistics] = defaultdict(HeadStatistics)
-        self.samples: dict[int, list[Rows]] = defaultdict(list)
         self.scored: Counter[str] = Counter()
-        # By task. A survey fills one of these.
-        self.fishers: dict[str, Fishers] = defaultdict(dict)
-        self.probed: dict[str, dict[int, Tensor]] = defaultdict(dict)
+        #: By task and layer. Only a survey with gradients has the former.
+        self.fishers: dict[str, dict[int, Tensor]] = defaultdict(dict)
+        self.harms: dict[str, dict[int, Tensor]] = defaultdict(dict)
 
-    def run(self, reader: Reader, trials: Sequence[Trial], gradients: bool, advance: Callable[[float], None]) -> None:
+    def run(self, reader: Reader, trials: Sequence[Trial], advance: Callable[[float], None], gradients: bool) -> None:
         for number, trial in enumerate(trials):
             # Forward passes cost a pass for each layer, so there the prompts share the tasks.
             tails = trial.tails if gradients else trial.tails[number :: len(trials)]
-            share = 1 / (len(trials) * (len(tails) + 1))
-            prompt: dict[int, Rows] = {}
-            exact = reader.read(trial.prompt, None, partial(self._watch, prompt))
-            advance(share)
-            if not prompt:
-                return
-            for tail in tails:
-                self.scored[tail.task] += len(tail.scored)
-                if gradients:
-                    exact_rows_too = not all(method.exact_rows for method in self.methods)
-                    add_fishers(self.fishers[tail.task], exact, prompt, tail, exact_rows_too)
-                    advance(share)
-            if tails and not gradients:
-                known = [self._calibration(i) if i in prompt else given for i, given in enumerate(self.given)]
-                own, step = Trial(trial.prompt, tails), partial(advance, share * len(tails) / len(prompt))
-                for task, layer, harms in probe_harms(reader, exact, own, prompt, known, self.unquantized, step):
-                    self.probed[task][layer] = harms + self.probed[task].get(layer, 0)
-            del exact
+            self._try(reader, Trial(trial.prompt, tails), lambda share: advance(share / len(trials)), gradients)
 
     def conclude(self, tried_gradients: bool) -> Measurement:
         harms, statistics = {}, {}
-        for layer in self.samples:
+        for layer in self.heads:
             known = self._calibration(layer)
             assert known.balance is not None and known.query_moment is not None
             statistics[layer] = statistics_fields(known.balance, known.query_moment)
-            for side in SIDES:
-                by_method = [self._harm(layer, side, method, known) for method in self.methods]
-                harms[layer, side] = torch.stack(by_method, -1).double().numpy()
+            by_task = torch.stack([found[layer] / self.scored[task] for task, found in self.harms.items()], 1)
+            harms |= {(layer, side): table.double().numpy() for side, table in zip(SIDES, by_task, strict=True)}
         by_layer = tuple(statistics.get(layer) for layer in range(len(self.given)))
         return Measurement([method.name for method in self.methods], harms, by_layer, tried_gradients)
 
+    def _try(self, reader: Reader, trial: Trial, advance: Callable[[float], None], gradients: bool) -> None:
+        prompt: dict[int, Rows] = {}
+        exact = reader.read(trial.prompt, None, partial(self._watch, prompt))
+        advance(0.25)
+        if not (prompt and trial.tails):
+            return
+        watched: list[Watched] = []
+        for tail in trial.tails:
+            self.scored[tail.task] += len(tail.scored)
+            if gradients:
+                watched += watch_gradients(exact, prompt, tail, self.fishers[tail.task])
+                advance(0.5 / len(trial.tails))
+        known = [self._calibration(layer) if layer in prompt else given for layer, given in enumerate(self.given)]
+        by_layer = (
+            ([each for each in watched if each.call.layer == layer] for layer in prompt)
+            if gradients
+            else watch_probes(reader, exact, trial, prompt, known, self.unquantized)
+        )
+        for (layer, rows), own in zip(prompt.items(), by_layer, strict=True):
+            for each, harms in zip(own, layer_harms(rows, own, self.methods, known[layer]), strict=True):
+                self.harms[each.task][layer] = harms + self.harms[each.task].get(layer, 0)
+            advance((0.25 if gradients else 0.75) / len(prompt))
+
     def _watch(self, prompt: dict[int, Rows], call: Attention) -> None:
+        prompt[call.layer] = Rows(call.k, call.v)
         self.latent |= {call.layer} if call.latent else set()
         # A latent serves as the values too, so no queries shape its rounding.
         self.heads[call.layer].add(torch.zeros_like(call.k[0]) if call.latent else call.q[0], call.k[0])
-        if call.layer in prompt:
-            return
-        prompt[call.layer] = Rows(call.k, call.v)
-        tokens = call.k.shape[2]
-        positions = (tokens // 2 + torch.arange(SAMPLE_TOKENS, device=call.k.device)) % tokens
-        self.samples[call.layer].append(Rows(call.k[:, :, positions].cpu(), call.v[:, :, positions].cpu()))
 
     def _calibration(self, layer: int) -> LayerCalibration:
-        """Rounding is shaped half by all queries, and half by those that the predictions depend on."""
         if self.given[layer].balance is not None and self.given[layer].query_moment is not None:
             return self.given[layer]
-        moment = _unit_trace(self.heads[layer].query_moment())
+        moment = ALL_QUERIES_WEIGHT * _unit_trace(self.heads[layer].query_moment())
         for fishers in self.fishers.values() if layer not in self.latent else ():
-            moment = moment + _unit_trace(fishers[layer, "keys", False]) / len(self.fishers)
+            moment = moment + _unit_trace(fishers[layer]) / len(self.fishers)
         balance = self.heads[layer].balance(moment)
         return replace(self.given[layer], balance=balance, query_moment=damped(moment, POSITION_DAMPING), frozen=True)
-
-    def _harm(self, layer: int, side: Side, method: KVCacheQuantMethodBase, known: LayerCalibration) -> Tensor:
-        """[tasks, kv_heads]: the KL for each scored token."""
-        errors = self._error_covariance(layer, side, method, known)
-        if self.fishers:
-            kinds = (False,) if method.exact_rows else (False, True)
-            fishers = [sum(by_head[layer, side, exact] for exact in kinds) for by_head in self.fishers.values()]
-            sums = torch.stack([(fisher * errors).sum((1, 2)) / 2 for fisher in fishers])
-        else:
-            assert known.query_moment is not None
-            metric = known.query_moment if side == "keys" and layer not in self.latent else torch.eye(errors.shape[-1])
-            probe = self._error_covariance(layer, side, PROBE_FORMAT.keys, known)
-            ratio = (metric * errors).sum((1, 2)) / (metric * probe).sum((1, 2)).clamp_min(1e-30)
-            sums = torch.stack([found[layer][SIDES.index(side)] * ratio for found in self.probed.values()])
-        return sums / torch.tensor(list(self.scored.values()))[:, None]
-
-    def _error_covariance(
-        self, layer: int, side: Side, method: KVCacheQuantMethodBase, known: LayerCalibration
-    ) -> Tensor:
-        """[kv_heads, width, width], through the real encoder. Not a number where the method cannot store the rows."""
-        samples = self.samples[layer]
-        # A copy of the first sample goes last, and takes up the exact rows.
-        rows = Rows(*(torch.cat(parts, 2) for parts in zip(*samples, samples[0], strict=True)))
-        exact = rows[SIDES.index(side)][0].float()
-        if method.why_not(exact.shape[-1]):
-            return torch.full((len(exact), exact.shape[-1], exact.shape[-1]), torch.nan)
-        stored_as = replace(LayerFormat.parse("float32"), **{side: method})
-        stored = round_trip(rows, stored_as, known, layer in self.latent)[SIDES.index(side)][0]
-        errors = (stored - exact)[:, SINK_TOKENS:-RING_TOKENS]
-        return errors.mT @ errors / errors.shape[1]
 
 
 def _unit_trace(moment: Tensor) -> Tensor:
