@@ -98,5 +98,6 @@ def test_a_users_method(folder, capsys, tmp_path, user_method):
 def test_refusals_come_before_the_weights(folder, capsys, tmp_path, no_weights):
     (tmp_path / "text").write_text("Hello")
     assert "other tensors" in refusal(capsys, "calibrate", folder, "--output", f"{folder}/model.safetensors")
+    assert "is a GGUF" in refusal(capsys, "calibrate", "model.gguf", "--output", tmp_path / "c")
     assert "is a folder" in refusal(capsys, "calibrate", folder, "--output", tmp_path)
     assert "are needed" in refusal(capsys, "calibrate", folder, "--output", tmp_path / "c", "--text", tmp_path / "text")

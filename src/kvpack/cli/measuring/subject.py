@@ -13,7 +13,9 @@ from kvpack.cli.options.model import add_model_arguments
 from kvpack.measuring.passages import DEFAULT_CONTEXT, Text, cut_passages
 from kvpack.measuring.tasks import Trial, separate_trials
 from kvpack.measuring.tokens import Tokenizer
+from kvpack.planning.model.gguf import is_gguf
 from kvpack.plumbing.notices import logger
+from kvpack.plumbing.text import one_line
 
 if TYPE_CHECKING:
     from kvpack.inference.measuring import Checkpoint
@@ -98,6 +100,11 @@ def positive_number(text: str) -> float:
 
 
 def open_checkpoint(args: argparse.Namespace) -> Checkpoint:
+    if is_gguf(args.model):
+        raise ValueError(
+            f"'{one_line(args.model)}' is a GGUF, and this command needs the checkpoint that it was made from. "
+            "`kvpack eval` and `--kv-cache-dtype mix4` take a GGUF as it is."
+        )
     from kvpack.inference.loading import open_model
     from kvpack.inference.measuring import Checkpoint
 
@@ -107,7 +114,11 @@ def open_checkpoint(args: argparse.Namespace) -> Checkpoint:
 
 
 def open_subject(args: argparse.Namespace) -> Subject:
-    return open_checkpoint(args)
+    if not is_gguf(args.model):
+        return open_checkpoint(args)
+    from kvpack.cli.measuring.gguf_subject import GgufSubject
+
+    return GgufSubject(args)
 
 
 def passages_for(source: Subject, text: Text, context: int | None, most: int, least: int = 1) -> list[list[int]]:

@@ -6,6 +6,7 @@ from collections import Counter, defaultdict
 from collections.abc import Callable, Sequence
 from dataclasses import replace
 from functools import partial
+from typing import Any
 
 import torch
 from torch import Tensor
@@ -25,6 +26,7 @@ from kvpack.measuring.reader import Attention, Reader
 from kvpack.measuring.rows import Rows
 from kvpack.measuring.tasks import Trial, joint_trial
 from kvpack.methods import CacheSpec, KVCacheQuantMethodBase, LayerFormat
+from kvpack.methods.pages import Side
 from kvpack.planning import Plan
 from kvpack.plumbing.notices import logger, progress_bar
 
@@ -119,7 +121,8 @@ class _Survey:
             self._try(reader, Trial(trial.prompt, tails), lambda share: advance(share / len(trials)), gradients)
 
     def conclude(self, tried_gradients: bool) -> Measurement:
-        harms, statistics = {}, {}
+        harms: dict[tuple[int, Side], Any] = {}
+        statistics = {}
         for layer in self.heads:
             known = self._calibration(layer)
             assert known.balance is not None and known.query_moment is not None

@@ -1,3 +1,0 @@
-from kvpack.measuring.passages import Text
-
-__all__ = ["Text"]
