@@ -82,6 +82,15 @@ def test_keys_that_swing_back_and_forth_are_rounded_again_once(rounded_again):
     assert rounded_again == [1]
 
 
+@pytest.mark.parametrize("sizes", [DECODING, CHUNKS], ids=["decoding", "chunks"])
+def test_channels_that_fall_quiet_change_nothing(rounded_again, sizes):
+    """In a run of one token, only the channels that the rotary embedding turns quickly still vary."""
+    q, k, v = growing(slice(0))
+    k[:, :, 192:640, torch.arange(WIDTH) % 32 > 3] = 1
+    filled((q, k, v), sizes)
+    assert not rounded_again
+
+
 def test_a_latent_whose_channels_grow_is_held():
     _, k, v = growing(slice(300, None))
     cache = LayerCache("pack4", 1, WIDTH, latent=True)

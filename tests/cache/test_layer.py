@@ -198,3 +198,14 @@ def test_the_slow_path_is_announced_once(caplog, monkeypatch):
     with caplog.at_level(logging.WARNING, "kvpack"):
         backends = {LayerCache("pack4", 2, 64).backend for _ in range(3)}
     assert backends == {"torch"} and len(caplog.records) == 1 and "slow path" in caplog.text
+
+
+def test_a_long_chunk_needs_no_private_operator_of_torch(monkeypatch):
+    monkeypatch.setenv("KVPACK_CPU_ISA", "portable")  # whose long chunks go to torch
+    layer, (q, k, v) = LayerCache("pack4", 2, 64), chunk(200)
+    layer.append(k, v)
+    expected = copy.deepcopy(layer).step(q, k, v)
+    asked = []
+    monkeypatch.setattr("kvpack.backends.prompt.attention_with_lse", lambda *given, flash: asked.append(given))
+    torch.testing.assert_close(layer.step(q, k, v), expected, atol=1e-5, rtol=1e-4)
+    assert asked

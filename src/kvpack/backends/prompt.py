@@ -13,6 +13,7 @@ from torch.nn.functional import scaled_dot_product_attention
 from kvpack.backends.call import AttentionOptions, Kernels, Span, tokens_of
 from kvpack.backends.partial import Partial, attend_rows
 from kvpack.backends.reference import QUERIES_AT_ONCE
+from kvpack.plumbing.private_torch import attention_with_lse
 
 # Shorter chunks go through one kernel call.
 PROMPT_TOKENS = 32
@@ -112,20 +113,21 @@ def _like(q: Tensor) -> cuda.SDPAParams:
 
 
 def _attend_fused(q: Tensor, k: Tensor, v: Tensor, *, causal: bool, scale: float | None) -> Partial:
-    """These operators are what `scaled_dot_product_attention` calls, and the only way to its log-sum-exp."""
-    aten = torch.ops.aten
-    if _can_use_flash(q[None]):
-        out, lse, *_ = aten._scaled_dot_product_flash_attention(q[None], k[None], v[None], 0.0, causal, scale=scale)
+    if flash := _can_use_flash(q[None]):
+        batched = q[None], k[None], v[None]
     else:
         # Each KV head is a batch entry that its query group shares through a zero stride.
         grouped = q.unflatten(0, (k.shape[0], -1))
-        k, v = (x[:, None].expand(-1, grouped.shape[1], -1, -1) for x in (k, v))
-        if q.is_cpu:
-            out, lse = aten._scaled_dot_product_flash_attention_for_cpu(grouped, k, v, is_causal=causal, scale=scale)
-        else:
-            efficient = aten._scaled_dot_product_efficient_attention
-            out, lse, *_ = efficient(grouped, k, v, None, True, 0.0, causal, scale=scale)
-    return Partial(out.flatten(0, 1).float(), lse.flatten(0, 1)[:, : q.shape[1]].float())  # the last one pads its lse
+        batched = (
+            grouped,
+            k[:, None].expand(-1, grouped.shape[1], -1, -1),
+            v[:, None].expand(-1, grouped.shape[1], -1, -1),
+        )
+    if (result := attention_with_lse(*batched, causal, scale, flash=flash)) is None:
+        visible = q.new_ones(q.shape[1], k.shape[1], dtype=torch.bool)
+        return _attend_masked(q, k, v, visible=visible.tril() if causal else visible, options=AttentionOptions(scale))
+    out, lse = result
+    return Partial(out.flatten(0, 1).float(), lse.flatten(0, 1)[:, : q.shape[1]].float())  # one kernel pads its lse
 
 
 def _attend_masked(q: Tensor, k: Tensor, v: Tensor, *, visible: Tensor, options: AttentionOptions) -> Partial:

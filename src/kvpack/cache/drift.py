@@ -10,9 +10,18 @@ import torch
 from torch import Tensor
 
 from kvpack.backends.call import Span, tokens_of
+from kvpack.backends.page_io import SequenceRows
 from kvpack.cache.store import LayerStore, Step
 from kvpack.codecs.floats import saturating_cast
-from kvpack.codecs.statistics import balance_for, balance_loss, page_moments, query_power, unevenness, unfold_moment
+from kvpack.codecs.statistics import (
+    balance_for,
+    balance_loss,
+    centred_power,
+    page_moments,
+    query_power,
+    unevenness,
+    unfold_moment,
+)
 from kvpack.methods.pages import PAGE_TOKENS, RING_TOKENS, SINK_TOKENS, pages_for
 
 # How many times a balance may raise the squared error of scores. In ordinary text the first pages are nearly as good as
@@ -20,6 +29,7 @@ from kvpack.methods.pages import PAGE_TOKENS, RING_TOKENS, SINK_TOKENS, pages_fo
 TOLERATED_AT_FIRST = 1.5
 # Replacing a balance that is in use rounds the sealed keys again, which doubles their squared error.
 TOLERATED_LATER = 3.0
+SAMPLED_PAGES = 8
 TOKENS_AT_ONCE = 64 * PAGE_TOKENS  # bounds the scratch memory
 
 
@@ -38,8 +48,9 @@ def is_one_plain_page(store: LayerStore, step: Step, span: Span) -> bool:
     return unevenness(page, _balance(store, span)) < TOLERATED_LATER
 
 
-def review_keys(store: LayerStore, span: Span, k: Tensor | None, q: Tensor | None) -> Findings:
+def review_keys(store: LayerStore, stored: SequenceRows, k: Tensor | None, q: Tensor | None) -> Findings:
     """Of a sequence that is about to seal pages. Without the chunk, only the exact rows are seen."""
+    span = stored.span
     held, ring = _balance(store, span), store.slots["keys"][span.slot, :, SINK_TOKENS:]
     keys = ring.roll(-span.sealed, 1)[:, : span.length - span.sealed]
     means, power = _moments(keys if k is None else torch.cat([keys, tokens_of(k, span).detach()], 1), span.sealed)
@@ -49,16 +60,31 @@ def review_keys(store: LayerStore, span: Span, k: Tensor | None, q: Tensor | Non
 
     queries = _query_power(store, span, q)
     if held.all():
-        # The pages still to be sealed show how far the keys will go. No channel's factor falls, relative to the quiet
-        # quarter of them, so the earlier keys still fit and a text that swings back and forth is not rounded again.
-        fitted = balance_for(power.amax(1), queries)
-        fitted = held.maximum(fitted / (fitted / held).kthvalue(held.shape[1] // 4, keepdim=True).values)
-        misfit = balance_loss(power[:, sealing].sum(1), held, fitted) > TOLERATED_LATER
+        # The pages still to be sealed show how far the keys will go.
+        peak, due = power.amax(1), power[:, sealing].sum(1)
+        fitted = _raised(held, balance_for(peak, queries))
+        if span.sealed > span.start and (balance_loss(due, held, fitted) > TOLERATED_LATER).any():
+            # Some channels may only have fallen quiet, as in a run of one token. The earlier keys tell.
+            fitted = _raised(held, balance_for(peak.maximum(_earlier_peak(stored)), queries))
+        misfit = balance_loss(due, held, fitted) > TOLERATED_LATER
     else:
         opening, fitted = balance_for(power[:, :2].sum(1), queries), balance_for(power.sum(1), queries)
         misfit = balance_loss(power.sum(1), opening, fitted) > TOLERATED_AT_FIRST
     balances = {head: fitted[head] for head, found in enumerate(misfit.tolist()) if found}
     return Findings(balances, needs_offsets and store.config.format.keys.family == "pack")
+
+
+def _raised(held: Tensor, fitted: Tensor) -> Tensor:
+    """No factor falls, beside the quiet quarter of them, so keys that swing back and forth cause one change."""
+    return held.maximum(fitted / (fitted / held).kthvalue(held.shape[1] // 4, keepdim=True).values)
+
+
+def _earlier_peak(stored: SequenceRows) -> Tensor:
+    """Each channel's highest power in a page, among some of the sealed ones."""
+    pages = range(stored.span.start, stored.span.sealed, PAGE_TOKENS)
+    sampled = pages[:: -(-len(pages) // SAMPLED_PAGES)]
+    rows = {first: stored.read(first, min(first + PAGE_TOKENS, stored.span.sealed)) for first in sampled}
+    return torch.stack([centred_power(keys, first) for first, keys in rows.items()]).amax(0)
 
 
 def _balance(store: LayerStore, span: Span) -> Tensor:

@@ -319,7 +319,7 @@ class ModelCache:
                 store.offset_keys(table.blocks.shape[1])
             if span.seal_to == span.sealed or is_one_plain_page(store, self._step(layer), span):
                 continue
-            balances, needs_offsets = review_keys(store, span, k, q)
+            balances, needs_offsets = review_keys(store, self._keys(layer, row, span), k, q)
             self._broken = True
             if needs_offsets:
                 store.offset_keys(table.blocks.shape[1])
@@ -329,8 +329,11 @@ class ModelCache:
                 table.own(row, span.start, span.sealed)
                 table.forget_steps()
             for head, balance in balances.items():
-                SequenceRows(store.paged(self._step(layer)), row, span, "keys").rebalance(head, balance)
+                self._keys(layer, row, span).rebalance(head, balance)
             self._broken = was_broken
+
+    def _keys(self, layer: int, row: int, span: Span) -> SequenceRows:
+        return SequenceRows(self.stores[layer].paged(self._step(layer)), row, span, "keys")
 
     def _after_pass(self) -> list[SequenceState]:
         return [SequenceState(span.slot, span.length + span.tokens, span.seal_to) for span in self._spans]

@@ -19,6 +19,7 @@ FOREIGN_FORMATS = {
     **dict.fromkeys(("fp8_inc", "fp8_per_token_head", "fp8_ds_mla", "mxfp8", "cpu_fp8_e4m3"), "fp8_e4m3"),
     **dict.fromkeys(("fp8_e4m3fnuz", "float8_e4m3fnuz"), "fp8_e4m3"),
     **dict.fromkeys(("nvfp4_4over6", "nvfp4_ds_mla", "nvfp4_affine", "fp4_e4m3_block16"), "nvfp4"),
+    **dict.fromkeys(("nvfp4_swa_fp8", "nvfp4_4over6_swa_fp8"), "nvfp4"),
     **dict.fromkeys(("mxfp4_mla", "ultraquant_4bit"), "mxfp4"),
     **dict.fromkeys(("int4", "int4_per_token_head", "turboquant_4bit_nc", "q4_0", "q4_1", "iq4_nl"), "pack4"),
     **dict.fromkeys(("q5_0", "q5_1"), "pack5"),
