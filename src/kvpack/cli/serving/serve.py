@@ -75,13 +75,9 @@ def run(args: argparse.Namespace) -> None:
     args.endpoint_words = ["--trust-remote-code"] * args.trust_remote_code
     for name in ("host", "port", "api_key", "served_model_name"):
         if (value := getattr(args, name)) is not None:
-            args.endpoint_words += [
-                f"--{name.replace('_', '-')}",
-                *(value if isinstance(value, list) else [str(value)]),
-            ]
+            values = value if isinstance(value, list) else [str(value)]
+            args.endpoint_words += [f"--{name.replace('_', '-')}", *values]
     args.host_is_named, args.host = args.host is not None, args.host or LOOPBACK
-    if not getattr(ENGINES[engine], "READS_ENDPOINT_FLAGS", False):
-        args.rest = args.endpoint_words + args.rest
     ENGINES[engine].run(args)
 
 
@@ -105,7 +101,9 @@ def _installed_engine(args: argparse.Namespace) -> str:
 
 
 def _dashed(word: str) -> str:
-    """vLLM takes underscores for dashes in a flag's name."""
+    """vLLM takes underscores for dashes in a flag's name. argparse would take llama.cpp's -t for -tp."""
+    if word == "-t":
+        return "--threads"
     name = word.partition("=")[0].partition(".")[0]
     return name.replace("_", "-") + word[len(name) :] if word.startswith("--") else word
 

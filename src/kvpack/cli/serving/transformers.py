@@ -17,7 +17,6 @@ from kvpack.plumbing.notices import logger
 from kvpack.plumbing.text import quoted
 
 INSTALL = "pip install '.[serve]', in kvpack's checkout"
-READS_ENDPOINT_FLAGS = True
 _PACKAGES = ("transformers", "fastapi", "uvicorn", "pydantic", "openai")
 #: For a model whose config names no length.
 DEFAULT_CONTEXT = 2**17

@@ -16,7 +16,6 @@ from kvpack.planning.engines.vllm_pack import BACKEND, CALIBRATION_KEY, apart_re
 from kvpack.plumbing.notices import logger
 from kvpack.plumbing.text import one_line, quoted
 
-READS_ENDPOINT_FLAGS = True
 SIZES = {"tensor_parallel_size": "-tp", "pipeline_parallel_size": "-pp", "data_parallel_size": "-dp"}
 TRUST = "--trust-remote-code"
 _PLANNED = ("kv_cache_dtype", "dtype", "revision", *SIZES)

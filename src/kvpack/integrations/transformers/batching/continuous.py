@@ -20,6 +20,7 @@ from kvpack.backends.openmp import dismiss_workers
 from kvpack.integrations.transformers.batching.books import SPARE_BLOCKS, BlockBooks
 from kvpack.integrations.transformers.batching.paged import BatchedModel, Work
 from kvpack.integrations.transformers.enabling.hooks import enabled_recipe
+from kvpack.integrations.transformers.reader import positions_of
 from kvpack.methods.pages import PAGE_TOKENS, SINK_TOKENS, pages_for
 from kvpack.plumbing.notices import logger
 
@@ -166,7 +167,7 @@ class PackedManager(ContinuousBatchingManager):
         blocks = (budget - (requests + 1) * served.slot_bytes()) // served.page_bytes() - SPARE_BLOCKS
         if blocks < 1:
             raise MemoryError(f"{budget:,} bytes hold no KV cache for this model. Raise max_memory_percent.")
-        longest = getattr(self.model.config.get_text_config(decoder=True), "max_position_embeddings", None)
+        longest = positions_of(self.model.config)
         return min(blocks, 2 * requests * pages_for(longest)) if longest else blocks
 
     def _get_batch_processor(self) -> ContinuousBatchProcessor:

@@ -10,11 +10,11 @@ from typing import Any, NamedTuple
 import numpy as np
 import torch
 from torch import Tensor
-from transformers import AutoTokenizer
 
 from kvpack.backends.call import AttentionOptions
 from kvpack.integrations.transformers.cache import PackedCache
 from kvpack.integrations.transformers.planned import PlannedCache
+from kvpack.integrations.transformers.reader import positions_of, tokenizer_of
 from kvpack.integrations.transformers.recipe import Recipe
 from kvpack.methods.pages import PAGE_TOKENS, SINK_TOKENS
 from kvpack.plumbing.text import one_line
@@ -49,7 +49,7 @@ class BatchedModel:
     @torch.no_grad()
     def __init__(self, model: Any, recipe: Recipe, needed: int | None = None) -> None:
         self.model, config = model, model.config.get_text_config(decoder=True)
-        trained, rope = getattr(config, "max_position_embeddings", None), getattr(config, "rope_parameters", None)
+        trained, rope = positions_of(model.config), getattr(config, "rope_parameters", None)
         #: The most tokens of a request.
         self.longest: int = trained * (_MOST_TIMES_TRAINED if rope else 1) if trained else 2**31
         if kinds := {layer.geometry.kind for layer in recipe.plan.layers} - {"full", "sliding", "none"}:
@@ -67,9 +67,7 @@ class BatchedModel:
             self.served = ServedCache(served_layers(recipe.plan, recipe.calibration), model.device, model.dtype)
             self.stores = self.served.stores
             self._cache = PlannedCache(model.config, recipe, self)
-            self.served.measure(
-                _tokenizer_of(model), config.vocab_size, min(self.longest, trained or 2**31), self._read
-            )
+            self.served.measure(tokenizer_of(model), config.vocab_size, min(self.longest, trained or 2**31), self._read)
             error = self._trial_error(recipe, config.vocab_size)
         except Exception as failure:  # a model's own code may raise anything
             raise CannotBatch(model, f"a batched pass fails ({one_line(failure).rstrip('.')})") from failure
@@ -159,13 +157,3 @@ class BatchedModel:
                 shown = wanted > -1e4  # some models mask a part of their vocabulary
                 errors.append(float((got - wanted)[shown].std() / wanted[shown].float().std().clamp(min=1e-20)))
         return sum(errors) / len(errors)
-
-
-def _tokenizer_of(model: Any) -> Any:
-    if not model.name_or_path:
-        return None
-    try:
-        tokenizer = AutoTokenizer.from_pretrained(model.name_or_path, trust_remote_code=False)
-        return tokenizer if len(tokenizer.all_special_ids) < len(tokenizer) else None
-    except Exception:
-        return None
