@@ -59,11 +59,13 @@ gpu-tools: .venv/.tools
 compile-kernels: .venv/.installed gpu-tools
 	$(BIN)/python scripts/compile_kernels.py
 
-bench: .venv/.tools .venv/.installed
-	PATH="$(CURDIR)/$(BIN):$$PATH" python benchmarks/decode.py --plot build/speed.png
+bench: export KVPACK_CACHE_DIR := $(CURDIR)/build/cache
+bench: llama
+	$(BIN)/python benchmarks/in_llama_cpp.py
+	$(BIN)/python benchmarks/decode.py --plot build/speed.png
 	$(BIN)/python benchmarks/layer.py
-	PATH="$(CURDIR)/$(BIN):$$PATH" python benchmarks/latent.py
-	PATH="$(CURDIR)/$(BIN):$$PATH" python benchmarks/whole_model.py $(MODEL)
+	$(BIN)/python benchmarks/latent.py
+	$(BIN)/python benchmarks/whole_model.py $(MODEL)
 	$(BIN)/kvpack bench $(MODEL) --dtype float32 --threads 2 --rounds 25
 	$(BIN)/kvpack bench $(MODEL) --dtype float32 --threads 2 --context 4000 --beams 4
 

@@ -1,10 +1,6 @@
-"""llama.cpp's decode attention as a peer: its tensor library, built for this processor and called in this process."""
+"""llama.cpp's decode attention as a peer: its tensor library, as `kvpack install llama.cpp` built it, called in this process."""
 
 import ctypes
-import hashlib
-import subprocess
-import sys
-import tarfile
 import weakref
 from collections.abc import Callable
 from ctypes import c_bool, c_float, c_int, c_int64, c_size_t, c_void_p
@@ -17,19 +13,13 @@ import torch
 from torch import Tensor
 
 from kvpack.bench.attention import Candidate, kernel_error, layer_count
-
-# The source release of these bindings carries llama.cpp.
-VERSION = "0.3.38"
-SHA256 = "0570c9736b5e2a239b651da18687238eeba7fc2369dcdfd8cbb009dc1321e23f"
-FOLDER = Path(__file__).resolve().parents[1] / "build" / "llama.cpp"
+from kvpack.integrations.llama_cpp.installation import Installation
 
 TYPES = {"f32": 0, "f16": 1, "q4_0": 2, "q8_0": 8}
 BITS = {"f32": 32, "f16": 16, "q4_0": 4.5, "q8_0": 8.5}
 PRECISION_F32, PRECISION_BF16 = 10, 15
 # llama.cpp rounds its cache up to this many tokens. Only such contexts are timed, so nothing needs masking.
 CONTEXT_STEP = 256
-#: The cache type, and whether flash attention is on. Without it only the keys are quantized.
-FORMS = [(name, flash) for flash in (True, False) for name in ("f16", "q8_0", "q4_0")]
 
 
 class InitParams(ctypes.Structure):
@@ -64,29 +54,9 @@ SIGNATURES: dict[str, tuple[Any, ...]] = {  # the result, and then the arguments
 }
 
 
-def build() -> Path:
-    release = FOLDER / f"llama_cpp_python-{VERSION}"
-    if not (release / "finished").exists():
-        archive = FOLDER / f"{release.name}.tar.gz"
-        download = ["pip", "download", "--no-deps", "--no-binary", "llama-cpp-python", f"llama-cpp-python=={VERSION}"]
-        subprocess.run([sys.executable, "-m", *download, "--dest", FOLDER], check=True, stdout=sys.stderr)
-        if hashlib.sha256(archive.read_bytes()).hexdigest() != SHA256:
-            raise ValueError(f"{archive} does not have the pinned checksum.")
-        with tarfile.open(archive) as files:
-            files.extractall(FOLDER, filter="data")
-        options = ["-DCMAKE_BUILD_TYPE=Release", "-DBUILD_SHARED_LIBS=ON", "-DGGML_NATIVE=ON", "-DLLAMA_OPENSSL=OFF"]
-        for arguments in (
-            ["-S", release / "vendor/llama.cpp", "-B", release / "built", "-DLLAMA_BUILD_COMMON=OFF", *options],
-            ["--build", release / "built", "--target", "ggml-cpu", "--parallel", str(torch.get_num_threads())],
-        ):
-            subprocess.run(["cmake", *map(str, arguments)], check=True, stdout=sys.stderr)
-        (release / "finished").touch()
-    return next((release / "built" / "bin").glob("libggml-cpu.*"))
-
-
 @cache
 def library() -> ctypes.CDLL:
-    ggml = ctypes.CDLL(str(build()))
+    ggml = ctypes.CDLL(str(next(Path(Installation.find().programs).glob("libggml-cpu.*"))))
     for name, (result, *arguments) in SIGNATURES.items():
         getattr(ggml, name).restype, getattr(ggml, name).argtypes = result, arguments
     return ggml

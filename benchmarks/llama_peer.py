@@ -1,91 +1,98 @@
-"""All of llama.cpp as a peer: built for this processor, on a checkpoint's own weights, in a process of its own."""
+"""All of llama.cpp in a process of its own, on one of its own caches or on kvpack's backend."""
 
-import os
+import json
 import subprocess
 import sys
-from dataclasses import dataclass
-from functools import cache
+import time
+from ctypes import c_void_p
+from dataclasses import astuple, dataclass
 from pathlib import Path
 
-import ggml_peer
+import numpy as np
 
-HARNESS = Path(__file__).with_suffix(".cpp")
-#: llama.cpp's numbers for the types of a file of weights.
-FILE_TYPES = {"f16": 1, "q4_0": 2, "q8_0": 7, "bf16": 32}
-PROMPT_CHUNK = 2048  # its default
+from kvpack.integrations.llama_cpp.driver import MICRO_BATCH, Model, Session, library
+from kvpack.planning import plan
+
+#: llama.cpp's cache types, and whether flash attention is on. Without it only the keys are quantized.
+FORMS = [(name, flash) for flash in (True, False) for name in ("f16", "q8_0", "q4_0")]
+_ROOM = 256  # cells beyond the past
 
 
 @dataclass(frozen=True)
 class Setting:
     weights: str
     cache: str
-    flash: bool  # without flash attention, only the keys take the cache's type
+    flash: bool = True
+
+    @property
+    def is_kvpack(self) -> bool:
+        return (self.cache, self.flash) not in FORMS
 
     def __str__(self) -> str:
         return f"{self.weights} weights, {self.cache} {'cache, flash' if self.flash else 'keys, no flash'}"
 
 
 class Llama:
-    def __init__(self, checkpoint: Path, folder: Path, setting: Setting, threads: int) -> None:
-        """`folder` keeps the converted weights."""
-        keys, values = (ggml_peer.TYPES[name] for name in (setting.cache, setting.cache if setting.flash else "f16"))
-        words = [
-            harness(),
-            "run",
-            converted(checkpoint, folder, setting.weights),
-            keys,
-            values,
-            +setting.flash,
-            threads,
-        ]
-        self.process = subprocess.Popen(map(str, words), stdin=subprocess.PIPE, stdout=subprocess.PIPE, text=True)
+    def __init__(self, model: Path, setting: Setting, threads: int) -> None:
+        words = [sys.executable, __file__, json.dumps([str(model), astuple(setting), threads])]
+        self.process = subprocess.Popen(words, stdin=subprocess.PIPE, stdout=subprocess.PIPE, text=True)
 
-    def tokens_per_second(self, context: int, tokens: int) -> float:
-        return tokens / self._seconds(context, tokens, 1)
+    def tokens_per_second(self, context: int, tokens: int, chunk: int = 1) -> float:
+        print(context, tokens, chunk, file=self.process.stdin, flush=True)
+        if not (line := self.process.stdout.readline()):
+            raise RuntimeError(f"llama.cpp ended with exit code {self.process.wait()}.")
+        return tokens / float(line)
 
     def prompt_seconds(self, tokens: int) -> float:
-        return self._seconds(0, tokens, PROMPT_CHUNK)
+        return tokens / self.tokens_per_second(0, tokens, MICRO_BATCH)
 
     def close(self) -> None:
         self.process.communicate()
 
-    def _seconds(self, past: int, tokens: int, chunk: int) -> float:
-        print(past, tokens, chunk, file=self.process.stdin, flush=True)
-        if not (line := self.process.stdout.readline()):
-            raise RuntimeError(f"llama.cpp ended with exit code {self.process.wait()}.")
-        return float(line)
+
+def _session_after(past: int, room: int, path: str, model: Model, setting: Setting, threads: int) -> Session:
+    """The past takes no minutes to compute. llama.cpp's is zeros, which cost it as much as any others."""
+    types = ("f16", "f16") if setting.is_kvpack else (setting.cache, setting.cache if setting.flash else "f16")
+    session = Session(model, setting.cache if setting.is_kvpack else types, past + room, threads, flash=setting.flash)
+    if past:
+        hollow = Session(model, types, past + room, threads, flash=setting.flash, hollow=True)
+        hollow.read([0] * past)
+        state = hollow.save()
+        hollow.close()
+        if setting.is_kvpack:
+            _fill_with_noise(state, past, path)
+        session.restore(state)
+    session.predict([0])  # maps the weights in
+    return session
 
 
-@cache
-def harness() -> Path:
-    libraries = ggml_peer.build().parent
-    program = libraries / "llama_peer"
-    if not program.exists() or program.stat().st_mtime < HARNESS.stat().st_mtime:
-        _run("cmake", "--build", libraries.parent, "--target", "llama", "--parallel", os.cpu_count())
-        headers = [f"-I{_sources() / name}" for name in ("include", "ggml/include")]
-        linked = [f"-L{libraries}", f"-Wl,-rpath,{libraries}", "-lllama"]
-        flags = ["-std=c++17", "-O2", "-Wall", "-Wno-deprecated-declarations"]
-        _run(os.environ.get("CXX", "c++"), *flags, *headers, HARNESS, *linked, "-o", program)
-    return program
+def _fill_with_noise(state: np.ndarray, past: int, path: str) -> None:
+    """kvpack's kernels do more work where attention is uneven. A state ends with each tensor, after 12 bytes."""
+    layers = plan(path, log=False).layers
+    count = past * layers[0].geometry.kv_heads * layers[0].geometry.key_dim
+    noise = (2 * np.random.default_rng(0).standard_normal(count, np.float32)).astype(np.float16).view(np.uint8)
+    for end in range(len(state), 0, -len(noise) - 12)[: 2 * len(layers)]:
+        assert not state[end - len(noise) : end].any()
+        state[end - len(noise) : end] = noise
 
 
-def converted(checkpoint: Path, folder: Path, weights: str) -> Path:
-    target, unfinished = folder / f"{weights}.gguf", folder / "unfinished.gguf"
-    if not target.exists():
-        if weights == "bf16":
-            script = _sources() / "convert_hf_to_gguf.py"
-            _run(sys.executable, script, checkpoint, "--outtype", weights, "--outfile", unfinished)
-        else:
-            _run(harness(), "convert", converted(checkpoint, folder, "bf16"), unfinished, FILE_TYPES[weights])
-        unfinished.replace(target)
-    return target
+def _answer_lines(path: str, setting: Setting, threads: int) -> None:
+    """Answers each line "PAST TOKENS CHUNK" with the seconds for TOKENS more after PAST, taken CHUNK at a time."""
+    model, random, sessions = Model(Path(path), setting.is_kvpack), np.random.default_rng(0), {}
+    for line in sys.stdin:
+        past, count, chunk = map(int, line.split())
+        if (key := (past, max(count, _ROOM))) not in sessions:
+            sessions[key] = _session_after(*key, path, model, setting, threads)
+        session, tokens = sessions[key], random.integers(model.vocabulary_size, size=count).tolist()
+        library().llama_memory_seq_rm(c_void_p(session.memory), 0, past, -1)
+        start = time.perf_counter()
+        for first in range(0, count, chunk):
+            part = list(enumerate(tokens[first : first + chunk], past + first))
+            session.run([(token, at, 0, at == part[-1][0]) for at, token in part])
+        print(time.perf_counter() - start, flush=True)
+        assert session.length() == past + count
 
 
-def _sources() -> Path:
-    return ggml_peer.build().parents[2] / "vendor" / "llama.cpp"
-
-
-def _run(*words: object) -> None:
-    done = subprocess.run(map(str, words), stdout=subprocess.PIPE, stderr=subprocess.STDOUT, text=True)
-    if done.returncode:
-        raise RuntimeError(f"{words[0]} failed:\n{done.stdout[-4000:]}")
+if __name__ == "__main__":
+    file, fields, thread_count = json.loads(sys.argv[1])
+    _answer_lines(file, Setting(*fields), thread_count)

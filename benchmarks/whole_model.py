@@ -17,16 +17,15 @@ from importlib import resources
 from pathlib import Path
 from typing import Any
 
-import ggml_peer
-from huggingface_hub import snapshot_download
-from llama_peer import Llama, Setting, converted
+from gguf_models import checkpoint_of, converted
+from llama_peer import FORMS, Llama, Setting
 from transformers import AutoTokenizer
 
 from kvpack.backends.isa import instruction_set, processor_name
 from kvpack.cli.console.output import format_bytes, print_json, print_table, print_text
 
 MODEL = "HuggingFaceTB/SmolLM2-135M-Instruct"
-SETTINGS = [Setting("f16", *form) for form in ggml_peer.FORMS]
+SETTINGS = [Setting("f16", *form) for form in FORMS]
 QUANTIZED = ("q8_0", "q4_0")
 # Every setting decodes a few tokens. The fastest two then take part in all rounds, so that noise picks no weak peer,
 # and so does the first with bfloat16 weights.
@@ -65,17 +64,9 @@ class Command:
 
 class Comparison:
     def __init__(self, args: argparse.Namespace) -> None:
-        self.args, files = args, ["*.json", "*.safetensors", "*.txt", "*.model"]
-        is_local = Path(args.model).is_dir()
-        self.checkpoint = Path(args.model if is_local else snapshot_download(args.model, allow_patterns=files))
-        self.folder = (
-            ggml_peer.FOLDER
-            / "models"
-            / str(Path(args.model).resolve() if is_local else args.model).strip("/").replace("/", "--")
-        )
-        self.folder.mkdir(parents=True, exist_ok=True)
-        for weights in ("f16", *QUANTIZED):
-            converted(self.checkpoint, self.folder, weights)
+        self.args, self.checkpoint = args, checkpoint_of(args.model)
+        self.folder = converted(args.model, "f16").with_suffix("")
+        self.folder.mkdir(exist_ok=True)
 
     def measure(self, context: int, with_prompt: bool) -> dict[str, Any]:
         args, prompts = self.args, {}
@@ -111,7 +102,7 @@ class Comparison:
         return {"context": context, "peer": peer, "tokens_per_second": speeds, "ratios": ratios, "prompt": prompts}
 
     def _llama(self, setting: Setting) -> Llama:
-        return Llama(self.checkpoint, self.folder, setting, self.args.threads)
+        return Llama(converted(self.args.model, setting.weights), setting, self.args.threads)
 
     def _trial(self, context: int, setting: Setting) -> float:
         with closing(self._llama(setting)) as llama:
@@ -157,7 +148,7 @@ def main() -> None:
     add("--json", action="store_true")
     args = parser.parse_args()
 
-    print("Building llama.cpp and converting the weights, unless that is done.", file=sys.stderr)
+    print("Converting the weights, unless that is done.", file=sys.stderr)
     comparison, results = Comparison(args), []
     machine = f"{args.threads} threads of {processor_name()} ({instruction_set()})"
     if not args.json:

@@ -6,7 +6,7 @@ import random
 import numpy as np
 import pytest
 import torch
-from support.gguf_twins import FAMILIES, VOCABULARY
+from support.gguf_twins import FAMILIES, VOCABULARY, WINDOWED
 
 from kvpack import LayerCache
 from kvpack.integrations.llama_cpp.driver import Model, Session, library
@@ -182,7 +182,7 @@ def test_parking_a_slot_again_and_again_adds_no_error(twin, family, length):
         session.restore(state)
         state = session.save()
     parked = session.predict(tokens[length:])
-    if family in ("gemma2", "gpt-oss", "gemma4") or length == 140:  # a few rows leave no room for a snapshot
+    if family in WINDOWED or length == 140:  # a few rows leave no room for a snapshot
         assert errors(parked, exact).mean() < 1.5 * errors(unparked, exact).mean()
     else:
         assert np.array_equal(parked, unparked)

@@ -17,12 +17,13 @@ import numpy as np
 import openai
 import psutil
 import pytest
-from support.gguf_twins import FAMILIES
+from support.gguf_twins import FAMILIES, WINDOWED
 from support.load import assert_each_keeps_to_its_context, client_for, kvpack_serve
 
 from kvpack.cli.main import main
 from kvpack.integrations.llama_cpp.installation import Installation
 
+pytestmark = pytest.mark.filterwarnings("ignore::DeprecationWarning")  # of the client's plain completions
 OPEN = urllib.request.build_opener(urllib.request.ProxyHandler({})).open
 #: The twins' tokens are bytes, and the server reports only whole characters.
 LETTERS = [[token, False] for token in range(259) if not 97 + 3 <= token <= 122 + 3]
@@ -64,10 +65,10 @@ def distance(found, expected):
     return np.linalg.norm(found - expected) / np.linalg.norm(expected - expected.mean())
 
 
-def visit(address):
+def visit(address, at_once):
     """Prompts at once, a shared prefix, an edit far back, a return to a parked one, and a slot through a file."""
     prompts = [words(700, seed) for seed in range(4)]
-    with ThreadPoolExecutor(4) as pool:
+    with ThreadPoolExecutor(at_once) as pool:
         answers = list(pool.map(lambda prompt: ask(address, prompt, 12), prompts))
     later = [prompts[0] + "and", prompts[0][:300] + words(300, 9), words(600, 8), prompts[1] + "again"]
     answers += [ask(address, prompt, id_slot=1 if index == 3 else -1) for index, prompt in enumerate(later)]
@@ -83,7 +84,8 @@ def test_each_family_answers_as_on_its_f16_cache(twin, family, tmp_path):
     for name in ("f16", "pack8"):
         flags = ["--kv-cache-dtype", name, "--slot-save-path", str(tmp_path)]
         with serving(twin(family), log := tmp_path / "log", *flags) as (address, _):
-            found[name] = visit(address)
+            # With a sliding window, llama.cpp's own answers depend on how the prompts fall into batches.
+            found[name] = visit(address, 1 if family in WINDOWED else 4)
         assert ("Layers packed" in log.read_text()) == (name == "pack8") and "NOT packed" not in log.read_text()
     distances = [distance(ours[1], own[1]) for ours, own in zip(found["pack8"], found["f16"], strict=True)]
     assert 1e-3 < max(distances) < 0.06

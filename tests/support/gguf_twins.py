@@ -8,6 +8,7 @@ VOCABULARY = 259
 #: Rotary pairs side by side; half a head apart; windows and a soft cap; sink logits; a recurrent hybrid; MLA;
 #: layers that read another's cache, with two head sizes.
 FAMILIES = ("llama", "qwen3", "gemma2", "gpt-oss", "lfm2", "deepseek2", "gemma4")
+WINDOWED = ("gemma2", "gpt-oss", "gemma4")
 
 
 def write_twin(path, family, head=HEAD, seed=0):
@@ -39,7 +40,7 @@ def _describe(family, head):
     settings |= {"attention.head_count": HEADS, "attention.head_count_kv": KV_HEADS, "rope.dimension_count": head}
     settings |= {"attention.key_length": head, "attention.value_length": head, "attention.layer_norm_rms_epsilon": 1e-5}
     shapes = {"token_embd": (WIDTH, VOCABULARY), "token_embd_norm" if family == "lfm2" else "output_norm": (WIDTH,)}
-    if family in ("gemma2", "gpt-oss", "gemma4"):
+    if family in WINDOWED:
         settings["attention.sliding_window"] = WINDOW
     if family != "gemma2":
         shapes["output"] = WIDTH, VOCABULARY
