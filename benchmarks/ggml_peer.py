@@ -1,4 +1,4 @@
-"""llama.cpp's decode attention as a peer: its tensor library, as `kvpack install llama.cpp` built it, called in this process."""
+"""llama.cpp's decode attention as a peer: the tensor library of our installation, called in this process."""
 
 import ctypes
 import weakref

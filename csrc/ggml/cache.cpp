@@ -52,7 +52,7 @@ void Cache::report() {
       bits += 8.0 * layer.packed()->block_bytes(side), values += kPageTokens * layer.packed()->geometry.row(side);
     }
   }
-  if (packed) {
+  if (packed && announces_packing) {
     say("Layers packed: %d, at %.2f bits a value. They take memory as tokens arrive, not the f16 size that llama.cpp "
         "logs.",
         packed, bits / values);

@@ -15,6 +15,9 @@ void say(const char* format, Values... values) {
   std::fprintf(stderr, ("kvpack: " + std::string(format) + "\n").c_str(), values...);
 }
 
+// The driver makes many caches, whose formats it knows.
+inline bool announces_packing = true;
+
 class Cache {
  public:
   // Adopts the tensor if its name is that of a layer's keys or values.

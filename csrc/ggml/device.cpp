@@ -180,7 +180,8 @@ void describe_device() {
   registry.iface.get_name = [](ggml_backend_reg_t) { return kName; };
   registry.iface.get_device_count = [](ggml_backend_reg_t) { return size_t{1}; };
   registry.iface.get_device = [](ggml_backend_reg_t, size_t) { return &device; };
-  registry.iface.get_proc_address = [](ggml_backend_reg_t, const char* name) {
+  registry.iface.get_proc_address = [](ggml_backend_reg_t, const char* name) -> void* {
+    if (!std::strcmp(name, "kvpack_announces_packing")) return &announces_packing;
     return std::strcmp(name, "ggml_backend_set_n_threads") ? nullptr : reinterpret_cast<void*>(set_threads);
   };
 }

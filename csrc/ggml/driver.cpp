@@ -46,7 +46,11 @@ EXPORT llama_model* kvpack_load_model(const char* path, const char* backend, boo
       [](ggml_log_level level, const char* text, void*) { level == GGML_LOG_LEVEL_ERROR&& std::fputs(text, stderr); },
       nullptr);
   if (!ggml_backend_dev_by_type(GGML_BACKEND_DEVICE_TYPE_CPU)) ggml_backend_load_all();
-  if (backend && !ggml_backend_dev_by_name("KVPACK") && !ggml_backend_load(backend)) return nullptr;
+  if (backend && !ggml_backend_dev_by_name("KVPACK")) {
+    const ggml_backend_reg_t loaded = ggml_backend_load(backend);
+    if (!loaded) return nullptr;
+    *static_cast<bool*>(ggml_backend_reg_get_proc_address(loaded, "kvpack_announces_packing")) = false;
+  }
   ggml_backend_dev_t devices[] = {backend ? ggml_backend_dev_by_name("KVPACK") : nullptr, nullptr};
   llama_model_params settings = llama_model_default_params();
   settings.devices = devices, settings.n_gpu_layers = -1, settings.vocab_only = only_vocabulary;

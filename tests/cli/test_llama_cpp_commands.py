@@ -63,7 +63,7 @@ def test_what_would_not_be_packed_or_served_is_refused(model, installed, given, 
     assert named in capsys.readouterr().err.rpartition("error:")[2]
 
 
-@pytest.mark.parametrize("command", ["serve"])
+@pytest.mark.parametrize("command", ["serve", "eval"])
 def test_the_missing_installation_is_named(model, command, tmp_path, monkeypatch, capsys):
     monkeypatch.setenv("KVPACK_CACHE_DIR", str(tmp_path))
     assert main([command, model, "--kv-cache-dtype", "pack4"]) == 2

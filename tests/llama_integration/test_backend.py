@@ -48,8 +48,7 @@ def test_each_family_is_packed_and_follows_the_f16_cache(twin, family, capfd):
     assert found["pack8"].max() < errors(logits_of(model, Q8, tokens), exact).max()
     means = [each[200:].mean() for each in found.values()]
     assert means == sorted(means) and 4 * means[1] < means[2] < 0.25
-    said = capfd.readouterr().err
-    assert ", at 4." in said and "NOT packed" not in said
+    assert "NOT packed" not in capfd.readouterr().err
 
 
 @pytest.mark.parametrize(

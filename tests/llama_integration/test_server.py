@@ -227,7 +227,7 @@ def test_eval_measures_a_mix_and_llama_cpp_s_own_caches(twin, family, capsys):
     assert main([*words, "--kv-cache-dtype", "mix4", "--kv-cache-dtype", "pack8", "--tasks", "prose"]) == 0
     results = {each["kv_cache_dtype"]: each for each in json.loads(capsys.readouterr().out)["results"]}
     assert [results[name]["backend"] for name in ("mix4", "q8_0", "q4_0")] == ["cpu", "llama.cpp", "llama.cpp"]
-    assert 0 < results["pack8"]["mean_kl"] < results["mix4"]["mean_kl"] < results["q4_0"]["mean_kl"]
+    assert 0 < results["pack8"]["kl_mean"] < results["mix4"]["kl_mean"] < results["q4_0"]["kl_mean"]
 
     assert main(["serve", str(twin(family)), "--kv-cache-dtype", "mix4", "--json"]) == 0
     printed = capsys.readouterr()

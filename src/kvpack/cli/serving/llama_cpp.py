@@ -84,9 +84,9 @@ def run(args: argparse.Namespace) -> None:
         facts = [digest_of(files), spec.name, own.flash_attn, installed.source, rest]
         address = _start_relay(args.host, port, folder, facts)
     environment |= {"LLAMA_API_KEY": ",".join(args.api_key)} if args.api_key else {}
-    # Its variables must not undo what was refused as a flag.
-    inherited = {name: value for name, value in os.environ.items() if not (packed and "KV_OFFLOAD" in name)}
-    words += ["--cache-type-k", "f16", "--cache-type-v", "f16"] * packed
+    # Variables that were left in the shell must not undo the plan.
+    inherited = {name: value for name, value in os.environ.items() if value != installed.backend}
+    words += ["--kv-offload", "--cache-type-k", "f16", "--cache-type-v", "f16"] * packed
     os.execve(words[0], [*words, *address, *rest], inherited | environment)
 
 
