@@ -93,6 +93,29 @@ def test_a_cache_whose_first_pass_was_interrupted_refuses(tmp_path):
             use()
 
 
+@pytest.mark.parametrize("family", ["llama", "qwen3_next"])
+@torch.no_grad()
+def test_a_token_that_the_model_refuses_costs_nothing(family):
+    model = tiny_model(family)
+    kvpack.enable(model, "pack4")
+    cache = model(IDS[:, :9]).cache
+    expected = model(IDS[:, 9:10], cache=copy.deepcopy(cache)).logits
+    with pytest.raises(IndexError):
+        model(IDS[:, 9:10] + 10**6, cache=cache)
+    assert torch.equal(model(IDS[:, 9:10], cache=cache).logits, expected)
+
+
+@torch.no_grad()
+def test_a_recurrence_that_is_cut_short_after_the_last_attention_refuses():
+    model = tiny_model("lfm2", layer_types=["full_attention", "conv"] * 2)
+    kvpack.enable(model, "pack4")
+    cache = model(IDS[:, :9]).cache
+    with model.model.layers[3].register_forward_pre_hook(lambda *_: 1 / 0), pytest.raises(ZeroDivisionError):
+        model(IDS[:, 9:10], cache=cache)
+    with pytest.raises(RuntimeError, match="interrupted"):
+        model(IDS[:, 9:10], cache=cache)
+
+
 def test_threads_share_a_model_and_a_prompt():
     model = tiny_model("gemma2")
     kvpack.enable(model, "pack4")

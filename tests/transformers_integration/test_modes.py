@@ -85,6 +85,13 @@ def test_turns_of_a_padded_batch(models, turn_padding):
     assert results[1].cache.packed_layers[0].store.lengths == (mask.sum(1) + 29).tolist()
 
 
+def test_a_batch_whose_every_row_is_padded(models):
+    (stock, enabled), (ids, mask) = models, padded_batch(40, [3, 8])
+    with only_fused():
+        actual = generate(enabled, ids, 2, attention_mask=mask)
+    assert_same(actual, generate(stock, ids, 2, attention_mask=mask))
+
+
 def test_padding_on_the_right(models):
     stock, enabled = models
     mask = MASK.flip(1)

@@ -29,6 +29,7 @@ class Hold(Enum):
     CHANGE = "a change between passes"
     GRAPH_STEP = "a pass whose layers may run any number of times, or only in a replay"
     FORWARD = "a model's forward, whose recurrent state does not show how far it got"
+    CALLED = "such a forward, before it has asked for anything"
 
 
 class Round(NamedTuple):
@@ -61,6 +62,7 @@ class PaddedBatch:
 
     def announce(self, tokens: int, caller: Caller) -> None:
         """Some models ask for their mask again before each layer."""
+        self._enter()
         self._finish()
         known = self._announced
         if not self.current.waiting and (known is None or known.tokens != tokens or known.caller < caller):
@@ -154,10 +156,10 @@ class PaddedBatch:
 
     def settle(self) -> None:
         """End the last pass, or refuse if it was cut short."""
-        if self.hold is not None:
+        if self.hold not in (None, Hold.CALLED):
             raise RuntimeError(INTERRUPTED)
         self._make_way()
-        self._announced = None
+        self.hold = self._announced = None
 
     @contextmanager
     def changing(self) -> Iterator[None]:
@@ -217,6 +219,7 @@ class PaddedBatch:
     def _begin(self, rows: int, tokens: int) -> OwnPass:
         if self.hold in (Hold.CHANGE, Hold.GRAPH_STEP):
             raise RuntimeError(INTERRUPTED)
+        self._enter()
         self._make_way()
         shown, past = self._announced, self.columns.count
         if shown is None or shown.tokens != tokens:
@@ -232,6 +235,10 @@ class PaddedBatch:
         current.waiting.update(self.model.stores if past else self.windows)
         self.current, self._announced = current, None
         return current
+
+    def _enter(self) -> None:
+        if self.hold is Hold.CALLED:
+            self.hold = Hold.FORWARD
 
     def _finish(self) -> None:
         """End a pass that no layer has joined, or in which some take no part. A model must have reached the last."""

@@ -206,7 +206,8 @@ class PackedCache(FusedCache):
 
     def traces(self, tokens: int) -> bool:
         """Nothing in a graph could tell that a recurrence was cut short, so the model's hooks must be watching."""
-        return (not self.has_recurrent_state or self.batch.hold is Hold.FORWARD) and super().traces(tokens)
+        watched = not self.has_recurrent_state or self.batch.hold in (Hold.CALLED, Hold.FORWARD)
+        return watched and super().traces(tokens)
 
     def _select(self, rows: list[int]) -> None:
         if (batch := self.batch_size) < 0:

@@ -22,7 +22,7 @@ RESERVED_AT_ONCE = 4096  # tokens; each move of the cache has the graph recorded
 def install(model: Any, state: Enabled) -> None:
     stand_ins: dict[str | None, Any] = {
         PREPARE_CACHE or "generate": _prepare_cache if PREPARE_CACHE else _generate,
-        PREPARE_POSITIONS: _prepare_positions,
+        None if state.keeps_rope_deltas is None else PREPARE_POSITIONS: _prepare_positions,
         SHOULD_COMPILE: _should_compile,
         "get_compiled_call": _compiled_call,
     }

@@ -69,7 +69,7 @@ def _provide_cache(model: Any, state: Enabled, cache: Any, given: dict[str, Any]
         state.restore_rope_deltas(model, cache)
     if cache.has_recurrent_state:
         cache.batch.settle()
-        cache.batch.hold = Hold.FORWARD
+        cache.batch.hold = Hold.CALLED
     return result
 
 
@@ -77,7 +77,7 @@ def _end_forward(model: Any, state: Enabled, cache: Any, *_: Any) -> None:
     if isinstance(cache, PackedCache):
         if state.keeps_rope_deltas is not None:
             cache.rope_deltas = model.get_submodule(state.keeps_rope_deltas).rope_deltas
-        if cache.batch.hold is Hold.FORWARD:
+        if cache.batch.hold in (Hold.CALLED, Hold.FORWARD):
             cache.batch.hold = None
 
 
