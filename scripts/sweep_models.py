@@ -17,7 +17,6 @@ import textwrap
 import warnings
 from pathlib import Path
 
-import torch
 import transformers
 from transformers.models.auto.modeling_auto import MODEL_FOR_CAUSAL_LM_MAPPING_NAMES
 
