@@ -9,7 +9,8 @@ import pytest
 from support.configs import llama, run_command, write_checkpoint
 
 from kvpack.cli.serving import sglang
-from kvpack.cli.serving.sglang import MEETING, TRUST
+from kvpack.cli.serving.launching import TRUST
+from kvpack.cli.serving.sglang import MEETING
 from kvpack.integrations.sglang.plugin import CALIBRATION
 
 CONFIG = llama(max_position_embeddings=131072)

@@ -107,7 +107,7 @@ def test_refusals_come_before_the_weights(plain, name, options, cause):
 
 
 def test_a_family_that_has_not_run_is_refused_by_name(tmp_path):
-    assert "with jamba models" in fails(save_with_tokenizer(tiny_model("jamba"), tmp_path), "pack4")
+    assert "recurrent layers in jamba models" in fails(save_with_tokenizer(tiny_model("jamba"), tmp_path), "pack4")
 
 
 def with_a_failed_kernel():

@@ -12,16 +12,16 @@ from typing import Any
 from kvpack.cli.console.output import print_json
 from kvpack.cli.options.arguments import positive_int
 from kvpack.cli.planning.plan import shell_word
+from kvpack.cli.serving.launching import TRUST, become, calibration_path, flag_for, loopback, read_config
 from kvpack.integrations.sglang.plugin import CALIBRATION, why_not_sglang
 from kvpack.planning import Plan, is_fit, plan
 from kvpack.planning.engines.sglang_pack import BACKEND
 from kvpack.planning.engines.vllm_pack import apart_refusal
 from kvpack.plumbing.notices import logger
-from kvpack.plumbing.text import one_line, quoted
+from kvpack.plumbing.text import quoted
 
 READS_ENDPOINT_FLAGS = True
 SIZES = {"tensor_parallel_size": "--tp-size", "pipeline_parallel_size": "--pp-size", "data_parallel_size": "--dp-size"}
-TRUST = "--trust-remote-code"
 #: Without this, the ranks meet on a port that listens on every interface, whatever --host says.
 MEETING = "SGLANG_DISTRIBUTED_INIT_METHOD_OVERRIDE"
 #: With any of these, the server's inner sockets must reach other machines.
@@ -42,25 +42,18 @@ def run(args: argparse.Namespace) -> None:
         (logger.warning if reason in decided.warnings else logger.info)("%s", reason)
     _refuse_what_would_fail(decided, args, flags)
     ours, variables = _command(decided, args, flags), _variables(decided, args, flags)
-    theirs = [*args.endpoint_words, *args.rest]  # these may hold an API key, so they are never logged
     meets_in_a_file = _is_on_one_machine(flags) and MEETING not in os.environ
-    shown = [f'{MEETING}="file://$(mktemp -d)/ranks"'] * meets_in_a_file
-    shown += map(shell_word, [*(f"{name}={value}" for name, value in variables.items()), *ours])
-    line = " ".join([*shown, *map(shell_word, theirs)])
+    words = [*map("=".join, variables.items()), *ours, *args.endpoint_words, *args.rest]
+    line = f'{MEETING}="file://$(mktemp -d)/ranks" ' * meets_in_a_file + " ".join(map(shell_word, words))
     if args.json:
         print_json(decided.to_dict() | {"command": line})
     elif args.dry_run:
         print(line)
     else:
         _check_version(decided)
-        if decided.spec.needs_measuring:
-            from kvpack.measuring.mixes.checkpoints import measure_mix
-
-            measure_mix(decided)  # the plugin then finds it stored
-        logger.info("Running %s%s", " ".join(shown), " and your other arguments" * bool(theirs))
         if meets_in_a_file:
             variables[MEETING] = f"file://{tempfile.mkdtemp(prefix='kvpack-sglang-')}/ranks"
-        os.execve(sys.executable, [sys.executable, *ours[1:], *theirs], os.environ | variables)
+        become(sys.executable, ours, args, variables, decided)
 
 
 def _read_flags(args: argparse.Namespace) -> argparse.Namespace:
@@ -68,7 +61,7 @@ def _read_flags(args: argparse.Namespace) -> argparse.Namespace:
     parser = argparse.ArgumentParser(add_help=False, exit_on_error=False)
     add = parser.add_argument
     for name, short in SIZES.items():
-        add(short, f"--{name.replace('_', '-')}", dest=name, type=positive_int)
+        add(short, flag_for(name), dest=name, type=positive_int)
     add("--context-length", type=_token_count)
     add("--max-running-requests", type=positive_int)
     add("--nnodes", type=positive_int, default=1)
@@ -80,27 +73,14 @@ def _read_flags(args: argparse.Namespace) -> argparse.Namespace:
     for flag in ("--config", "--device", "--kv-cache-dtype", "--dtype", "--revision", "--host"):
         add(flag)
     try:
-        saved = _config_words(parser.parse_known_args(args.rest)[0].config)
-        flags = parser.parse_known_args([*saved, *args.rest])[0]
+        saved = read_config(parser.parse_known_args(args.rest)[0].config).items()
+        words = [flag_for(name) + f"={value}" * (value is not True) for name, value in saved if value is not False]
+        flags = parser.parse_known_args([*words, *args.rest])[0]
     except argparse.ArgumentError as error:
         raise ValueError(f"SGLang would refuse its {error}.") from None
     for name in (*SIZES, "kv_cache_dtype", "dtype", "revision", "trust_remote_code"):
         setattr(flags, name, getattr(args, name) or getattr(flags, name))
     return flags
-
-
-def _config_words(path: str | None) -> list[str]:
-    if path is None:
-        return []
-    import yaml
-
-    try:
-        with open(path, "rb") as file:
-            saved = (yaml.safe_load(file) or {}).items()
-    except (yaml.YAMLError, AttributeError, RecursionError):
-        raise ValueError(f"--config '{one_line(path)}' is not a YAML mapping such as 'port: 8000'.") from None
-    flags = {f"--{str(key).replace('_', '-')}": value for key, value in saved if value not in (None, False)}
-    return [flag if value is True else f"{flag}={value}" for flag, value in flags.items()]
 
 
 def _token_count(text: str) -> int:
@@ -131,11 +111,9 @@ def _refuse_what_would_fail(decided: Plan, args: argparse.Namespace, flags: argp
         raise ValueError(apart_refusal(decided.kv_cache_dtype))
     for name in ("api_key", "served_model_name"):
         if len(getattr(args, name) or ()) > 1:
-            raise ValueError(f"SGLang takes one --{name.replace('_', '-')}, not {len(getattr(args, name))}.")
+            raise ValueError(f"SGLang takes one {flag_for(name)}, not {len(getattr(args, name))}.")
     if args.calibration is not None and decided.backend != BACKEND:
         raise ValueError(f"In SGLang, --calibration serves kvpack's own formats, not {decided.kv_cache_dtype}.")
-    if args.calibration is not None and not os.path.isfile(args.calibration):
-        raise ValueError(f"There is no calibration file '{one_line(args.calibration)}'. Run `kvpack calibrate`.")
 
 
 def _command(decided: Plan, args: argparse.Namespace, flags: argparse.Namespace) -> list[str]:
@@ -155,13 +133,11 @@ def _variables(decided: Plan, args: argparse.Namespace, flags: argparse.Namespac
     if _places_ranks(flags):  # SGLang counts among the cards that it sees now
         variables.pop("CUDA_VISIBLE_DEVICES", None)
     if args.calibration is not None:
-        variables[CALIBRATION] = os.path.abspath(args.calibration)
+        variables[CALIBRATION] = calibration_path(args.calibration)
     if _is_on_one_machine(flags):
-        interface = "lo0" if sys.platform == "darwin" else "lo"
-        inner = {"SGLANG_HOST_IP": "127.0.0.1", "GLOO_SOCKET_IFNAME": interface, "NCCL_SOCKET_IFNAME": interface}
+        variables |= loopback("SGLANG_HOST_IP")
         if "SGLANG_USE_CPU_ENGINE" in variables and decided.tensor_parallel_size > 1:
-            inner["MASTER_PORT"] = str(os.getpid())  # ranks on a CPU name their shared memory after it
-        variables |= {name: value for name, value in inner.items() if name not in os.environ}
+            variables["MASTER_PORT"] = str(os.getpid())  # ranks on a CPU name their shared memory after it
     return variables
 
 

@@ -54,7 +54,9 @@ def _obstacles(deployment: Deployment) -> Iterator[str]:
     if model.sparse:
         yield "sparse attention"
     kinds = ("full", "sliding", *_OTHER_LAYERS.get(model.model_type, ()))
-    yield from (f"{layer.kind} layers" for layer in model.layers if layer.kind not in kinds)
+    yield from (
+        f"{layer.kind} layers in {model.model_type} models" for layer in model.layers if layer.kind not in kinds
+    )
     if model.model_type not in FAMILIES:
         yield f"{model.model_type} models (only with {', '.join(FAMILIES)})"
     if rig.devices[0].vendor == "amd":
