@@ -76,7 +76,7 @@ def test_every_socket_is_on_the_loopback_unless_the_user_says_otherwise(shown):
     assert variables(words := shown()) == INNER and values(words, "--host") == ["127.0.0.1"]
     assert variables(words := shown("--host 192.0.2.1")) == INNER and values(words, "--host") == ["192.0.2.1"]
     assert not variables(shown("--nnodes 2 --dist-init-addr 192.0.2.1:5000", devices="2xH100"))
-    assert not variables(shown("--disaggregation-mode prefill"))
+    assert not variables(shown("--disaggregation-mode prefill --hicache-storage-backend file"))
 
 
 def test_the_key_reaches_the_server_and_not_the_log(started):

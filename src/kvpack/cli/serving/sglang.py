@@ -20,7 +20,6 @@ from kvpack.planning.engines.vllm_pack import apart_refusal
 from kvpack.plumbing.notices import logger
 from kvpack.plumbing.text import quoted
 
-READS_ENDPOINT_FLAGS = True
 SIZES = {"tensor_parallel_size": "--tp-size", "pipeline_parallel_size": "--pp-size", "data_parallel_size": "--dp-size"}
 #: Without this, the ranks meet on a port that listens on every interface, whatever --host says.
 MEETING = "SGLANG_DISTRIBUTED_INIT_METHOD_OVERRIDE"
@@ -67,7 +66,7 @@ def _read_flags(args: argparse.Namespace) -> argparse.Namespace:
     add("--nnodes", type=positive_int, default=1)
     add("--base-gpu-id", type=int, default=0)
     add("--gpu-id-step", type=positive_int, default=1)
-    add(*_OTHER_MACHINES, dest="other_machines")
+    add(*_OTHER_MACHINES, dest="other_machines", action="append", default=[])
     add(*_UNPLANNED, dest="unplanned")
     add(TRUST, action="store_true")
     for flag in ("--config", "--device", "--kv-cache-dtype", "--dtype", "--revision", "--host"):
@@ -146,7 +145,7 @@ def _places_ranks(flags: argparse.Namespace) -> bool:
 
 
 def _is_on_one_machine(flags: argparse.Namespace) -> bool:
-    return flags.nnodes == 1 and flags.other_machines in (None, "null", "file")
+    return flags.nnodes == 1 and {*flags.other_machines} <= {"null", "file"}
 
 
 def _check_version(decided: Plan) -> None:
