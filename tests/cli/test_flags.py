@@ -45,7 +45,7 @@ def test_a_value_is_never_taken_for_a_flag():
         ("generate M --max-output-tokens 5", "Did you mean --max-new-tokens?"),
         ("generate M --trust-remote-code", "never runs"),
         ("generate M --to 1", "could be --top-p or --top-k"),
-        ("plan M --gpu-memory-utilization 0.9", "Did you mean --memory?"),
+        ("plan M --vram 24", "Did you mean --memory?"),
         ("plan M --max-modle-len 9", "Did you mean --context?"),
         ("eval M -f notes.txt", "Did you mean --text?"),
         ("calibrate M --save s.json", "Did you mean --output?"),

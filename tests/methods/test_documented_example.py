@@ -1,4 +1,4 @@
-"""The method in docs/adding-a-method.md, run as it is printed."""
+"""The examples in docs/reference.md, and its method above all, run as they are printed."""
 
 import json
 import re
@@ -12,14 +12,19 @@ from support.tiny_models import tiny_model
 
 import kvpack
 
-PAGE = Path(__file__).parents[2] / "docs" / "adding-a-method.md"
+PAGE = Path(__file__).parents[2] / "docs" / "reference.md"
+EXAMPLES = re.findall(r"```python\n(.*?)```", PAGE.read_text(), re.DOTALL)
 
 
 @pytest.fixture(autouse=True)
 def example(restored_registry):
-    source = re.search(r"```python\n(.*?)```", PAGE.read_text(), re.DOTALL)[1]
+    source = EXAMPLES[-1]
     assert len(source.splitlines()) < 40
     exec(source, {})
+
+
+def test_the_other_examples_run():
+    exec("\n".join(EXAMPLES[:-1]), {})
 
 
 def test_it_is_planned():
@@ -31,7 +36,7 @@ def test_it_is_planned():
 
 def test_it_stores_within_half_a_step_and_attends():
     torch.manual_seed(0)
-    keys, values = torch.randn(2, 1, 2, 300, 32)
+    keys, values = torch.randn(2, 1, 2, 300, 32).half().float()  # as the exact rows hold them
     query = torch.randn(1, 2, 1, 32)
     layer = kvpack.LayerCache("minmax4", kv_heads=2, head_dim=32, dtype=torch.float32)
     layer.append(keys, values)
