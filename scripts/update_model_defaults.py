@@ -1,7 +1,7 @@
 """Rewrites planning/model/model_defaults.json from the installed transformers. Run it after upgrading transformers.
 
 The planner cannot import transformers (that takes seconds), yet a config may leave out any value that is its class's
-default. Only the declared defaults of the keys that shape the cache or size the weights are copied.
+default. Only the declared defaults of the keys that shape the cache are copied.
 """
 
 import dataclasses
@@ -22,16 +22,9 @@ OTHER_KEYS = (
     *("num_kv_shared_layers", "attention_k_eq_v", "swa_num_attention_heads", "swa_num_key_value_heads"),
     *("swa_head_dim", "H_cycles", "L_cycles", "loop_layer_index_start", "loop_layer_index_end", "loop_num_passes"),
     *("n_input_layers", "n_output_layers", "n_recurrent_loops", "recurrent_kv_cache_mode"),
+    *("index_head_dim", "max_position_embeddings"),
 )
-SIZE_KEYS = (
-    "vocab_size",
-    "tie_word_embeddings",
-    "hidden_act",
-    "activation_function",
-    "index_head_dim",
-    "max_position_embeddings",
-)
-KEYS = {*(name for names in text_config.SYNONYMS for name in names), *OTHER_KEYS, *SIZE_KEYS}
+KEYS = {*(name for names in text_config.SYNONYMS for name in names), *OTHER_KEYS}
 # These are filled in when the config is made, and do not depend on its other values.
 MADE_LATER = ("cross_attention_layers", "attention_types")
 
@@ -43,8 +36,6 @@ def defaults_of(config: Any, wrapped: bool) -> dict[str, Any]:
         declared["sliding_window"] = config.sliding_window
     if config.model_type != "jetmoe":
         declared.pop("num_experts_per_tok", None)
-    usual = {"tie_word_embeddings": False, "hidden_act": "silu"}
-    declared = {name: value for name, value in declared.items() if usual.get(name) != value}
     if not wrapped:  # a config at the top states its own
         declared.pop("max_position_embeddings", None)
     return {name.lower(): value for name, value in declared.items() if value not in (None, dataclasses.MISSING)}
@@ -67,7 +58,7 @@ def main() -> None:
             table[text.model_type] = defaults_of(text, wrapped=True)
         else:
             table.setdefault(model_type, defaults_of(config, wrapped=False))
-    lines = [f"{json.dumps(name)}: {json.dumps(table[name], sort_keys=True)}" for name in sorted(table) if table[name]]
+    lines = [f"{json.dumps(name)}: {json.dumps(table[name], sort_keys=True)}" for name in sorted(table)]
     Path(text_config.__file__).with_name("model_defaults.json").write_text("{\n" + ",\n".join(lines) + "\n}\n")
 
 

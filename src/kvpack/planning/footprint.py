@@ -1,8 +1,8 @@
-"""How a format's cache spreads over the devices of one replica, and how much of it fits into what is free."""
+"""How a format's cache spreads over the devices of one replica, and how much of it fits beside the weights."""
 
 from bisect import bisect_left
 from collections import Counter
-from collections.abc import Callable, Sequence
+from collections.abc import Callable
 from dataclasses import replace
 
 from kvpack.methods import CacheSpec, LayerFormat
@@ -11,7 +11,7 @@ from kvpack.planning.capacity import Share, page_bytes
 from kvpack.planning.engines.base import Deployment, Engine
 from kvpack.planning.model.layers import LayerGeometry, value_bytes
 
-_UNLIMITED = 2**40
+_UNLIMITED = 2**36
 
 
 def bytes_per_token(deployment: Deployment, spec: CacheSpec) -> int | float:
@@ -20,28 +20,47 @@ def bytes_per_token(deployment: Deployment, spec: CacheSpec) -> int | float:
     return page / PAGE_TOKENS if page % PAGE_TOKENS else page // PAGE_TOKENS
 
 
+def free_bytes(engine: Engine, deployment: Deployment) -> list[int]:
+    """For the cache, on each pipeline stage's fullest device. Empty if the devices' memory is unknown."""
+    rig, free = deployment.rig, []
+    layer_weights = deployment.weights.size // (rig.tensor * len(deployment.model.layers)) if deployment.weights else 0
+    for number, stage in enumerate(deployment.stages if rig.memory else ()):
+        own = {device for i, device in enumerate(rig.devices) if i // rig.tensor % rig.pipeline == number}
+        free.append(min(engine.room(deployment, device) for device in own) - len(stage) * layer_weights)
+    return free
+
+
 class Footprint:
     def __init__(self, engine: Engine, deployment: Deployment, spec: CacheSpec) -> None:
-        self.engine, self.deployment, self.rig = engine, deployment, deployment.rig
+        self.engine, self.deployment, self.free = engine, deployment, free_bytes(engine, deployment)
         #: The fullest device of each pipeline stage.
         self.shares = [_share(deployment, spec, stage) for stage in deployment.stages]
+        # Stages are mostly alike, and a search asks about them a hundred times.
+        stages = list(zip(self.shares, self.free, strict=False))
+        self._stages = [stage for number, stage in enumerate(stages) if stage not in stages[:number]]
 
     def total_bytes(self, context: int, batch: int) -> int:
         sizes = (self.engine.cache_bytes(self.deployment, share, context, batch) for share in self.shares)
-        return self.rig.tensor * sum(sizes)
+        return self.deployment.rig.tensor * sum(sizes)
 
-    def fits(self, free: Sequence[int], context: int, batch: int) -> bool:
-        """`free` is the bytes left on each stage's fullest device."""
-        sizes = (self.engine.cache_bytes(self.deployment, share, context, batch) for share in self.shares)
-        return all(size <= left for size, left in zip(sizes, free, strict=True))
+    def fits(self, context: int, batch: int) -> bool:
+        return all(self.engine.holds(self.deployment, *stage, context, batch) for stage in self._stages)
 
-    def most_sequences(self, free: Sequence[int], context: int) -> int | None:
+    def most_sequences(self, context: int) -> int | None:
         """None if nothing is stored."""
-        return _largest(lambda batch: self.fits(free, context, batch))
+        return _largest(lambda batch: self.fits(context, batch))
 
-    def longest_context(self, free: Sequence[int], batch: int) -> int | None:
+    def longest_context(self, batch: int) -> int | None:
         """For each of `batch` sequences. None if windows leave it without a limit."""
-        return _largest(lambda context: self.fits(free, context, batch))
+        return _largest(lambda context: self.fits(context, batch))
+
+    def tokens(self, context: int, batch: int) -> int | None:
+        """Summed over `batch` sequences, and never more than the engine itself would count."""
+        length = self.longest_context(batch)
+        counts = [None if length is None else length * batch]
+        if length is None or length >= context:
+            counts += [self.engine.reported_tokens(self.deployment, *stage, context) for stage in self._stages]
+        return min((count for count in counts if count is not None), default=None)
 
 
 def _largest(fits: Callable[[int], bool]) -> int | None:
@@ -53,13 +72,14 @@ def _share(deployment: Deployment, spec: CacheSpec, stage: range) -> Share:
     model, ranks = deployment.model, deployment.rig.tensor
     kinds = deployment.count_stored(spec)
     if len(stage) < len(model.layers):
-        kinds = Counter((layer, spec.for_layer(index)) for index, layer in deployment.cached_layers if index in stage)
+        kinds = Counter((model.layers[index], spec.for_layer(index)) for index in stage if model.layers[index].cached)
     layers: Counter[tuple[LayerGeometry, LayerFormat]] = Counter()
     for (layer, stored), count in kinds.items():
         heads = max(layer.kv_heads // ranks, 1)  # with fewer heads than ranks, each rank holds a copy
         own = replace(layer, kv_heads=heads, query_heads=layer.query_heads // ranks)
-        by_rank = {stored.for_heads(slice(first, first + heads)) for first in range(0, layer.kv_heads, heads)}
-        layers[max(((own, entry) for entry in by_rank), key=lambda kind: page_bytes(*kind))] += count
+        firsts = range(0, layer.kv_heads if stored.keys.head_bits or stored.values.head_bits else 1, heads)
+        by_rank = [(own, stored.for_heads(slice(first, first + heads))) for first in firsts]
+        layers[max(by_rank, key=lambda kind: page_bytes(*kind))] += count
     stateful = sum(index in stage for index in model.recurrent_layers)
     state = model.recurrence.state_bytes(value_bytes(deployment.model_dtype)) // ranks if model.recurrence else 0
     return Share(layers, stateful, stateful * state, sum(index in stage for index in model.indexed_layers))

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import re
 from collections.abc import Iterable, Sequence
+from dataclasses import replace
 from typing import TYPE_CHECKING, Any, TypeAlias
 
 from kvpack.backends import isa
@@ -13,10 +14,11 @@ from kvpack.planning.dtypes import checkpoint_dtype, running_dtype
 from kvpack.planning.engines.base import Deployment, Engine
 from kvpack.planning.hardware.detection import has_amx
 from kvpack.planning.hardware.devices import Device
-from kvpack.planning.hardware.rig import assemble_rig
+from kvpack.planning.hardware.rig import assemble_rig, with_memory
 from kvpack.planning.model.checkpoint import ModelLike, is_loaded, read_checkpoint
 from kvpack.planning.model.directive import read_directive
 from kvpack.planning.model.geometry import read_geometry
+from kvpack.planning.model.weights import Weights, measure_weights
 from kvpack.plumbing.text import quoted
 
 if TYPE_CHECKING:
@@ -82,6 +84,19 @@ def gather(
         tuple(notes),
         dtype_given=not is_auto(dtype),
     )
+
+
+def with_sizes(
+    engine: Engine, model: Any, deployment: Deployment, memory: int | None, weights: int | None
+) -> Deployment:
+    """Adds the memory of each device and the size of the weights. Those that the user gave come first."""
+    if is_loaded(model):
+        weights = weights or sum(weight.numel() * weight.element_size() for weight in model.parameters())
+    dtypes = deployment.saved_dtype, engine.weight_dtype(deployment)
+    found = (
+        Weights(weights) if weights else measure_weights(deployment.checkpoint, *dtypes, not deployment.model.unread)
+    )
+    return replace(deployment, rig=with_memory(deployment.rig, memory), weights=found, memory_given=memory is not None)
 
 
 def _libraries(without: Any) -> set[str]:

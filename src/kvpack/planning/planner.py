@@ -4,26 +4,26 @@ from __future__ import annotations
 
 import os
 from collections.abc import Iterable
+from contextlib import suppress
 from dataclasses import replace
 from typing import TYPE_CHECKING, Any, TypeAlias
 
 from kvpack.methods import CacheSpec, LayerFormat, is_auto
 from kvpack.methods.registry import KV_CACHE_QUANT_REGISTRY
 from kvpack.methods.spellings import normalized
-from kvpack.planning.command import command_for, why_not_start
-from kvpack.planning.comparison import DEFAULT_CONTEXT, Comparison, compare_formats, fit_warnings, why_nothing_fits
+from kvpack.planning.comparison import compare_formats
 from kvpack.planning.engines import engine_named
-from kvpack.planning.engines.base import Deployment, Engine
+from kvpack.planning.engines.base import DEFAULT_CONTEXT, Deployment, Engine
+from kvpack.planning.fitting import Fit, fits, holding, layouts, most_faithful, where, why_nothing_fits
 from kvpack.planning.footprint import bytes_per_token
-from kvpack.planning.gathering import Devices, gather
-from kvpack.planning.model.checkpoint import ModelLike, is_loaded
+from kvpack.planning.gathering import Devices, gather, with_sizes
+from kvpack.planning.model.checkpoint import ModelLike
 from kvpack.planning.model.gguf import is_gguf
 from kvpack.planning.model.section import as_number
-from kvpack.planning.model.weights import Weights, measure_weights
-from kvpack.planning.policy import Decision, decide
+from kvpack.planning.policy import Decision, decide, runnable_formats
 from kvpack.planning.remarks import backend_reason, model_warnings, scale_notes, size_notes
 from kvpack.planning.result import CheckpointFacts, LayerPlan, Plan
-from kvpack.planning.room import Room, measure_room
+from kvpack.planning.verdict import command_for, fit_warnings, verdict, why_not_start
 from kvpack.plumbing.notices import logger
 from kvpack.plumbing.text import quoted
 
@@ -52,6 +52,7 @@ def plan(
     context: int | None = None,
     batch: int | None = None,
     memory: int | None = None,
+    memory_share: float | None = None,
     weights: int | None = None,
     widths: CacheSpec | None = None,
     compare: bool = False,
@@ -63,9 +64,9 @@ def plan(
     visible ones, as in "2xV100,T4"; left out, they are a loaded model's own, or this machine's. `without` names
     libraries that the engine lacks. `dtype` is what the model runs in.
 
-    `batch` sequences of `context` tokens should fit beside the weights, in `memory` bytes on each device. The format
-    "fit" is the most faithful one that holds them, and by default one sequence of the model's longest context. With
-    "fit", any of those three or `compare`, the weights are sized and the plan has a `comparison` of all formats.
+    `batch` sequences of `context` tokens should fit beside `weights` bytes, in `memory_share` of the `memory` bytes of
+    each device. The format "fit" is the most faithful one that holds them, and by default one sequence of the model's
+    longest context. With "fit", any of those or `compare`, the plan has a `verdict` and a `comparison` of all formats.
 
     `widths` is what a mix was measured to. The plan then has them in its layers, under the name of the mix.
 
@@ -76,26 +77,25 @@ def plan(
     request = None if fit or is_auto(kv_cache_dtype) else runner.parse(kv_cache_dtype)
     context, batch = _count("context", context, MAX_COUNT), _count("batch", batch, MAX_COUNT)
     memory, weights = _count("memory", memory, MAX_MEMORY), _count("weights", weights, MAX_MEMORY)
+    if memory_share is not None and not 0 < as_number(memory_share, default=0) <= 1:
+        raise ValueError(f"memory_share must be above 0 and at most 1, such as 0.9, not {quoted(memory_share)}.")
     sizes = (tensor_parallel_size, pipeline_parallel_size, data_parallel_size)
     deployment = gather(runner, model, devices, sizes, without, dtype, revision)
     if fit and context is None:
         context = deployment.model.max_context or DEFAULT_CONTEXT
-    deployment = replace(deployment, context=context, batch=batch)
+    rig = deployment.rig if context or batch else replace(deployment.rig, alternatives=())
+    deployment = replace(
+        deployment, rig=rig, context=context, batch=batch, memory_share=memory_share and float(memory_share)
+    )
+    if sized := bool(context or batch or memory or memory_share or weights or compare):
+        deployment = with_sizes(runner, model, deployment, memory, weights)
+    best = most_faithful(runner, deployment) if sized else None
 
-    room = comparison = None
-    if context or batch or memory or weights or compare:
-        room = measure_room(deployment, Weights(weights) if weights else _weights(runner, model, deployment), memory)
-    if room and fit:
-        comparison = compare_formats(runner, deployment, room, None)
-        decision = _decide_by_fit(runner, deployment, room, comparison)
-    else:
-        decision = decide(runner, deployment, request)
-        comparison = compare_formats(runner, deployment, room, (decision.spec, decision.launch)) if room else None
+    chosen, decision = _by_fit(runner, deployment, best) if fit else _as_requested(runner, deployment, request, sized)
     recommended = None
-    if room and comparison and (context or batch) and comparison.recommended not in (None, decision.spec.name):
-        better = _decide_by_fit(runner, deployment, room, comparison)
-        recommended = _freeze(runner, deployment, better, room, comparison)
-    result = _freeze(runner, deployment, decision, room, comparison, widths, recommended)
+    if best and best.spec.name != decision.spec.name and (chosen.has_job or not fits(runner, chosen, decision.spec)):
+        recommended = _freeze(runner, *_by_fit(runner, deployment, best), sized, best)
+    result = _freeze(runner, chosen, decision, sized, best, widths, recommended)
     if log:
         if decision.ignored:
             logger.info("%s", decision.reason)
@@ -135,56 +135,61 @@ def _count(name: str, value: object, limit: int) -> int | None:
     return None if value is None else int(number)
 
 
-def _weights(engine: Engine, model: Any, deployment: Deployment) -> Weights | None:
-    if is_loaded(model):
-        return Weights(sum(weight.numel() * weight.element_size() for weight in model.parameters()), estimated=False)
-    return measure_weights(
-        deployment.checkpoint, deployment.saved_dtype, engine.weight_dtype(deployment), not deployment.model.unread
-    )
+def _as_requested(
+    engine: Engine, deployment: Deployment, request: CacheSpec | None, sized: bool
+) -> tuple[Deployment, Decision]:
+    """In the first layout that runs it and holds the job, or else in the first."""
+    decision = decide(engine, deployment, request)
+    for layout in layouts(deployment) if sized else ():
+        with suppress(ValueError):
+            if fits(engine, layout, decision.spec):
+                return _explained(engine, deployment, layout, decision.spec), decide(engine, layout, request)
+    return deployment, decision
 
 
-def _decide_by_fit(engine: Engine, deployment: Deployment, room: Room, comparison: Comparison) -> Decision:
-    if not comparison.formats:
-        decide(engine, deployment, CacheSpec.parse(deployment.model_dtype))  # raises, with the engine's reasons
-    if comparison.recommended is None:
-        raise ValueError(f"Cannot choose a format by fit. {why_nothing_fits(comparison, room)}")
-    decision = decide(engine, deployment, engine.parse(comparison.recommended))
-    return replace(
-        decision, reason=f"{comparison.recommended} is the most faithful format that fits {comparison.request}."
-    )
+def _by_fit(engine: Engine, deployment: Deployment, best: Fit | None) -> tuple[Deployment, Decision]:
+    if best is None:
+        if not runnable_formats(engine, deployment):
+            decide(engine, deployment, CacheSpec.parse(deployment.model_dtype))  # raises, with the engine's reasons
+        raise ValueError(f"Cannot choose a format by fit. {why_nothing_fits(engine, deployment)}")
+    reason = f"{best.spec.name} is the most faithful format that fits {deployment.request}."
+    return _explained(engine, deployment, *best), replace(decide(engine, *best), reason=reason)
+
+
+def _explained(engine: Engine, first: Deployment, chosen: Deployment, spec: CacheSpec) -> Deployment:
+    """With a note on why this layout won."""
+    if not first.rig.alternatives:
+        return chosen
+    why = "No layout that holds the job splits the heads further, which is what makes an answer fastest."
+    if chosen is not first:
+        why += f" On {where(first)} ranks would keep copies of KV heads, and hold {holding(engine, first, spec)}."
+    return replace(chosen, notes=(*chosen.notes, why))
 
 
 def _freeze(
     engine: Engine,
     deployment: Deployment,
     decision: Decision,
-    room: Room | None,
-    comparison: Comparison | None,
+    sized: bool,
+    best: Fit | None,
     widths: CacheSpec | None = None,
     recommended: Plan | None = None,
 ) -> Plan:
     spec, launch, checkpoint = decision.spec, decision.launch, deployment.checkpoint
     directive, rig = deployment.directive, deployment.rig
     warnings = [*rig.warnings, *launch.warnings, *model_warnings(engine, deployment, spec)]
+    warnings = list(dict.fromkeys(warnings + (fit_warnings(engine, deployment, decision, best) if sized else [])))
     reasons = [
         decision.reason,
         backend_reason(engine, deployment, decision),
         *deployment.notes,
-        *launch.notes,
+        *filter(None, [launch.needs, *launch.notes]),
         *scale_notes(deployment, spec),
         *size_notes(engine, deployment, spec),
     ]
-    if room and comparison:
-        asked = bool(deployment.context or deployment.batch)
-        warnings += fit_warnings(comparison, room, spec.name, asked)
-        if comparison.widest_mix not in (None, spec.name):
-            reasons.append(
-                f"{comparison.widest_mix} is the widest mix that fits. It gives each head the bits that it needs, and "
-                "has to measure the model first, so it runs only if you name it."
-            )
-        if asked and room.weights is None:
-            warnings.append("The size of the weights is unknown and counts as none, so less may fit.")
-    warnings = list(dict.fromkeys(warnings))
+    comparison = compare_formats(engine, deployment, decision, best.spec.name if best else None) if sized else None
+    if comparison and comparison.widest_mix not in (None, spec.name):
+        reasons.append(f"{comparison.widest_mix} is the widest mix that fits, and runs if you name it.")
 
     layers, stored = [], widths or spec
     stored.check_shapes(deployment.model.cache_shapes)
@@ -209,9 +214,11 @@ def _freeze(
         tensor_parallel_size=rig.tensor,
         pipeline_parallel_size=rig.pipeline,
         data_parallel_size=rig.data,
-        command=command_for(engine, deployment, spec, launch, room),
+        command=command_for(engine, deployment, decision),
         environment=launch.environment | engine.device_variables(rig),
-        obstacle=why_not_start(engine, deployment, spec, launch, room),
+        obstacle=why_not_start(engine, deployment, decision),
+        needs=launch.needs,
+        verdict=verdict(engine, deployment, decision, best) if sized else None,
         comparison=comparison,
         recommended=recommended,
         context=deployment.context,

@@ -4,6 +4,7 @@ from collections.abc import Iterable
 from dataclasses import dataclass, field, replace
 
 from kvpack.methods import CacheSpec, KVCacheQuantMethodBase, LayerFormat, available_methods
+from kvpack.methods.by_head import Mix
 from kvpack.planning.engines.base import Deployment, Engine, Launch, Unsupported
 from kvpack.planning.hardware.devices import Device, describe_devices
 
@@ -62,7 +63,7 @@ def runnable_formats(
 ) -> list[tuple[CacheSpec, Launch]]:
     """Each of these methods, or of the registered ones, that would run if it were requested for all layers."""
     found = []
-    for method in [*available_methods(), *engine.own_methods()] if methods is None else methods:
+    for method in [*available_methods(), Mix(4), *engine.own_methods()] if methods is None else methods:
         spec = CacheSpec(LayerFormat(method, method))
         try:
             found.append((spec, _launch(engine, deployment, spec)))

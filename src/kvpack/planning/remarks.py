@@ -5,10 +5,9 @@ from kvpack.methods.pages import PAGE_TOKENS
 from kvpack.planning.engines.base import Deployment, Engine
 from kvpack.planning.model.layers import value_bytes
 from kvpack.planning.policy import Decision
+from kvpack.planning.quality import ruined_keys
 from kvpack.plumbing.text import quoted
 
-#: Families that round keys as they come. They lose the detail of keys that sit on a large constant offset.
-_UNCENTRED = ("fp8", "fp4")
 _OVERFLOW_IN_FLOAT16 = ("gemma2", "gemma3_text", "glm4", "plamo2")
 
 
@@ -41,8 +40,7 @@ def size_notes(engine: Engine, deployment: Deployment, spec: CacheSpec) -> list[
         notes.append("Only the decoder's self-attention is counted; cross-attention stays on the framework's cache.")
     if model.recurrence is not None:
         size = len(model.recurrent_layers) * model.recurrence.state_bytes(value_bytes(deployment.model_dtype))
-        more = f" {engine.title} keeps further copies of it for prefix caching, which are not." if engine.serves else ""
-        notes.append(f"Each sequence has {size / 2**20:,.1f} MiB of recurrent state, which is counted.{more}")
+        notes.append(f"Each sequence has {size / 2**20:,.1f} MiB of recurrent state, which is counted.")
     if model.index_dim:
         size = len(model.indexed_layers) * engine.index_bytes(deployment)
         notes.append(f"The sparse-attention indexer adds {size:,} bytes a token in any format, which are counted.")
@@ -52,20 +50,12 @@ def size_notes(engine: Engine, deployment: Deployment, spec: CacheSpec) -> list[
             f"A latent row is counted as the {row} bytes of FlashMLA's layout. The TensorRT-LLM kernels, which are "
             f"preferred on sm_10x, take {plain}."
         )
-    windows = {layer.window for _, layer in deployment.cached_layers}
-    if engine.serves and windows - {None}:
-        notes.append(f"Windows cap their layers in these sizes. {engine.title} may hold more than a window in them.")
+    if engine.name == "sglang" and (model.recurrence or any(layer.window for layer in model.layers)):
+        notes.append(
+            "SGLang splits its memory between its pools in fixed shares, and the sizes follow its defaults. "
+            "--swa-full-tokens-ratio and --mamba-full-memory-ratio change them."
+        )
     return notes
-
-
-def risky_keys(deployment: Deployment, spec: CacheSpec) -> str | None:
-    """The format of this cache that is known to ruin this family's keys."""
-    if not deployment.model.model_type.startswith("qwen2"):
-        return None
-    return next(
-        (entry.keys.name for entry in spec.formats if entry.keys.family in _UNCENTRED or entry.keys.name == "q4_0"),
-        None,
-    )
 
 
 def model_warnings(engine: Engine, deployment: Deployment, spec: CacheSpec) -> list[str]:
@@ -79,7 +69,7 @@ def model_warnings(engine: Engine, deployment: Deployment, spec: CacheSpec) -> l
             f"The sizes may be wrong: kvpack did not read {', '.join(map(quoted, model.unread))} in the config of this "
             f"{quoted(model.model_type or 'unnamed')} model, which could change the cache."
         )
-    if risky := risky_keys(deployment, spec):
+    if risky := ruined_keys(model, spec):
         warnings.append(
             f"Qwen2's keys have large constant offsets, and {risky} keys can ruin its output without any error. "
             "Check with `kvpack eval`; the pack formats subtract the offsets."

@@ -81,6 +81,10 @@ class Plan:
     environment: dict[str, str] = field(default_factory=dict)
     #: Why that command is known not to start.
     obstacle: str | None = None
+    #: What of kvpack's that command needs, and how far it has been run.
+    needs: str | None = None
+    #: Whether the job fits, and in what. It begins with Yes, No or Unknown.
+    verdict: str | None = None
     #: The tokens of a sequence and the sequences at a time, if they were asked for or `fit` made room for them.
     context: int | None = None
     batch: int | None = None

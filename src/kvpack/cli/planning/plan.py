@@ -1,20 +1,20 @@
-"""`kvpack plan`: the decision, its reasons, and what each format would cost."""
+"""`kvpack plan`: whether a job fits, the command that runs it, and what each format would cost."""
 
 import argparse
 import os
 import re
 import shlex
+import sys
 from dataclasses import asdict
 
 from kvpack.cli.console.output import format_bytes, print_json, print_table, print_text
 from kvpack.cli.options.arguments import positive_int, token_count
 from kvpack.planning import Plan, plan
-from kvpack.planning.comparison import Comparison, FormatRow
+from kvpack.planning.comparison import FormatRow
 from kvpack.planning.engines import ENGINES
-from kvpack.planning.hardware.devices import describe_devices
 from kvpack.planning.planner import MAX_MEMORY
 from kvpack.planning.quality import MEASURED_ON
-from kvpack.planning.room import USABLE_SHARE
+from kvpack.plumbing.notices import logger
 from kvpack.plumbing.text import one_line, quoted
 
 EXAMPLE = "kvpack plan Qwen/Qwen3-8B --devices 4090 --context 32k --batch 4 --engine vllm"
@@ -22,7 +22,7 @@ EXAMPLE = "kvpack plan Qwen/Qwen3-8B --devices 4090 --context 32k --batch 4 --en
 SCOPE = "This judges the cache alone: whether the weights' format runs on these devices is not checked."
 _PLAN_OPTIONS = (
     *("tensor_parallel_size", "pipeline_parallel_size", "data_parallel_size"),
-    *("without", "dtype", "revision", "context", "batch", "memory", "weights"),
+    *("without", "dtype", "revision", "context", "batch", "memory", "memory_share", "weights"),
 )
 _UNITS = {"": 2**30, "k": 2**10, "m": 2**20, "g": 2**30, "t": 2**40}
 
@@ -56,30 +56,48 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     add("--context", type=token_count, metavar="N", help="tokens in a sequence, such as 32k (default: up to 8192)")
     add("--batch", type=token_count, metavar="N", help="sequences at a time (default: 1)")
     add("--memory", type=memory_size, metavar="SIZE", help="of each device, such as 24GB (default: the card's own)")
+    share = ("--memory-share", "--gpu-memory-utilization", "--mem-fraction-static")
+    add(*share, type=float, metavar="X", help="of each device that the engine may take (default: the engine's own)")
     add("--weights", type=memory_size, metavar="SIZE", help="of all the weights, such as 140GB (default: their files')")
+    add("--explain", action="store_true", help="also print the reasons, and the candidates that lost")
     add("--json", action="store_true", help="print JSON, which --kv-cache-dtype also accepts as a plan file")
 
 
 def run(args: argparse.Namespace) -> None:
     options = {name: getattr(args, name) for name in _PLAN_OPTIONS}
-    decided = plan(args.model, args.devices, args.kv_cache_dtype, args.engine, compare=True, **options)
+    decided = plan(args.model, args.devices, args.kv_cache_dtype, args.engine, compare=True, log=args.json, **options)
     comparison, better = decided.comparison, decided.recommended
-    assert comparison is not None
+    assert comparison is not None and decided.verdict is not None
     if args.json:
+        recommends = (args.context or args.batch) and comparison.recommended
         commands = {"command": command_line(decided) or (better and command_line(better))}
-        commands["recommended_command"] = command_line(better or decided) if _recommends(decided, args) else None
-        print_json(decided.to_dict() | asdict(comparison) | commands | {"obstacle": decided.obstacle, "scope": SCOPE})
+        commands["recommended_command"] = command_line(better or decided) if recommends else None
+        answer = {"verdict": decided.verdict, "obstacle": decided.obstacle, "needs": decided.needs, "scope": SCOPE}
+        print_json(decided.to_dict() | asdict(comparison) | commands | answer)
         return
-    _print_decision(decided)
-    if _recommends(decided, args):
-        print_text(f"{comparison.recommended}, the most faithful format that fits {comparison.request}", "Advice    ")
-    _print_reasons(decided)
-    _print_commands(decided)
-    _print_comparison(decided, comparison)
+    shown = better if better and (decided.obstacle or not comparison.row(decided.kv_cache_dtype).fits) else decided
+    print_text(decided.verdict)
+    if not decided.verdict.startswith("No") and (line := command_line(shown)):
+        print(f"\n  {line}\n")  # on one line, so that it can be pasted
+    for note in _notes(shown, args):
+        print_text(note)
+    _print_comparison(shown)
+    if args.explain:
+        _print_reasons(decided)
+    sys.stdout.flush()
+    if decided.checkpoint_directive in decided.rejected:
+        logger.info("%s", decided.reasons[0])
+    for warning in dict.fromkeys([*decided.warnings, *shown.warnings]):
+        logger.warning("%s", warning)
 
 
-def _recommends(decided: Plan, args: argparse.Namespace) -> bool:
-    return bool((args.context or args.batch) and decided.comparison and decided.comparison.recommended)
+def _notes(shown: Plan, args: argparse.Namespace) -> list[str]:
+    notes = [shown.needs] if shown.needs else []
+    if args.engine is None and (args.batch or 1) > 1 and shown.engine == "kvpack" and shown.backend != "cpu":
+        notes.append(
+            "That is transformers' server. For many users on GPUs, plan with --engine vllm or --engine sglang."
+        )
+    return notes
 
 
 def command_line(decided: Plan) -> str | None:
@@ -96,67 +114,44 @@ def shell_word(word: str) -> str:
     return f"$'{''.join(escaped)}'"
 
 
-def _print_decision(decided: Plan) -> None:
-    sizes = (decided.tensor_parallel_size, decided.pipeline_parallel_size, decided.data_parallel_size)
-    split = [f"{kind} parallel {n}" for kind, n in zip(("tensor", "pipeline", "data"), sizes, strict=True) if n > 1]
-    origin = " (from the checkpoint)" if decided.cache_dtype_from_checkpoint else ""
-    print_text(f"{one_line(decided.checkpoint.name)} in {decided.model_dtype}", "Model     ")
-    print_text("; ".join([describe_devices(decided.devices), *split]), "Devices   ")
-    print_text(f"{decided.kv_cache_dtype}{origin}", "KV cache  ")
-    print_text(f"{decided.backend}, in {ENGINES[decided.engine].title} {decided.engine_version}", "Backend   ")
-
-
 def _print_reasons(decided: Plan) -> None:
-    print("\nReasons")
-    for reason in decided.reasons:
-        if reason not in decided.warnings:  # those have just gone to stderr
-            print_text(reason, "  - ")
+    title = f"{ENGINES[decided.engine].title} {decided.engine_version}"
+    print_text(f"\n{one_line(decided.checkpoint.name)} runs in {decided.model_dtype}, in {title}.\nReasons")
+    for reason in (*(reason for reason in decided.reasons if reason not in decided.warnings), SCOPE):
+        print_text(reason, "  - ")
     if decided.rejected:
         print("Rejected")
     for why in dict.fromkeys(decided.rejected.values()):
         print_text(f"{', '.join(name for name, other in decided.rejected.items() if other == why)}: {why}", "  - ")
 
 
-def _print_commands(decided: Plan) -> None:
-    """A command stays on one line, so that it can be pasted."""
-    if line := command_line(decided):
-        print(f"Run\n  {line}")
-    else:
-        print_text(f"There is no command for {decided.kv_cache_dtype}: {decided.obstacle}.")
-    if (better := decided.recommended) and (line := command_line(better)):
-        print(f"Run with {better.kv_cache_dtype}\n  {line}")
-    print()
-
-
-def _print_comparison(decided: Plan, comparison: Comparison) -> None:
-    headers = ["  format", "quality", "backend", "B/token", "size", "max batch", "max tokens"]
+def _print_comparison(shown: Plan) -> None:
+    comparison = shown.comparison
+    assert comparison is not None
     rows = [
         [
-            ("* " if row.kv_cache_dtype == decided.kv_cache_dtype else "  ") + _clipped(row.kv_cache_dtype),
+            ("* " if row.kv_cache_dtype == shown.kv_cache_dtype else "  ") + _clipped(row.kv_cache_dtype),
             row.quality or "-",
             row.backend,
-            f"{row.bytes_per_token:,.0f}",
             format_bytes(row.cache_bytes),
             _fitting(row, row.sequences_that_fit),
             _fitting(row, row.tokens_that_fit),
         ]
         for row in comparison.formats
     ]
-    print(f"For {comparison.request}")
-    print_table(headers, rows, left=(0, 1, 2))
-    weights = comparison.weights
-    taken = "weights of unknown size, counted as none"
-    if weights:
-        taken = f"{format_bytes(weights.size)} of weights{' (estimated from the config)' if weights.estimated else ''}"
-    if comparison.memory_bytes is None:
-        print_text(f"Pass --memory to see what fits beside {taken}.")
-    else:
-        replica = " for each replica" if decided.data_parallel_size > 1 else ""
-        print_text(f"Room{replica}: {USABLE_SHARE:.0%} of {format_bytes(comparison.memory_bytes)}, less {taken}.")
+    print_table(["  format", "quality", "backend", "size", "max batch", "max tokens"], rows, left=(0, 1, 2))
+    weights, cost = comparison.weights, comparison.measuring
+    if weights and comparison.memory_bytes and comparison.free_bytes is not None:
+        print_text(
+            f"The cache has {format_bytes(comparison.free_bytes)} of {format_bytes(comparison.memory_bytes)}, beside "
+            f"{format_bytes(weights.size)} of weights{' (counted from the config)' * weights.estimated}."
+        )
     print_text(f"Quality was measured on {MEASURED_ON}; `kvpack eval` measures this model.")
-    if decided.engine != "kvpack":
-        print_text("The engine reserves a fixed share of memory: a smaller format holds more tokens, but frees none.")
-    print_text(SCOPE)
+    if cost and any(row.kv_cache_dtype == "mix4" for row in comparison.formats):
+        memory = f" and {format_bytes(cost.memory_bytes)}" if cost.memory_bytes else ""
+        print_text(
+            f"A mix is measured once, in about {cost.processor_seconds // 60 + 1:,} minutes of one CPU core{memory}."
+        )
 
 
 def _fitting(row: FormatRow, count: int | None) -> str:

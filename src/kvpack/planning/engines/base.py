@@ -10,12 +10,18 @@ from itertools import accumulate, pairwise
 from kvpack.backends.selection import Choice, Request, choose_backend
 from kvpack.methods import CacheSpec, KVCacheQuantMethodBase, LayerFormat
 from kvpack.methods.pages import PAGE_TOKENS
-from kvpack.planning.capacity import Share, exact_bytes, page_bytes, window_pages
+from kvpack.planning.capacity import Share, page_bytes
 from kvpack.planning.hardware.devices import Device
 from kvpack.planning.hardware.rig import Rig
 from kvpack.planning.model.checkpoint import Checkpoint
 from kvpack.planning.model.directive import Directive
 from kvpack.planning.model.layers import LayerGeometry, ModelGeometry, value_bytes
+from kvpack.planning.model.weights import Weights
+from kvpack.plumbing.text import quoted
+
+DEFAULT_CONTEXT = 8192
+#: What a server loads onto a card beside weights and cache, such as its kernels and its buffers for communication.
+RUNTIME_BYTES = 2**30
 
 
 @dataclass(frozen=True)
@@ -40,6 +46,24 @@ class Deployment:
     #: The tokens of a sequence and the sequences at a time, if they were asked for.
     context: int | None = None
     batch: int | None = None
+    #: None if their size is unknown, or was not needed.
+    weights: Weights | None = None
+    memory_given: bool = False
+    #: The user's own share of each device for the engine.
+    memory_share: float | None = None
+
+    @property
+    def has_job(self) -> bool:
+        return bool(self.context or self.batch)
+
+    @property
+    def job(self) -> tuple[int, int]:
+        """The context and the batch that sizes are given for."""
+        return self.context or min(self.model.max_context or DEFAULT_CONTEXT, DEFAULT_CONTEXT), self.batch or 1
+
+    @property
+    def request(self) -> str:
+        return "{1:,} x {0:,} tokens".format(*self.job)
 
     @cached_property
     def cached_layers(self) -> list[tuple[int, LayerGeometry]]:
@@ -89,7 +113,7 @@ class Launch:
     environment: dict[str, str] = field(default_factory=dict)
     #: Why the engine will fail although it accepts these flags.
     obstacle: str | None = None
-    #: What of kvpack's must be installed in the engine.
+    #: One sentence on what of kvpack's the command needs, and on how far that has been run.
     needs: str | None = None
 
     @property
@@ -110,6 +134,7 @@ class Engine(ABC):
     reads_gguf = False
     #: Of an engine that stops unless one sequence of its longest context fits: what makes it shorten that instead.
     shorter_context_flags: tuple[str, ...] = ()
+    share_flag: str | None = None
 
     @abstractmethod
     def launch_for(self, deployment: Deployment, spec: CacheSpec) -> Launch:
@@ -153,13 +178,24 @@ class Engine(ABC):
     def device_variables(self, rig: Rig) -> dict[str, str]:
         return {}
 
+    def room(self, deployment: Deployment, device: Device) -> int:
+        """What it has of a device for the weights and the cache. The rest is left to activations and the runtime."""
+        return int((deployment.memory_share or 0.9) * (device.memory or 0))
+
+    @abstractmethod
     def cache_bytes(self, deployment: Deployment, share: Share, context: int, batch: int) -> int:
         """What it must have on one device to hold `batch` sequences of `context` tokens at once."""
-        total = share.state_bytes + context * share.indexed_layers * self.index_bytes(deployment)
-        for (layer, stored), count in share.layers.items():
-            pages = window_pages(layer, context) * self.page_bytes(deployment, layer, stored)
-            total += count * (pages + exact_bytes(layer, stored, deployment.model_dtype, 156))
-        return batch * total
+
+    def holds(self, deployment: Deployment, share: Share, budget: int, context: int, batch: int) -> bool:
+        return self.cache_bytes(deployment, share, context, batch) <= budget
+
+    def reported_tokens(self, deployment: Deployment, share: Share, budget: int, context: int) -> int | None:
+        """Its own count of what fits, where that is not the length of the sequences that do."""
+        return None
+
+    def budget_flags(self, budget: int, tokens: int | None) -> list[str]:
+        """What limits its cache on each device to these bytes, which hold these tokens."""
+        return []
 
     def page_bytes(self, deployment: Deployment, layer: LayerGeometry, stored: LayerFormat) -> int:
         if self.pads_latent_rows(deployment, layer, stored):
@@ -268,9 +304,20 @@ def check_formats(engine: Engine, deployment: Deployment, stored: list[LayerForm
 def common_args(deployment: Deployment, parallel_flags: tuple[str, str, str], size_flags: tuple[str, str]) -> list[str]:
     """`size_flags` are the engine's names for the context and the batch."""
     rig = deployment.rig
-    args = ["--dtype", deployment.model_dtype] if deployment.model_dtype != deployment.saved_dtype else []
+    # Left to themselves, the servers would narrow float32.
+    args = [] if deployment.model_dtype == deployment.saved_dtype != "float32" else ["--dtype", deployment.model_dtype]
     for flag, size in zip(parallel_flags, (rig.tensor, rig.pipeline, rig.data), strict=True):
         args += [flag, str(size)] if size > 1 else []
     for flag, count in zip(size_flags, (deployment.context, deployment.batch), strict=True):
         args += [flag, str(count)] if count else []
     return args
+
+
+def check_attention(deployment: Deployment) -> None:
+    """kvpack's attention stands in for a server's only where it is known to do the same."""
+    if unread := deployment.model.unread:
+        raise Unsupported(
+            f"kvpack did not read {', '.join(map(quoted, unread))} in the config, which may change attention"
+        )
+    if deployment.model.position_bias:
+        raise Unsupported("kvpack's kernels add no position bias, such as this model's ALiBi")

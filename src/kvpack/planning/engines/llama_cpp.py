@@ -82,7 +82,7 @@ class LlamaCpp(Engine):
             ):
                 raise Unsupported(reason)
         if not types:
-            launch.needs = "kvpack's backend for llama.cpp, which `kvpack install llama.cpp` builds"
+            launch.needs = "The format runs on kvpack's backend for llama.cpp, which `kvpack install llama.cpp` builds."
         return launch
 
     def cache_bytes(self, deployment: Deployment, share: Share, context: int, batch: int) -> int:

@@ -10,12 +10,13 @@ from kvpack.planning.capacity import Share, sequence_bytes
 from kvpack.planning.engines.base import Deployment, Engine, Launch, Unsupported
 from kvpack.planning.hardware.devices import Device
 from kvpack.planning.model.layers import LayerGeometry
-from kvpack.planning.model.text_config import EXPERTS, text_config
+from kvpack.planning.model.text_config import text_config
 
 #: The backend of a plan in which no layer is ours.
 STOCK = "transformers"
 #: The architectures of the compile tests.
 COMPILED_FOR = ("sm_70", "sm_75", "sm_80", "sm_86", "sm_89", "sm_90", "sm_100", "sm_120", "gfx90a", "gfx942")
+_EXPERTS = ("n_routed_experts", "num_local_experts", "num_experts", "moe_num_experts")
 
 
 class Kvpack(Engine):
@@ -24,19 +25,23 @@ class Kvpack(Engine):
     serves = False
 
     def command(self, model: str, args: list[str]) -> list[str]:
+        if "--max-num-seqs" in args:
+            return ["kvpack", "serve", model, "--engine", "transformers", *args]
         return ["kvpack", "generate", model, *args, "--prompt", "Hello"]
 
     def command_flags(self, deployment: Deployment, launch: Launch) -> list[str]:
         rig, flags = deployment.rig, list(launch.args)
         if _computes_in_float32(deployment):
             del flags[flags.index("--dtype") : flags.index("--dtype") + 2]
+        if (deployment.batch or 1) > 1:
+            flags += ["--max-num-seqs", str(deployment.batch)]
         replica = list(zip(rig.devices, rig.ordinals, strict=True))[: rig.tensor * rig.pipeline]
         names = [f"cuda:{number}" if device.torch_type == "cuda" else device.torch_type for device, number in replica]
         return flags + ([] if names == ["cuda:0"] else ["--device", ",".join(dict.fromkeys(names))])
 
     def weight_dtype(self, deployment: Deployment) -> str:
         """On a CPU the commands leave 16-bit matrices as they are, whatever they compute in. Experts are widened."""
-        has_experts = text_config(deployment.checkpoint.config).find(*EXPERTS)
+        has_experts = text_config(deployment.checkpoint.config).find(*_EXPERTS)
         narrow = _on_cpu(deployment) and deployment.model_dtype == "float32" and not has_experts
         return (narrow and deployment.saved_dtype) or deployment.model_dtype
 
@@ -120,7 +125,7 @@ def _describe_speed(deployment: Deployment, spec: CacheSpec, launch: Launch) -> 
     if any(device.vendor == "mps" for device in deployment.rig.kinds):
         launch.notes.append("On a Mac the fused kernels run on the processor: plan for cpu, or for a chip such as M3.")
     if "triton" in used:
-        launch.notes.append(_describe_checks(deployment.rig.kinds))
+        launch.needs = _describe_checks(deployment.rig.kinds)
         old = next((device for device in deployment.rig.kinds if device.before_ampere), None)
         if old and quantized:
             launch.warnings.append(

@@ -1,15 +1,22 @@
 """SGLang: its names for the formats, and the flags for a plan. Its GPU rules were read in its source, never run."""
 
 import os
+from collections import Counter
+from dataclasses import replace
 
 from kvpack.methods import CacheSpec, LayerFormat
+from kvpack.methods.pages import PAGE_TOKENS, pages_for
+from kvpack.planning.capacity import Share, page_bytes
 from kvpack.planning.engines import base
-from kvpack.planning.engines.base import Deployment, Engine, Launch, LayerCase, Unsupported
+from kvpack.planning.engines.base import RUNTIME_BYTES, Deployment, Engine, Launch, LayerCase, Unsupported
 from kvpack.planning.engines.sglang_backends import FP4, candidates, default_backend
-from kvpack.planning.engines.sglang_pack import ALWAYS_DROP, SWITCH, pack_launch
+from kvpack.planning.engines.sglang_pack import ALWAYS_DROP, SWITCH, divide, pack_launch, pool_bytes
 from kvpack.planning.engines.vllm_backends import AITER_ARCHITECTURES, FP8
 from kvpack.planning.engines.vllm_pack import needs_plugin
+from kvpack.planning.hardware.devices import Device
 from kvpack.planning.hardware.rig import Rig
+from kvpack.planning.model.layers import LayerGeometry
+from kvpack.planning.model.section import as_number
 
 SPELLINGS = {
     **{name: name for name in (*FP8, *FP4)},
@@ -18,10 +25,13 @@ SPELLINGS = {
     "float32": "auto",
 }
 _PARALLEL_FLAGS = ("--tp-size", "--pp-size", "--dp-size")
+#: By default, recurrent states get this share of the cache's memory, and a running request five of them.
+_STATE_SHARE, _STATES_PER_REQUEST = 0.9 / 1.9, 5
 
 
 class Sglang(Engine):
     name, title, version = "sglang", "SGLang", "1.0.1"
+    share_flag = "--mem-fraction-static"
 
     def command(self, model: str, args: list[str]) -> list[str]:
         return ["python", "-m", "sglang.launch_server", "--model-path", model, *args]
@@ -36,6 +46,40 @@ class Sglang(Engine):
     def why_not_directive(self, deployment: Deployment) -> str | None:
         return "SGLang does not load scales for each head" if deployment.directive.per_head_scales else None
 
+    def room(self, deployment: Deployment, device: Device) -> int:
+        if device.vendor == "cpu":
+            return super().room(deployment, device) - (0 if deployment.memory_given else 2 * RUNTIME_BYTES)
+        return int(
+            (deployment.memory_share or _static_share(deployment, device)) * (device.addressable - RUNTIME_BYTES / 2)
+        )
+
+    def budget_flags(self, budget: int, tokens: int | None) -> list[str]:
+        return ["--max-total-tokens", str(pages_for(tokens) * PAGE_TOKENS)] if tokens else []
+
+    def cache_bytes(self, deployment: Deployment, share: Share, context: int, batch: int) -> int:
+        """Its pools split the memory in fixed shares, so the one that runs out first decides."""
+        padding = sum(n * (self.page_bytes(deployment, *kind) - page_bytes(*kind)) for kind, n in share.layers.items())
+        beside = (padding + PAGE_TOKENS * share.indexed_layers * self.index_bytes(deployment)) * pages_for(context)
+        pages = pool_bytes(_as_pooled(deployment, share), deployment.model_dtype, context, batch) + batch * beside
+        if not share.state_bytes:
+            return pages
+        return int(
+            max(pages / (1 - _STATE_SHARE), (_STATES_PER_REQUEST * batch + 1) * share.state_bytes / _STATE_SHARE)
+        )
+
+    def holds(self, deployment: Deployment, share: Share, budget: int, context: int, batch: int) -> bool:
+        """Without a batch in its command, the plugin sets exact rows aside for a number of requests of its own."""
+        if not super().holds(deployment, share, budget, context, batch):
+            return False
+        if deployment.batch or not _is_packed(share):
+            return True
+        left = int(budget * (1 - _STATE_SHARE * bool(share.state_bytes)))
+        try:
+            pools = divide(_as_pooled(deployment, share), deployment.model_dtype, left)
+        except ValueError:
+            return False
+        return batch <= pools.requests and batch * pages_for(context) * PAGE_TOKENS <= pools.tokens
+
     def launch_for(self, deployment: Deployment, spec: CacheSpec) -> Launch:
         vendor = base.single_vendor(self, deployment.rig)
         stored = list(dict.fromkeys(entry for _, entry in deployment.stored(spec))) or [spec.default]
@@ -48,6 +92,8 @@ class Sglang(Engine):
         name = stored[0].name
         _check_format(deployment, name)
 
+        if plugin:
+            base.check_attention(deployment)
         launch = pack_launch(deployment, spec) if plugin else _own_launch(deployment, spec, vendor, name)
         if vendor == "cpu":
             launch.args += ["--device", "cpu"]
@@ -57,12 +103,40 @@ class Sglang(Engine):
         return launch
 
 
+def _static_share(deployment: Deployment, device: Device) -> float:
+    """Its default --mem-fraction-static, which leaves room for a chunk's activations, for graphs and for images."""
+    rig, mib = deployment.rig, device.addressable / 2**20
+    chunk = 2048 if mib < 20 * 1024 else 4096 if mib < 60 * 1024 else 8192 if mib < 160 * 1024 else 16384
+    graphs = 2 * (deployment.batch or 512) + (1536 if any(layer.latent for layer in deployment.model.layers) else 600)
+    reserved = 512 + 1.5 * chunk + 128 * rig.tensor * rig.pipeline + graphs
+    tower = deployment.checkpoint.config.child("vision_config")
+    size = as_number(tower.get("num_hidden_layers"), 24) / 24 * (as_number(tower.get("hidden_size"), 1024) / 1024) ** 2
+    images = 0.95 * max(0.8, min(1.05, 1.1 - size / 10)) if tower.values else 1
+    aiter = 0.85 if device.architecture in AITER_ARCHITECTURES else 1
+    return max(1 - reserved / max(mib, 1), 0) * images * aiter
+
+
+def _is_packed(share: Share) -> bool:
+    return needs_plugin([stored for _, stored in share.layers])
+
+
+def _as_pooled(deployment: Deployment, share: Share) -> Share:
+    """In a few families, and in Gemma 3 on fa3, the sliding layers have no pool of their own and keep every token."""
+    on_fa3 = deployment.rig.devices[0].architecture == "sm_90" and not _is_packed(share)
+    if not deployment.model.model_type.startswith(("gemma3n", "exaone_moe", *["gemma3"] * on_fa3)):
+        return share
+    layers: Counter[tuple[LayerGeometry, LayerFormat]] = Counter()
+    for (layer, stored), count in share.layers.items():
+        layers[replace(layer, window=None), stored] += count
+    return replace(share, layers=layers)
+
+
 def _own_launch(deployment: Deployment, spec: CacheSpec, vendor: str, name: str) -> Launch:
     cases, directive = base.cases_of(deployment, spec), deployment.directive
     launch = Launch("auto", ["--kv-cache-dtype", SPELLINGS[name]])
-    if deployment.model.sparse:
+    if deployment.model.sparse or deployment.model.unread:
         base.first_backend(candidates(vendor, cases), cases)  # what no dense backend reads, no sparse one does
-        launch.warnings.append("SGLang picks its own backend for sparse attention, and its limits are not checked.")
+        launch.warnings.append("SGLang picks its own backend for this attention, and its limits are not checked.")
     else:
         _choose_backend(vendor, cases, launch)
     static_fp8 = directive.spec is not None and directive.name == "fp8_e4m3" and directive.declares_scales

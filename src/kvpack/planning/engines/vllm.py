@@ -1,14 +1,17 @@
 """vLLM: its names for the formats, what it demands of a checkpoint, and the flags that hold it to a plan."""
 
 import sys
-from collections import Counter
+from collections import Counter, defaultdict
 from importlib.util import find_spec
 
 from kvpack.methods import CacheSpec, LayerFormat
+from kvpack.methods.pages import PAGE_TOKENS, pages_for
+from kvpack.planning.capacity import Share, exact_bytes
 from kvpack.planning.engines import base
-from kvpack.planning.engines.base import Deployment, Engine, Launch, LayerCase, Unsupported
+from kvpack.planning.engines.base import RUNTIME_BYTES, Deployment, Engine, Launch, LayerCase, Unsupported
 from kvpack.planning.engines.vllm_backends import FP8, RULES, candidates
 from kvpack.planning.engines.vllm_pack import BACKEND, needs_plugin, pack_launch
+from kvpack.planning.hardware.devices import Device
 from kvpack.planning.model.checkpoint import Checkpoint
 from kvpack.planning.model.layers import LayerGeometry
 
@@ -18,6 +21,8 @@ SPELLINGS = {
     "float32": "auto",
 }
 _PARALLEL_FLAGS = ("--tensor-parallel-size", "--pipeline-parallel-size", "--data-parallel-size")
+#: With prefix caching, a request holds its running state and a checkpoint of it.
+_STATES_PER_REQUEST = 2
 _NO_FLOAT16 = ("gemma2", "gemma3", "gemma3_text", "glm4", "shieldgemma2")
 _WHEEL_ARCHITECTURES = ("gfx90a", "gfx942", "gfx950", "gfx1100", "gfx1101", "gfx1150", "gfx1151", "gfx1200", "gfx1201")
 
@@ -33,8 +38,9 @@ def _installed(module: str, *distributions: str) -> bool:
 
 
 class Vllm(Engine):
-    name, title, version = "vllm", "vLLM", "0.35.0"
+    name, title, version = "vllm", "vLLM", "0.36.0"
     shorter_context_flags = ("--max-model-len", "auto")
+    share_flag = "--gpu-memory-utilization"
 
     def command(self, model: str, args: list[str]) -> list[str]:
         return ["vllm", "serve", model, *args]
@@ -49,6 +55,49 @@ class Vllm(Engine):
     def command_flags(self, deployment: Deployment, launch: Launch) -> list[str]:
         rig = deployment.rig
         return launch.args + ([] if rig.takes_first_devices else ["--device-ids", ",".join(map(str, rig.ordinals))])
+
+    def room(self, deployment: Deployment, device: Device) -> int:
+        """vLLM measures its activations and graphs at start-up. They grow with its batch, and that with the card."""
+        if device.vendor == "cpu":
+            return super().room(deployment, device) - (0 if deployment.memory_given else 2 * RUNTIME_BYTES)
+        activations = min(device.addressable // 20, 4 * 2**30)
+        return int((deployment.memory_share or 0.92) * device.addressable) - RUNTIME_BYTES - activations
+
+    def budget_flags(self, budget: int, tokens: int | None) -> list[str]:
+        return ["--kv-cache-memory-bytes", str(budget)]
+
+    def cache_bytes(self, deployment: Deployment, share: Share, context: int, batch: int) -> int:
+        """Layers that reach equally far are cut into groups of one size, and a block holds a page of each in a group."""
+        pages: dict[int | None, list[int]] = defaultdict(list)
+        for (layer, stored), count in share.layers.items():
+            pages[layer.window] += [self.page_bytes(deployment, layer, stored)] * count
+        index = pages_for(context) * PAGE_TOKENS * share.indexed_layers * self.index_bytes(deployment)
+        index += sum(n * exact_bytes(*kind, deployment.model_dtype, 156) for kind, n in share.layers.items())
+        in_flight = _in_flight(deployment)
+
+        def blocks(window: int | None, tokens: int) -> int:
+            return -(-context // tokens) if window is None else -(-min(window - 1 + in_flight, context) // tokens) + 1
+
+        unit = 2 if deployment.rig.devices[0].vendor == "cpu" else 1  # pages in a block
+        if len(pages) == 1 and not share.state_bytes:
+            ((window, sizes),) = pages.items()
+            return (batch * blocks(window, unit * PAGE_TOKENS) + 1) * unit * sum(sizes) + batch * index
+        # A block grows until it holds a layer's state, and a narrower layer fills it with more tokens.
+        state = share.state_bytes // max(share.state_layers, 1)
+        widest = unit * max((max(sizes) for sizes in pages.values()), default=state)
+        block = widest * max(-(-state // max(widest, 1)), 1)
+        counts = [count for count in (*map(len, pages.values()), share.state_layers) if count] or [1]
+        group = max(counts) if max(counts) < 1.5 * min(counts) else min(counts)
+        held = -(-share.state_layers // group) * _STATES_PER_REQUEST
+        for window, sizes in pages.items():
+            times = block // max(sizes) if block % max(sizes) == 0 else block * unit // widest
+            held += -(-len(sizes) // group) * blocks(window, times * PAGE_TOKENS)
+        return (batch * held + 1) * group * block + batch * index  # one block is never handed out
+
+    def reported_tokens(self, deployment: Deployment, share: Share, budget: int, context: int) -> int | None:
+        """How many times a request of the longest context fits, times that context."""
+        one, two = (self.cache_bytes(deployment, share, context, batch) for batch in (1, 2))
+        return int(((budget - one) / (two - one) + 1) * context) if two > one else None
 
     def launch_for(self, deployment: Deployment, spec: CacheSpec) -> Launch:
         vendor = base.single_vendor(self, deployment.rig)
@@ -71,6 +120,7 @@ class Vllm(Engine):
 
         cases = base.cases_of(deployment, spec)
         if plugin:
+            base.check_attention(deployment)
             launch = pack_launch(deployment, spec)
         else:
             # Never "auto" where a name exists: vLLM's layers would go back to a compressed-tensors checkpoint's FP8.
@@ -86,13 +136,24 @@ class Vllm(Engine):
         return launch
 
 
+def _in_flight(deployment: Deployment) -> int:
+    """The tokens that a sliding layer may hold beyond its window: vLLM's default batch, for each step under way."""
+    rig = deployment.rig
+    device, gib = rig.devices[0], (rig.devices[0].memory or 2**40) / 2**30
+    if device.vendor == "cpu":
+        return 2048 * len(rig.devices) * (rig.pipeline + 1)
+    return (16384 if gib >= 160 else 8192 if gib >= 70 and "A100" not in device.name else 2048) * (rig.pipeline + 1)
+
+
 def _choose_backend(deployment: Deployment, spec: CacheSpec, vendor: str, launch: Launch) -> None:
     """vLLM picks a backend for each layer, by its first device. One is pinned only where that pick would fail."""
     cases = base.cases_of(deployment, spec)
-    if deployment.model.sparse:
+    if deployment.model.sparse or deployment.model.unread:
         base.first_backend(candidates(vendor, cases), cases)  # what no dense backend reads, no sparse one does
-        launch.warnings.append("vLLM picks its own backend for sparse attention, and its limits are not checked.")
-        if old := next((case for case in cases if case.layer.latent and 0 < case.sm < 90), None):
+        launch.warnings.append("vLLM picks its own backend for this attention, and its limits are not checked.")
+        if old := next(
+            (case for case in cases if deployment.model.sparse and case.layer.latent and 0 < case.sm < 90), None
+        ):
             launch.obstacle = f"vLLM has no backend for sparse latent attention on {old.device}"
         return
     first = deployment.rig.devices[0].architecture

@@ -20,6 +20,7 @@ _COUNTED = (
     re.compile(r"(?P<count>[0-9]+)\s*[x\u00d7*]\s*(?P<name>.+)"),
     re.compile(r"(?P<name>.+?)\s*[x\u00d7*]\s*(?P<count>[0-9]+)"),
 )
+_CORRECTED = re.compile(r"T4G?|A(2|10G?|16|40)|L[0-9]+S?")
 _LISTING = re.compile(r"gpu [0-9]+: (.*?)(?: \(uuid: .*\))?")  # a line of `nvidia-smi -L`
 
 
@@ -54,6 +55,11 @@ class Device:
     @property
     def before_ampere(self) -> bool:
         return self.capability is not None and self.capability < (8, 0)
+
+    @property
+    def addressable(self) -> int:
+        """What a program gets of the memory. The driver keeps some, and error correction a sixteenth of GDDR."""
+        return int((self.memory or 0) * (0.92 if _CORRECTED.fullmatch(self.name) else 0.98))
 
     def __str__(self) -> str:
         return self.name if self.name == self.architecture else f"{self.name} ({self.architecture})"

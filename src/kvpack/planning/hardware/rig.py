@@ -3,11 +3,11 @@
 import os
 import re
 from collections.abc import Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Any
 
-from kvpack.planning.hardware.detection import detect_devices, devices_of
-from kvpack.planning.hardware.devices import MAX_DEVICES, Device, describe_devices, parse_devices
+from kvpack.planning.hardware.detection import detect_devices, devices_of, host_memory
+from kvpack.planning.hardware.devices import CPU, MAX_DEVICES, Device, describe_devices, parse_devices
 from kvpack.planning.model.checkpoint import is_loaded
 from kvpack.planning.model.layers import LayerGeometry
 from kvpack.planning.model.section import as_number
@@ -23,10 +23,18 @@ class Rig:
     tensor: int
     pipeline: int
     data: int
-    notes: tuple[str, ...]
-    warnings: tuple[str, ...]
     #: Each device's number among the visible ones, as in "cuda:1".
     ordinals: tuple[int, ...]
+    notes: tuple[str, ...] = ()
+    warnings: tuple[str, ...] = ()
+    #: The other ways to split the model over the same devices, where the choice is left to the plan.
+    alternatives: tuple["Rig", ...] = ()
+
+    @property
+    def memory(self) -> int | None:
+        """Of one replica. None if that of any device is unknown."""
+        sizes = [device.memory or 0 for device in self.devices]
+        return sum(sizes[: self.tensor * self.pipeline]) if all(sizes) else None
 
     @property
     def takes_first_devices(self) -> bool:
@@ -61,12 +69,10 @@ def assemble_rig(
     if first + count > len(visible):
         raise ValueError(f"LOCAL_RANK={rank} needs device {first + count - 1}, but only {len(visible)} can be seen.")
 
-    if not any(given):
-        tensor, pipeline, data = _default_split(count, layers, splits_heads)
-    elif problem := _why_not_split(tensor, layers):
+    if problem := _why_not_split(tensor, layers):
         fitting = [size for size in range(1, len(visible) + 1) if not _why_not_split(size, layers)]
         raise ValueError(f"--tensor-parallel-size {tensor} does not fit: {problem}. Sizes that fit: {fitting}.")
-    elif pipeline > len(layers):
+    if pipeline > len(layers):
         raise ValueError(f"--pipeline-parallel-size {pipeline} does not fit: the model has {len(layers)} layers.")
 
     idle = visible[:first] + visible[first + count :]
@@ -79,7 +85,20 @@ def assemble_rig(
         notes = (f"No parallel size was given, so {'all ' if not idle else ''}{count} devices take part.", *notes)
     taken = slice(first, first + count)
     numbers = tuple((ordinals or range(len(visible)))[taken])
-    return Rig(tuple(visible[taken]), tensor, pipeline, data, notes, tuple(warnings), numbers)
+    rig = Rig(tuple(visible[taken]), tensor, pipeline, data, numbers, notes, tuple(warnings))
+    return rig if any(given) else _split(rig, layers, splits_heads)
+
+
+def rig_of(devices: tuple[Device, ...], layers: Sequence[LayerGeometry], splits_heads: bool) -> Rig:
+    return _split(Rig(devices, 1, 1, 1, tuple(range(len(devices)))), layers, splits_heads)
+
+
+def with_memory(rig: Rig, memory: int | None) -> Rig:
+    """`memory` is the bytes of each device, in place of what it is known to have."""
+    hosts = rig.devices.count(CPU)
+    own = host_memory() // hosts if hosts and memory is None else None
+    devices = tuple(replace(one, memory=memory or (own if one == CPU else one.memory)) for one in rig.devices)
+    return replace(rig, devices=devices, alternatives=tuple(replace(one, devices=devices) for one in rig.alternatives))
 
 
 def _visible_devices(devices: Any) -> tuple[list[Device], list[str], list[int] | None]:
@@ -127,9 +146,11 @@ def _why_not_split(tensor: int, layers: Sequence[LayerGeometry]) -> str | None:
     return None
 
 
-def _default_split(count: int, layers: Sequence[LayerGeometry], splits_heads: bool) -> tuple[int, int, int]:
+def _split(rig: Rig, layers: Sequence[LayerGeometry], splits_heads: bool) -> Rig:
     """Use every device: split heads as far as the engine and the model allow, then layers, and replicate the rest."""
-    divisors = [size for size in range(count, 0, -1) if count % size == 0]
-    tensor = next(size for size in divisors if not _why_not_split(size, layers)) if splits_heads else 1
-    pipeline = next(size for size in divisors if count // tensor % size == 0 and size <= len(layers))
-    return tensor, pipeline, count // tensor // pipeline
+    count = len(rig.devices)
+    divisors, rigs = [size for size in range(count, 0, -1) if count % size == 0], []
+    for tensor in (size for size in divisors if size == 1 or (splits_heads and not _why_not_split(size, layers))):
+        pipeline = next(size for size in divisors if count // tensor % size == 0 and size <= len(layers))
+        rigs.append(replace(rig, tensor=tensor, pipeline=pipeline, data=count // tensor // pipeline))
+    return replace(rigs[0], alternatives=tuple(other for other in rigs[1:] if other.data <= rigs[0].data))

@@ -1,5 +1,6 @@
 """The size of each layer's keys and values, from a config alone."""
 
+import re
 from contextlib import suppress
 from typing import Any
 
@@ -10,7 +11,7 @@ from kvpack.planning.model.layers import LayerGeometry, LayerKind, ModelGeometry
 from kvpack.planning.model.recurrent import read_recurrence
 from kvpack.planning.model.section import Section, as_number
 from kvpack.planning.model.text_config import HEAD_DIM, HIDDEN_SIZE, KV_HEADS, LAYERS, QUERY_HEADS, WINDOW, text_config
-from kvpack.planning.model.unread_keys import is_known, unread_keys
+from kvpack.planning.model.unread_keys import unread_keys
 from kvpack.plumbing.text import quoted
 
 _NOT_KEYS_AND_VALUES = {
@@ -41,7 +42,10 @@ def read_geometry(checkpoint: Checkpoint) -> ModelGeometry:
     text = text_config(config)
     model_type = text.word("model_type") or ""
     outer_type = config.word("model_type") or ""
-    if cause := _NOT_KEYS_AND_VALUES.get(model_type) or _NOT_KEYS_AND_VALUES.get(outer_type):
+    # Copies of DeepSeek-V4 go by other names.
+    if cause := _NOT_KEYS_AND_VALUES.get(
+        "deepseek_v4" if text.get("compress_ratios") else model_type
+    ) or _NOT_KEYS_AND_VALUES.get(outer_type):
         raise unknown_shape(text, cause)
     if outer_type.startswith("gemma4") and outer_type.endswith("assistant"):  # it reads its target model's cache
         text = text.merged({"num_kv_shared_layers": text.count("num_kv_shared_layers", minimum=0) or text.get(*LAYERS)})
@@ -49,7 +53,9 @@ def read_geometry(checkpoint: Checkpoint) -> ModelGeometry:
     layers = _unrolled(text, distinct)
     stateful = recurrent_layers(text, [layer.kind for layer in layers])
     recurrence = read_recurrence(text) if stateful else None
-    sparse = text.find("index_topk", "indexer_budget") is not None
+    # However it is spelled, sparse attention needs a backend of its own.
+    signs = [*(text.sequence("layer_types") or ()), text.find("sparse_attention_config", "sparse_config")]
+    sparse = bool(text.find("index_topk", "indexer_budget") or re.search("sparse|indexed", str(signs)))
     indexed, index_dim = _indexer(text, layers) if sparse else ((), 0)
     alibi = text.flag("alibi") or text.child("attn_config").flag("alibi") or model_type in _ALIBI_FAMILIES
     return ModelGeometry(
@@ -65,7 +71,7 @@ def read_geometry(checkpoint: Checkpoint) -> ModelGeometry:
         image_prefix=outer_type in ("gemma3", "paligemma") or text.word("use_bidirectional_attention") == "vision",
         soft_cap=as_number(text.get("attn_logit_softcapping"), default=50 * (model_type == "gemma2")) > 0,
         encoder_decoder=bool(config.flag("is_encoder_decoder")),
-        unread=() if is_known(config, text) else tuple(unread_keys(text, len(distinct))),
+        unread=unread_keys(config, len(distinct)),
     )
 
 
@@ -89,7 +95,10 @@ def _max_context(text: Section) -> int | None:
 def _indexer(text: Section, layers: list[LayerGeometry]) -> tuple[tuple[int, ...], int]:
     """The layers that keep keys for their indexer, and the width of one. Others reuse an earlier layer's choice."""
     with suppress(ValueError):
-        width = (text.count("index_head_dim", "indexer_head_dim") or 0) * (text.count("indexer_kv_heads") or 1)
+        text = text.merged(text.child("sparse_attention_config").values)
+        text.asked.update(name for name in text.values if re.search("index|^sparse_|^use_sparse", name))
+        width = text.count("index_head_dim", "indexer_head_dim", "sparse_index_dim") or 0
+        width *= text.count("indexer_kv_heads") or 1
         reusing = {i for i, kind in enumerate(text.sequence("indexer_types") or ()) if str(kind).lower() == "shared"}
         return tuple(i for i, layer in enumerate(layers) if layer.kind == "full" and i not in reusing), width
     return (), 0

@@ -16,10 +16,10 @@ _BOOLEANS = {"true": True, "yes": True, "1": True, "1.0": True, "false": False, 
 class Section:
     """Getters take synonyms, best first, and return None where all are absent or null."""
 
-    def __init__(self, values: Mapping[Any, Any], source: str) -> None:
+    def __init__(self, values: Mapping[Any, Any], source: str, asked: set[str] | None = None) -> None:
         self.source, self.original = source, values
-        #: Every key that was looked for, here or in a merged copy.
-        self.asked: set[str] = set()
+        #: Every key that was looked for, at any level of the same file.
+        self.asked = set() if asked is None else asked
         self.values: dict[str, Any] = {}
         for key, value in values.items():
             name = str(key).strip().lower()
@@ -75,18 +75,18 @@ class Section:
             return None
         if not isinstance(self.values[name], Mapping):
             raise self.bad(name, self.values[name], "an object")
-        return Section(self.values[name], self.source)
+        return Section(self.values[name], self.source, self.asked)
 
     def child(self, name: str) -> Section:
         """The named object, or an empty one where there is anything else."""
         value = self.get(name)
-        return Section(value if isinstance(value, Mapping) else {}, self.source)
+        return Section(value if isinstance(value, Mapping) else {}, self.source, self.asked)
 
     def merged(self, overrides: Mapping[str, Any]) -> Section:
         if not overrides:
             return self
-        result = Section({}, self.source)
-        result.values, result.asked = {**self.values, **overrides}, self.asked
+        result = Section({}, self.source, self.asked)
+        result.values = {**self.values, **overrides}
         return result
 
     def bad(self, name: str | None, value: Any, expected: str) -> ValueError:

@@ -23,13 +23,7 @@ KV_HEADS = (
 )
 HEAD_DIM = ("attention_head_dim", "head_dim", "kv_channels", "d_kv", "dim_head", "d_head", "head_size")
 WINDOW = ("sliding_window", "sliding_window_size", "attention_window_size", "interleaved_sliding_window")
-MLP_SIZE = (
-    *("intermediate_size", "ffn_hidden_size", "ffn_dim", "n_inner", "d_ff", "decoder_ffn_dim", "dff", "dim_ff"),
-    *("hidden_dim", "block_ff_dim"),
-)
-EXPERTS = ("n_routed_experts", "num_local_experts", "num_experts", "moe_num_experts")
-EXPERT_SIZE = ("moe_intermediate_size", "expert_intermediate_size", "expert_ffn_hidden_size", "expert_hidden_dim")
-SYNONYMS = (LAYERS, QUERY_HEADS, HIDDEN_SIZE, KV_HEADS, HEAD_DIM, WINDOW, MLP_SIZE, EXPERTS, EXPERT_SIZE)
+SYNONYMS = (LAYERS, QUERY_HEADS, HIDDEN_SIZE, KV_HEADS, HEAD_DIM, WINDOW)
 
 _WRAPPERS = (
     *("text_config", "llm_config", "language_config", "language_model_config", "text_model_config"),

@@ -1,39 +1,49 @@
-"""The keys of an unknown architecture's config that nothing read, and that may change what its cache holds."""
+"""The keys of a config that nothing read, and that may change what its cache holds or how it is attended to."""
 
 import re
+from collections.abc import Iterator
 
 from kvpack.planning.model.section import Section
-from kvpack.planning.model.text_config import class_defaults
+from kvpack.planning.model.text_config import class_defaults, nested_configs
 
-_MAY_CHANGE_CACHE = re.compile(
-    r"loop|recur|repeat|cycle|passes|ut_step|iteration"
-    r"|layer|mixer|hybrid|block_(type|config|pattern)|(attn|attention)_(type|pattern|mode|kind|config|every|interval)"
-    r"|window|swa|sliding|local|global|chunk|dilat"
-    r"|shar|(^|_)cla(_|$)|yoco|reuse|cross"
-    r"|spars|index|compress|latent|(^|_)(kv|mla|nsa|dsa|moba|ssm)(_|$)|key_value|cache|memory|linear_at|lightning|mamba"
+#: Engines have code of their own for such keys, even under the name of an architecture that transformers knows.
+_CHANGES_ANY_CACHE = (
+    r"loop|recur|ut_step|spars|index|compress|latent|yoco|dual_chunk|kv_(shar|reuse)|shared?_kv"
+    r"|(^|_)(cla|mla|nsa|dsa|moba)(_|$)"
 )
-#: These words belong to other parts of a model, or to training.
+_MAY_CHANGE_CACHE = _CHANGES_ANY_CACHE + (
+    r"|repeat|cycle|passes|iteration|layer|mixer|hybrid|block_(type|config|pattern)"
+    r"|(attn|attention)_(type|pattern|mode|kind|config|every|interval)|window|swa|sliding|local|global|chunk|dilat"
+    r"|shar|reuse|cross|(^|_)(kv|ssm)(_|$)|key_value|cache|memory|linear_at|lightning|mamba"
+    r"|alibi|sink|relative_|bidirectional|prefix_lm|differential"
+)
+#: These words belong to other parts of a model, to training or to other tools.
 _ELSEWHERE = re.compile(
-    r"moe|expert|mlp|ffn|feed_forward|rout|dense|rope|rotary|norm|_eps|drop|init|bias|lora_rank|token_(id|index)|vocab"
-    r"|embed|vision|visual|image|video|audio|encoder|mtp|nextn|quant|loss|checkpoint|hidden_states|ignore_index"
-    r"|_act$|kernels$|^chunk_size$"
+    r"moe|expert|mlp|ffn|feed_forward|rout|dense|rope|rotary|norm|_eps|drop|init|lora_rank|token_(id|index)|vocab"
+    r"|embed|vision|visual|image|video|audio|speech|talker|code2wav|projector|encoder|mtp|nextn|quant|compression_config"
+    r"|loss|checkpoint|hidden_states|ignore_index|decoder_sparse_step|activation|label|task_|\.js_|generation_|auto_map"
+    r"|_act$|kernels$|(?<!attn_)(?<!attention_)bias|^(mamba_)?chunk_size$"
     r"|^use_cache$|^cache_implementation$|^scale_attn|layer_scal|query_key_layer|^_"
 )
 _MOST_NAMED = 20
 
 
-def is_known(config: Section, text: Section) -> bool:
-    """A checkpoint that brings its own code may borrow the name of a known architecture."""
-    return text.word("model_type") in class_defaults() and not config.find("auto_map")
+def unread_keys(config: Section, layers: int) -> tuple[str, ...]:
+    """At any level. Call it after the geometry has been read."""
+    chain = nested_configs(config)
+    # A checkpoint that brings its own code may borrow the name of a known architecture.
+    known = config.word("model_type") in class_defaults() and not any(part.find("auto_map") for part in chain)
+    return tuple(dict.fromkeys(_suspects(config, known, layers)))[:_MOST_NAMED]
 
 
-def unread_keys(text: Section, layers: int) -> list[str]:
-    """Call it after the geometry has been read from `text`. A key that is off (false, zero, empty) changes nothing."""
-    names = []
-    for name, value in text.values.items():
-        if name in text.asked or not value or str(value)[:6].lower() in ("false", "0") or _ELSEWHERE.search(name):
+def _suspects(section: Section, known: bool, layers: int) -> Iterator[str]:
+    for name, value in section.values.items():
+        is_off = not value or str(value)[:6].lower() in ("false", "0")
+        if is_off or _ELSEWHERE.search(name) or name == "per_layer_config":
             continue
-        has_one_for_each_layer = isinstance(value, list | tuple) and len(value) == layers > 2
-        if (has_one_for_each_layer and name != "architectures") or _MAY_CHANGE_CACHE.search(name):
-            names.append(name)
-    return names[:_MOST_NAMED]
+        by_layer = isinstance(value, list | tuple) and len(value) == layers > 2 and name != "architectures"
+        suspect = re.search(_CHANGES_ANY_CACHE, name) if known else by_layer or re.search(_MAY_CHANGE_CACHE, name)
+        if suspect and name not in section.asked:
+            yield name
+        else:
+            yield from _suspects(section.child(name), known, layers)
