@@ -6,7 +6,7 @@ from collections.abc import Callable
 from dataclasses import replace
 
 from kvpack.methods import CacheSpec, LayerFormat
-from kvpack.methods.pages import PAGE_TOKENS
+from kvpack.methods.pages import PAGE_TOKENS, pages_for
 from kvpack.planning.capacity import Share, page_bytes
 from kvpack.planning.engines.base import Deployment, Engine
 from kvpack.planning.model.layers import LayerGeometry, value_bytes
@@ -48,11 +48,12 @@ class Footprint:
 
     def most_sequences(self, context: int) -> int | None:
         """None if nothing is stored."""
-        return _largest(lambda batch: self.fits(context, batch))
+        return self._largest(lambda batch: (context, batch), 1)
 
     def longest_context(self, batch: int) -> int | None:
-        """For each of `batch` sequences. None if windows leave it without a limit."""
-        return _largest(lambda context: self.fits(context, batch))
+        """For each of `batch` sequences, in whole pages. None if windows leave it without a limit."""
+        pages = self._largest(lambda pages: (pages * PAGE_TOKENS, batch), pages_for(self.deployment.job[0]))
+        return pages and pages * PAGE_TOKENS
 
     def tokens(self, context: int, batch: int) -> int | None:
         """Summed over `batch` sequences, and never more than the engine itself would count."""
@@ -62,10 +63,21 @@ class Footprint:
             counts += [self.engine.reported_tokens(self.deployment, *stage, context) for stage in self._stages]
         return min((count for count in counts if count is not None), default=None)
 
-
-def _largest(fits: Callable[[int], bool]) -> int | None:
-    count = bisect_left(range(1, _UNLIMITED + 1), True, key=lambda count: not fits(count))
-    return None if count == _UNLIMITED else count
+    def _largest(self, job: Callable[[int], tuple[int, int]], guess: int) -> int | None:
+        """An engine's count can be slow, but it is nearly linear. So this searches outward from a scaled guess."""
+        for _ in range(3):
+            scales = [
+                free / max(self.engine.cache_bytes(self.deployment, share, *job(guess)), 1)
+                for share, free in self._stages
+            ]
+            guess = min(max(int(guess * min(scales)), 1), _UNLIMITED)
+        low, high, step = guess, guess + 1, 1
+        while low and not self.fits(*job(low)):
+            low, high, step = max(low - step, 0), low, 2 * step
+        while high <= _UNLIMITED and self.fits(*job(high)):
+            low, high, step = high, high + step, 2 * step
+        count = low + bisect_left(range(low + 1, high), True, key=lambda count: not self.fits(*job(count)))
+        return None if count >= _UNLIMITED else count
 
 
 def _share(deployment: Deployment, spec: CacheSpec, stage: range) -> Share:

@@ -1,4 +1,4 @@
-"""How faithful each built-in format is, and what a mix costs. docs/quality.md has the measurements and their command."""
+"""How faithful each format is, and what a mix costs. docs/quality.md has the measurements and their command."""
 
 from dataclasses import dataclass
 

@@ -78,7 +78,7 @@ def why_not_start(engine: Engine, deployment: Deployment, decision: Decision) ->
     )
     if weights.size >= whole:
         return "the weights are larger than the devices' memory"
-    if engine.shorter_context_flags and (context := deployment.context):
-        if Footprint(engine, deployment, decision.spec).total_bytes(context, 1) > whole - weights.size:
-            return f"{engine.title} needs room for one sequence of {context:,} tokens"
+    context = deployment.context if engine.shorter_context_flags else None
+    if context and Footprint(engine, deployment, decision.spec).total_bytes(context, 1) > whole - weights.size:
+        return f"{engine.title} needs room for one sequence of {context:,} tokens"
     return None

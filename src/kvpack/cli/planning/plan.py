@@ -83,12 +83,13 @@ def run(args: argparse.Namespace) -> None:
         print_text(note)
     _print_comparison(shown)
     if args.explain:
-        _print_reasons(decided)
+        _print_reasons(decided, shown)
     sys.stdout.flush()
     if decided.checkpoint_directive in decided.rejected:
         logger.info("%s", decided.reasons[0])
     for warning in dict.fromkeys([*decided.warnings, *shown.warnings]):
-        logger.warning("%s", warning)
+        if warning[1:] not in decided.verdict:
+            logger.warning("%s", warning)
 
 
 def _notes(shown: Plan, args: argparse.Namespace) -> list[str]:
@@ -114,15 +115,16 @@ def shell_word(word: str) -> str:
     return f"$'{''.join(escaped)}'"
 
 
-def _print_reasons(decided: Plan) -> None:
+def _print_reasons(decided: Plan, shown: Plan) -> None:
     title = f"{ENGINES[decided.engine].title} {decided.engine_version}"
     print_text(f"\n{one_line(decided.checkpoint.name)} runs in {decided.model_dtype}, in {title}.\nReasons")
-    for reason in (*(reason for reason in decided.reasons if reason not in decided.warnings), SCOPE):
-        print_text(reason, "  - ")
-    if decided.rejected:
+    for reason in dict.fromkeys([decided.reasons[0], *shown.reasons, SCOPE]):
+        if reason not in shown.warnings:
+            print_text(reason, "  - ")
+    if shown.rejected:
         print("Rejected")
-    for why in dict.fromkeys(decided.rejected.values()):
-        print_text(f"{', '.join(name for name, other in decided.rejected.items() if other == why)}: {why}", "  - ")
+    for why in dict.fromkeys(shown.rejected.values()):
+        print_text(f"{', '.join(name for name, other in shown.rejected.items() if other == why)}: {why}", "  - ")
 
 
 def _print_comparison(shown: Plan) -> None:
@@ -144,7 +146,8 @@ def _print_comparison(shown: Plan) -> None:
     if weights and comparison.memory_bytes and comparison.free_bytes is not None:
         print_text(
             f"The cache has {format_bytes(comparison.free_bytes)} of {format_bytes(comparison.memory_bytes)}, beside "
-            f"{format_bytes(weights.size)} of weights{' (counted from the config)' * weights.estimated}."
+            f"{format_bytes(weights.size)} of weights{' (counted from the config)' * weights.estimated}. "
+            "The rest is the engine's: see --memory-share."
         )
     print_text(f"Quality was measured on {MEASURED_ON}; `kvpack eval` measures this model.")
     if cost and any(row.kv_cache_dtype == "mix4" for row in comparison.formats):

@@ -6,11 +6,11 @@ from importlib.util import find_spec
 
 from kvpack.methods import CacheSpec, LayerFormat
 from kvpack.methods.pages import PAGE_TOKENS, pages_for
-from kvpack.planning.capacity import Share, exact_bytes
+from kvpack.planning.capacity import Share
 from kvpack.planning.engines import base
 from kvpack.planning.engines.base import RUNTIME_BYTES, Deployment, Engine, Launch, LayerCase, Unsupported
 from kvpack.planning.engines.vllm_backends import FP8, RULES, candidates
-from kvpack.planning.engines.vllm_pack import BACKEND, needs_plugin, pack_launch
+from kvpack.planning.engines.vllm_pack import BACKEND, needs_plugin, pack_launch, pool_bytes
 from kvpack.planning.hardware.devices import Device
 from kvpack.planning.model.checkpoint import Checkpoint
 from kvpack.planning.model.layers import LayerGeometry
@@ -67,13 +67,14 @@ class Vllm(Engine):
         return ["--kv-cache-memory-bytes", str(budget)]
 
     def cache_bytes(self, deployment: Deployment, share: Share, context: int, batch: int) -> int:
-        """Layers that reach equally far are cut into groups of one size, and a block holds a page of each in a group."""
+        """Layers that reach equally far are cut into equal groups, and a block holds a page of each in a group."""
+        in_flight = _in_flight(deployment)
+        if needs_plugin([stored for _, stored in share.layers]):
+            return pool_bytes(share, deployment.model_dtype, context, batch, in_flight)
         pages: dict[int | None, list[int]] = defaultdict(list)
         for (layer, stored), count in share.layers.items():
             pages[layer.window] += [self.page_bytes(deployment, layer, stored)] * count
         index = pages_for(context) * PAGE_TOKENS * share.indexed_layers * self.index_bytes(deployment)
-        index += sum(n * exact_bytes(*kind, deployment.model_dtype, 156) for kind, n in share.layers.items())
-        in_flight = _in_flight(deployment)
 
         def blocks(window: int | None, tokens: int) -> int:
             return -(-context // tokens) if window is None else -(-min(window - 1 + in_flight, context) // tokens) + 1

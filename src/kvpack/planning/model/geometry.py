@@ -214,6 +214,7 @@ def _unrolled(text: Section, layers: list[LayerGeometry]) -> list[LayerGeometry]
         looped = layers[start : loop.count("core_end") or text.count("loop_layer_index_end")]
         passes = loop.count("num_passes") or text.count("loop_num_passes") or 1
     elif text.find("n_recurrent_loops"):
+        text.asked.add("n_recurrent_layers")  # it follows from the others
         start, after = (text.count(name, minimum=0) or 0 for name in ("n_input_layers", "n_output_layers"))
         if any(layer.kind == "none" for layer in layers):  # saved with each MLP as a layer of its own
             layers, start, after = layers[::2], start // 2, after // 2

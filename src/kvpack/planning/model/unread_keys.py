@@ -22,6 +22,7 @@ _ELSEWHERE = re.compile(
     r"moe|expert|mlp|ffn|feed_forward|rout|dense|rope|rotary|norm|_eps|drop|init|lora_rank|token_(id|index)|vocab"
     r"|embed|vision|visual|image|video|audio|speech|talker|code2wav|projector|encoder|mtp|nextn|quant|compression_config"
     r"|loss|checkpoint|hidden_states|ignore_index|decoder_sparse_step|activation|label|task_|\.js_|generation_|auto_map"
+    r"|resampler|perceiver|^vq_|compressor|gate_rank|(mask|unk|pad|bos|eos)_index"
     r"|_act$|kernels$|(?<!attn_)(?<!attention_)bias|^(mamba_)?chunk_size$"
     r"|^use_cache$|^cache_implementation$|^scale_attn|layer_scal|query_key_layer|^_"
 )
