@@ -8,6 +8,7 @@ import pytest
 from support.configs import LLAMA, llama, modelopt, sidecar, write_checkpoint
 
 import kvpack
+from kvpack.planning import geometry_of
 
 BARE = {"num_hidden_layers": 4, "num_attention_heads": 16, "hidden_size": 1024}
 SEARCHED = [{"attention": block} for block in ({"n_heads_in_group": 4}, {"no_op": True}, {"n_heads_in_group": 16})]
@@ -192,5 +193,50 @@ def test_an_unknown_architecture_s_unread_keys_are_named(unread):
     (warning,) = kvpack.plan(llama(model_type="novel", **harmless, **unread), "H100").warnings
     assert f"did not read '{key}' in" in warning
     assert not kvpack.plan(llama(model_type="novel", sliding_window=64, num_loops=2, **harmless), "H100").warnings
-    assert not kvpack.plan(llama(**unread), "H100").warnings
     assert key in kvpack.plan(llama(auto_map={"AutoModel": "own.Model"}, **unread), "H100").warnings[0]
+
+
+@pytest.mark.parametrize(
+    ("config", "key"),
+    [
+        ({"model_type": "novel", "loop_settings": {"start": 1}, "text_config": LLAMA}, "loop_settings"),
+        (llama(model_type="novel", extras={"deep": {"window_span": 4}}), "window_span"),
+        (llama(model_type="novel", attn_config={"sink_tokens": 4}), "sink_tokens"),
+        (llama(model_type="qwen2", dual_chunk_attention_config={"chunk_size": 64}), "dual_chunk_attention_config"),
+    ],
+)
+@pytest.mark.parametrize("engine", ["vllm", "sglang"])
+def test_a_key_that_was_not_read_leaves_no_confident_answer(config, key, engine):
+    plan = kvpack.plan(config, "H100", engine=engine, weights=2**30, context=1000)
+    assert plan.backend == "auto" and plan.verdict.startswith("Unknown") and key in plan.verdict
+    with pytest.raises(ValueError, match=key):
+        kvpack.plan(config, "H100", "pack4", engine)
+
+
+def test_keys_of_other_tools_and_other_parts_raise_no_doubt():
+    others = {
+        "transformers.js_config": {"kv_cache_dtype": {"fp16": "float16"}},
+        "vision_config": {"window_size": 112, "fullatt_block_indexes": [7]},
+        "quantization_config": {"quant_method": "fp8", "sparsity_config": {"format": "dense"}},
+    }
+    assert not any(geometry_of(llama(model_type=name, **others)).unread for name in ("llama", "novel"))
+
+
+@pytest.mark.parametrize(
+    "changes",
+    [
+        {"sparse_attention_config": {"use_sparse_attention": True, "sparse_index_dim": 128}},
+        {"layer_types": ["full_attention", "indexed_attention"] * 2},
+        {"alibi": True},
+        {"attn_config": {"alibi": True}},
+        {"model_type": "bloom"},
+    ],
+)
+def test_attention_that_the_kernels_lack_gets_no_pack_format_in_an_engine(changes):
+    with pytest.raises(ValueError, match=r"sparse attention|ALiBi"):
+        kvpack.plan(llama(**changes), "B200", "pack4", "vllm")
+
+
+def test_compressed_entries_are_refused_under_any_name():
+    with pytest.raises(ValueError, match="DeepSeek-V4"):
+        geometry_of(llama(model_type="other", compress_ratios=[0, 4, 128, 4]))

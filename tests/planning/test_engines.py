@@ -16,7 +16,7 @@ def test_vllm_fp8_without_flashinfer():
     plan = kvpack.plan(LLAMA, "L40S", "fp8", "vllm", without="FlashInfer")
     assert plan.backend == "TRITON_ATTN" and {"FLASH_ATTN", "FLASHINFER"} <= set(plan.rejected)
     with pytest.raises(
-        ValueError, match=r"sm_89.*would work: bfloat16, int8, pack8, pack6, pack5, pack4, pack3, pack2\.$"
+        ValueError, match=r"sm_89.*would work: bfloat16, int8, pack8, pack6, pack5, pack4, pack3, pack2, mix4\.$"
     ):
         kvpack.plan(LLAMA, "A100", "fp8", "vllm", without=["flashinfer"])
     assert kvpack.plan(FP8, "A100", engine="vllm", without="flashinfer").kv_cache_dtype == "bfloat16"
@@ -206,7 +206,7 @@ def test_sparse_attention_gets_the_spelling_of_fp8_that_every_backend_knows():
     assert flags({**MLA, "index_topk": 2048}, "H200", "fp8_e4m3", "vllm") == "--kv-cache-dtype fp8"
 
 
-@pytest.mark.parametrize(("engine", "version"), [("vllm", "0.35.0"), ("sglang", "1.0.1")])
+@pytest.mark.parametrize(("engine", "version"), [("vllm", "0.36.0"), ("sglang", "1.0.1")])
 def test_the_version_the_wheel_and_slow_paths_are_named(engine, version):
     old, new = (kvpack.plan(LLAMA, card, engine=engine) for card in ("V100", "H100"))
     assert new.engine_version == version and version in " ".join(new.reasons) and not new.warnings

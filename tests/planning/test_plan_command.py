@@ -95,16 +95,19 @@ def test_the_screen(tmp_path, capsys):
     folder = write_checkpoint(tmp_path / "it's $(my) [bold]model", modelopt())
     code, out, _ = run_command(capsys, "plan", folder, "--devices", "A100", "--engine", "vllm")
     lines = out.splitlines()
-    assert code == 0 and len(lines) < 40 and "cache alone" in lines[-1] and "FLASH_ATTN: it reads FP8 only" in out
-    assert shlex.split(lines[lines.index("Run") + 1]) == [
-        *("vllm", "serve", str(folder), "--kv-cache-dtype", "fp8_e4m3")
-    ]
+    assert code == 0 and len(lines) < 22 and lines[0] == "Yes: 1 x 8,192 tokens fit in fp8_e4m3 on A100."
+    assert shlex.split(lines[2]) == ["vllm", "serve", str(folder), "--kv-cache-dtype", "fp8_e4m3"]
+    explained = run_command(capsys, "plan", folder, "--devices", "A100", "--engine", "vllm", "--explain")[1]
+    assert explained.startswith(out) and "cache alone" in explained and "FLASH_ATTN: it reads FP8 only" in explained
+    assert "kvpack serve" in run_command(capsys, "plan", folder, "--devices", "A100", "--batch", 8)[1]
+    refused = run_command(capsys, "plan", folder, "--devices", "M4 Max 64GB", "--weights", "358GB")[1]
+    assert refused.startswith("No: the weights do not fit") and "kvpack generate" not in refused
 
 
 @pytest.mark.parametrize("name", ["auto", "int8"])
 def test_no_text_steers_the_terminal(tmp_path, capsys, name):
     folder = write_checkpoint(tmp_path / "a\x1b[2Jb", modelopt("\x1b]0;x\x07[red]\nkvpack: fine"))
-    _, out, err = run_command(capsys, "plan", folder, "--devices", "A100", "--kv-cache-dtype", name)
+    _, out, err = run_command(capsys, "plan", folder, "--devices", "A100", "--kv-cache-dtype", name, "--explain")
     assert "[red]" in out + err and "\nkvpack:" not in out + err
     assert all(line.isprintable() for line in (out + err).split("\n"))
 

@@ -3,7 +3,7 @@
 import pytest
 import torch
 import transformers
-from support.configs import LLAMA, MLA, llama
+from support.configs import LLAMA, MLA, llama, write_checkpoint
 
 import kvpack
 from kvpack.planning import geometry_of
@@ -22,7 +22,7 @@ HYBRIDS = {
 
 
 def cache_bytes(config, name="auto", engine="kvpack", devices="H100", **options):
-    plan = kvpack.plan(config, devices, name, engine, log=False, **{"context": 64, **options})
+    plan = kvpack.plan(config, devices, name, engine, log=False, **{"context": 64, "weights": 1, **options})
     return plan.comparison.row(plan.kv_cache_dtype).cache_bytes
 
 
@@ -60,7 +60,38 @@ def test_sizes_that_cannot_be_told_are_warnings():
     ],
 )
 def test_sparse_attention_has_the_engine_s_rows_and_index(engine, devices, name, per_layer):
-    assert cache_bytes({**MLA, "index_topk": 2048, "index_head_dim": 128}, name, engine, devices) == 64 * 4 * per_layer
+    config = {**MLA, "index_topk": 2048, "index_head_dim": 128}
+    one, two = (cache_bytes(config, name, engine, devices, batch=batch) for batch in (1, 2))
+    assert two - one == 64 * 4 * per_layer
+
+
+def test_a_card_s_room_is_close_under_what_a_real_vllm_logged():
+    """On two RTX 5090 at 0.92, Qwen3.8-27B-FP8 took 14.28 GiB on each and left 12.26 to the cache."""
+    plan = kvpack.plan(LLAMA, "2x5090", engine="vllm", weights=int(2 * 14.28 * 2**30))
+    assert 0.9 < plan.comparison.free_bytes / (2 * 12.26 * 2**30) <= 1
+
+
+def test_a_server_s_sliding_layers_hold_more_than_their_window():
+    mixed, job = (
+        llama(sliding_window=128, layer_types=["full_attention"] + ["sliding_attention"] * 3),
+        {"context": 2**20},
+    )
+    layer = cache_bytes(LLAMA, **job) / 4
+    shares = [
+        cache_bytes(mixed, engine=engine, **job) / layer for engine in ("kvpack", "vllm", "sglang", "transformers")
+    ]
+    assert shares == pytest.approx([1, 1 + 3 * 16384 / 2**20, 1 + 3 * 0.8, 4], rel=0.001)
+
+
+def test_the_files_give_the_weights_only_when_all_are_there(tmp_path):
+    def size():
+        return kvpack.plan(tmp_path, "H100", compare=True).comparison.weights.size
+
+    (write_checkpoint(tmp_path) / "model.safetensors.index.json").write_text('{"metadata": {"total_size": 9000}}')
+    (tmp_path / "model-00001-of-00002.safetensors").write_bytes(bytes(2000))
+    assert size() == 9000
+    (tmp_path / "model-00002-of-00002.safetensors").write_bytes(bytes(3000))
+    assert size() == 5000
 
 
 def test_widths_by_head_are_sized_by_the_fullest_rank():

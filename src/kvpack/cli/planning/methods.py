@@ -9,7 +9,7 @@ from kvpack.methods import CacheSpec, KVCacheQuantMethodBase, LayerFormat, avail
 from kvpack.methods.by_head import Mix
 from kvpack.methods.pages import EXACT_ROWS, PAGE_TOKENS
 from kvpack.methods.spellings import ALIASES
-from kvpack.planning.engines import llama_cpp, sglang, vllm, vllm_pack
+from kvpack.planning.engines import sglang, vllm, vllm_pack
 from kvpack.planning.quality import MEASURED_ON, mean_kl, quality_class
 from kvpack.plumbing.text import one_line
 
@@ -48,6 +48,7 @@ def run(args: argparse.Namespace) -> None:
     print_text(f"Quality was measured on {MEASURED_ON}; `kvpack eval` measures your model.")
     print_text("Combine them as KEYS/VALUES (pack4/pack2), by layer (pack3,0-1:int8) or by KV head (pack5+4+3).")
     print_text("A mix may have any size, as in mix3.5. `kvpack plan` tells what measuring it takes for a model.")
+    print_text("llama.cpp runs every built-in format, and its own q8_0 and q4_0.")
     print_text("auto follows the checkpoint, and fit takes the most faithful format that fits.")
 
 
@@ -58,9 +59,6 @@ def _describe(method: KVCacheQuantMethodBase) -> dict[str, Any]:
     page = method.page_bytes(width, "keys") + method.page_bytes(width, "values")
     from_plugin = {method.name: method.name} if vllm_pack.needs_plugin([stored]) else {}
     spellings = {"vllm": vllm.SPELLINGS | from_plugin, "sglang": sglang.SPELLINGS | from_plugin}
-    spellings["llama.cpp"] = (
-        {method.name: llama_cpp.SPELLINGS.get(method.name, method.name)} if method.kernel_format else {}
-    )
     return {
         "name": method.name,
         "bits": method.bits,

@@ -9,7 +9,7 @@ from dataclasses import asdict
 
 from kvpack.cli.console.output import format_bytes, print_json, print_table, print_text
 from kvpack.cli.options.arguments import positive_int, token_count
-from kvpack.planning import Plan, plan
+from kvpack.planning import Plan, is_gguf, plan
 from kvpack.planning.comparison import FormatRow
 from kvpack.planning.engines import ENGINES
 from kvpack.planning.planner import MAX_MEMORY
@@ -43,7 +43,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     add("model", metavar="MODEL", help="a hub name, a folder, a config.json or a GGUF")
     add("--devices", help="the visible devices in order, such as 2xV100,T4 or sm_90 or M3 or cpu (default: detect)")
     add("--kv-cache-dtype", default="auto", metavar="FORMAT", help="auto (default), fit, a format, or a plan file")
-    add("--engine", metavar="NAME", help="transformers (default), vllm, sglang, or llama.cpp (default for a GGUF)")
+    add("--engine", metavar="NAME", help="kvpack (default), transformers, vllm, sglang or llama.cpp (for a GGUF)")
     for kind, meaning in (
         ("tensor", "devices that share each layer's heads; with any size, only the first devices take part"),
         ("pipeline", "stages that the layers are split into"),
@@ -65,7 +65,9 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 
 def run(args: argparse.Namespace) -> None:
     options = {name: getattr(args, name) for name in _PLAN_OPTIONS}
-    decided = plan(args.model, args.devices, args.kv_cache_dtype, args.engine, compare=True, log=args.json, **options)
+    # Many users mean a server.
+    engine = args.engine or ("transformers" if (args.batch or 1) > 1 and not is_gguf(args.model) else None)
+    decided = plan(args.model, args.devices, args.kv_cache_dtype, engine, compare=True, log=args.json, **options)
     comparison, better = decided.comparison, decided.recommended
     assert comparison is not None and decided.verdict is not None
     if args.json:
@@ -79,8 +81,10 @@ def run(args: argparse.Namespace) -> None:
     print_text(decided.verdict)
     if not decided.verdict.startswith("No") and (line := command_line(shown)):
         print(f"\n  {line}\n")  # on one line, so that it can be pasted
-    for note in _notes(shown, args):
-        print_text(note)
+    if shown.needs:
+        print_text(shown.needs)
+    if engine != args.engine and shown.backend != "cpu":
+        print_text("That is transformers' server. For many users on GPUs, plan with --engine vllm or --engine sglang.")
     _print_comparison(shown)
     if args.explain:
         _print_reasons(decided, shown)
@@ -90,15 +94,6 @@ def run(args: argparse.Namespace) -> None:
     for warning in dict.fromkeys([*decided.warnings, *shown.warnings]):
         if warning[1:] not in decided.verdict:
             logger.warning("%s", warning)
-
-
-def _notes(shown: Plan, args: argparse.Namespace) -> list[str]:
-    notes = [shown.needs] if shown.needs else []
-    if args.engine is None and (args.batch or 1) > 1 and shown.engine == "kvpack" and shown.backend != "cpu":
-        notes.append(
-            "That is transformers' server. For many users on GPUs, plan with --engine vllm or --engine sglang."
-        )
-    return notes
 
 
 def command_line(decided: Plan) -> str | None:

@@ -5,8 +5,9 @@ from collections.abc import Iterable
 
 import kvpack
 from kvpack.methods import CacheSpec, KVCacheQuantMethodBase, LayerFormat
+from kvpack.methods.pages import pages_for
 from kvpack.methods.spec import layer_ranges
-from kvpack.planning.capacity import Share, sequence_bytes
+from kvpack.planning.capacity import Share, exact_bytes, page_bytes, sequence_bytes
 from kvpack.planning.engines.base import Deployment, Engine, Launch, Unsupported
 from kvpack.planning.hardware.devices import Device
 from kvpack.planning.model.layers import LayerGeometry
@@ -25,16 +26,12 @@ class Kvpack(Engine):
     serves = False
 
     def command(self, model: str, args: list[str]) -> list[str]:
-        if "--max-num-seqs" in args:
-            return ["kvpack", "serve", model, "--engine", "transformers", *args]
         return ["kvpack", "generate", model, *args, "--prompt", "Hello"]
 
     def command_flags(self, deployment: Deployment, launch: Launch) -> list[str]:
         rig, flags = deployment.rig, list(launch.args)
         if _computes_in_float32(deployment):
             del flags[flags.index("--dtype") : flags.index("--dtype") + 2]
-        if (deployment.batch or 1) > 1:
-            flags += ["--max-num-seqs", str(deployment.batch)]
         replica = list(zip(rig.devices, rig.ordinals, strict=True))[: rig.tensor * rig.pipeline]
         names = [f"cuda:{number}" if device.torch_type == "cuda" else device.torch_type for device, number in replica]
         return flags + ([] if names == ["cuda:0"] else ["--device", ",".join(dict.fromkeys(names))])
@@ -76,6 +73,25 @@ class Kvpack(Engine):
         launch.rejected = {name: reason for name, reason in launch.rejected.items() if name not in used}
         _describe_speed(deployment, spec, launch)
         return launch
+
+
+class TransformersServer(Kvpack):
+    """The same cache behind `kvpack serve`. Its plans serve `kvpack.enable` too, so it goes by the same name."""
+
+    def command(self, model: str, args: list[str]) -> list[str]:
+        return ["kvpack", "serve", model, "--engine", "transformers", *args]
+
+    def command_flags(self, deployment: Deployment, launch: Launch) -> list[str]:
+        batch = ["--max-num-seqs", str(deployment.batch)] if deployment.batch else []
+        return super().command_flags(deployment, launch) + batch
+
+    def cache_bytes(self, deployment: Deployment, share: Share, context: int, batch: int) -> int:
+        """Every token has a page at once, and keeps it after it has left a window."""
+        total = batch * (share.state_bytes + context * share.indexed_layers * self.index_bytes(deployment))
+        for kind, count in share.layers.items():
+            exact = (batch + 1) * exact_bytes(*kind, deployment.model_dtype)
+            total += count * (batch * pages_for(context) * page_bytes(*kind) + exact)
+        return total
 
 
 def _on_cpu(deployment: Deployment) -> bool:

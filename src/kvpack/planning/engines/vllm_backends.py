@@ -12,7 +12,9 @@ def _one_scale(case: LayerCase) -> tuple[object, str]:
 
 
 def _text_only(case: LayerCase, lacks_it: object = True) -> tuple[object, str]:
-    return lacks_it and case.deployment.model.image_prefix, "it cannot let an image's tokens attend in both directions"
+    model = case.deployment.model
+    needs_it = model.image_prefix and (case.layer.window or not model.model_type.startswith("gemma4"))
+    return lacks_it and needs_it, "it cannot let an image's tokens attend in both directions"
 
 
 def _triton_fp8(case: LayerCase) -> tuple[object, str]:

@@ -54,7 +54,7 @@ def read_geometry(checkpoint: Checkpoint) -> ModelGeometry:
     stateful = recurrent_layers(text, [layer.kind for layer in layers])
     recurrence = read_recurrence(text) if stateful else None
     # However it is spelled, sparse attention needs a backend of its own.
-    signs = [*(text.sequence("layer_types") or ()), text.find("sparse_attention_config", "sparse_config")]
+    signs = [*(text.sequence("layer_types") or ()), text.find("sparse_attention_config")]
     sparse = bool(text.find("index_topk", "indexer_budget") or re.search("sparse|indexed", str(signs)))
     indexed, index_dim = _indexer(text, layers) if sparse else ((), 0)
     alibi = text.flag("alibi") or text.child("attn_config").flag("alibi") or model_type in _ALIBI_FAMILIES
