@@ -72,7 +72,7 @@ def test_a_refusal_names_exactly_the_formats_that_work():
     with pytest.raises(ValueError, match="multiple of 32 up to 512, not 80") as refusal:
         kvpack.plan(config, "A100", "mxfp4")
     offered = str(refusal.value).partition("would work: ")[2].rstrip(".").split(", ")
-    assert offered == [name for name in kvpack.KV_CACHE_QUANT_REGISTRY if name != "mxfp4"]
+    assert offered == [name for name in (*kvpack.KV_CACHE_QUANT_REGISTRY, "mix4") if name != "mxfp4"]
 
 
 @pytest.mark.parametrize("head_dim", [72, 1024])

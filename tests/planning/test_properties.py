@@ -105,9 +105,9 @@ def test_the_rules_hold_for_any_sound_input(config, devices, name, engine, tenso
 @given(fuzzed_configs, st.sampled_from(["auto", "int8"]), engines)
 def test_any_config(config, name, engine):
     if plan := check(config, "H100", name, engine):
-        sized = kvpack.plan(config, "H100", name, engine, context=1000, log=False)
+        sized = kvpack.plan(config, "H100", name, engine, context=1000, weights=2**30, log=False)
         assert sized.layers == plan.layers and all(reason.isprintable() for reason in sized.reasons)
-        assert sized.comparison.weights is None or sized.comparison.weights.size > 0
+        assert sized.verdict.startswith(("Yes", "No", "Unknown")) and sized.verdict.isprintable()
 
 
 @quick

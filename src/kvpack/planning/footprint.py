@@ -9,7 +9,7 @@ from kvpack.methods import CacheSpec, LayerFormat
 from kvpack.methods.pages import PAGE_TOKENS, pages_for
 from kvpack.planning.capacity import Share, page_bytes
 from kvpack.planning.engines.base import Deployment, Engine
-from kvpack.planning.model.layers import LayerGeometry, value_bytes
+from kvpack.planning.model.layers import LayerGeometry
 
 _UNLIMITED = 2**36
 
@@ -34,7 +34,7 @@ class Footprint:
     def __init__(self, engine: Engine, deployment: Deployment, spec: CacheSpec) -> None:
         self.engine, self.deployment, self.free = engine, deployment, free_bytes(engine, deployment)
         #: The fullest device of each pipeline stage.
-        self.shares = [_share(deployment, spec, stage) for stage in deployment.stages]
+        self.shares = [_share(engine, deployment, spec, stage) for stage in deployment.stages]
         # Stages are mostly alike, and a search asks about them a hundred times.
         stages = list(zip(self.shares, self.free, strict=False))
         self._stages = [stage for number, stage in enumerate(stages) if stage not in stages[:number]]
@@ -80,7 +80,7 @@ class Footprint:
         return None if count >= _UNLIMITED else count
 
 
-def _share(deployment: Deployment, spec: CacheSpec, stage: range) -> Share:
+def _share(engine: Engine, deployment: Deployment, spec: CacheSpec, stage: range) -> Share:
     model, ranks = deployment.model, deployment.rig.tensor
     kinds = deployment.count_stored(spec)
     if len(stage) < len(model.layers):
@@ -93,5 +93,5 @@ def _share(deployment: Deployment, spec: CacheSpec, stage: range) -> Share:
         by_rank = [(own, stored.for_heads(slice(first, first + heads))) for first in firsts]
         layers[max(by_rank, key=lambda kind: page_bytes(*kind))] += count
     stateful = sum(index in stage for index in model.recurrent_layers)
-    state = model.recurrence.state_bytes(value_bytes(deployment.model_dtype)) // ranks if model.recurrence else 0
+    state = engine.state_bytes(deployment) // ranks
     return Share(layers, stateful, stateful * state, sum(index in stage for index in model.indexed_layers))

@@ -3,7 +3,6 @@
 from kvpack.methods import CacheSpec
 from kvpack.methods.pages import PAGE_TOKENS
 from kvpack.planning.engines.base import Deployment, Engine
-from kvpack.planning.model.layers import value_bytes
 from kvpack.planning.policy import Decision
 from kvpack.planning.quality import ruined_keys
 from kvpack.plumbing.text import quoted
@@ -39,7 +38,7 @@ def size_notes(engine: Engine, deployment: Deployment, spec: CacheSpec) -> list[
     if model.encoder_decoder:
         notes.append("Only the decoder's self-attention is counted; cross-attention stays on the framework's cache.")
     if model.recurrence is not None:
-        size = len(model.recurrent_layers) * model.recurrence.state_bytes(value_bytes(deployment.model_dtype))
+        size = len(model.recurrent_layers) * engine.state_bytes(deployment)
         notes.append(f"Each sequence has {size / 2**20:,.1f} MiB of recurrent state, which is counted.")
     if model.index_dim:
         size = len(model.indexed_layers) * engine.index_bytes(deployment)

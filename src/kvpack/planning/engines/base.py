@@ -135,6 +135,8 @@ class Engine(ABC):
     #: Of an engine that stops unless one sequence of its longest context fits: what makes it shorten that instead.
     shorter_context_flags: tuple[str, ...] = ()
     share_flag: str | None = None
+    #: The families whose recurrent state it keeps in the model's dtype, unless the config names another.
+    narrows_state_of: tuple[str, ...] = ()
 
     @abstractmethod
     def launch_for(self, deployment: Deployment, spec: CacheSpec) -> Launch:
@@ -206,6 +208,15 @@ class Engine(ABC):
         """FlashMLA's FP8 for sparse attention has scales in each row, and leaves the rotary part in 16 bits."""
         on_nvidia = deployment.rig.devices[0].vendor == "nvidia"
         return self.serves and on_nvidia and deployment.model.sparse and layer.latent and stored.name == "fp8_e4m3"
+
+    def state_bytes(self, deployment: Deployment) -> int:
+        """Of one sequence in one recurrent layer."""
+        if (state := deployment.model.recurrence) is None:
+            return 0
+        own = value_bytes(deployment.model_dtype)
+        usual = own if deployment.model.model_type.startswith(self.narrows_state_of) else 4
+        recent = state.conv_values - state.newest_values * self.serves
+        return recent * own + state.state_values * (state.value_bytes or usual)
 
     def index_bytes(self, deployment: Deployment) -> int:
         """Of one token's key in one layer of a sparse-attention indexer."""

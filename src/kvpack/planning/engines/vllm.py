@@ -41,6 +41,7 @@ class Vllm(Engine):
     name, title, version = "vllm", "vLLM", "0.36.0"
     shorter_context_flags = ("--max-model-len", "auto")
     share_flag = "--gpu-memory-utilization"
+    narrows_state_of = ("qwen3_next", "qwen3_5", "mamba", "jamba", "bamba", "falcon_h1", "granitemoehybrid")
 
     def command(self, model: str, args: list[str]) -> list[str]:
         return ["vllm", "serve", model, *args]

@@ -39,11 +39,10 @@ class Recurrence:
     #: The recent inputs of the short convolution, in the model's dtype.
     conv_values: int
     state_values: int
-    #: Of a value of the state. Most models keep it in float32, whatever they run in.
-    value_bytes: int = 4
-
-    def state_bytes(self, model_value_bytes: int) -> int:
-        return self.conv_values * model_value_bytes + self.state_values * self.value_bytes
+    #: Of a value of the state, if the config says. Most models keep it in float32, whatever they run in.
+    value_bytes: int | None = None
+    #: The part of `conv_values` that is the newest input, which the servers do not keep.
+    newest_values: int = 0
 
 
 @dataclass(frozen=True)

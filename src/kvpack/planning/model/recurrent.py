@@ -23,9 +23,8 @@ def read_recurrence(text: Section) -> Recurrence | None:
         found = next(filter(None, (read(text, hidden, kernel) for read in readers)), None)
     except ValueError:
         return None
-    if found and text.word(*_STATE_DTYPE) in ("float16", "bfloat16"):
-        return replace(found, value_bytes=2)
-    return found
+    size = {"float16": 2, "bfloat16": 2, "float32": 4}.get(text.word(*_STATE_DTYPE) or "")
+    return found and replace(found, value_bytes=size, newest_values=found.conv_values // kernel)
 
 
 def _delta_net(text: Section, hidden: int, kernel: int) -> Recurrence | None:
