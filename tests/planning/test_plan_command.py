@@ -62,12 +62,15 @@ def test_the_smallest_device_and_the_windows_set_the_limit(report):
 
 
 @pytest.mark.parametrize("name", ["pack4", "int8", "pack2/fp8"])
-def test_the_counted_memory_is_what_a_cache_holds(name):
+@pytest.mark.parametrize("tokens", [20, 1024])
+def test_the_counted_memory_is_what_a_cache_holds(name, tokens):
     import torch
 
-    cache = kvpack.LayerCache(name, kv_heads=2, head_dim=64, dtype=torch.bfloat16)
-    cache.append(*torch.randn(2, 1, 2, 1024, 64, dtype=torch.bfloat16))
-    counted = sequence_bytes(LayerGeometry("full", 2, 2, 64, 64), LayerFormat.parse(name), "bfloat16", 1024)
+    cache = kvpack.LayerCache(name, kv_heads=2, head_dim=64, dtype=torch.float32)
+    cache.append(*torch.randn(2, 1, 2, tokens, 64))
+    counted = sequence_bytes(
+        LayerGeometry("full", 2, 2, 64, 64), LayerFormat.parse(name), "float32", tokens, on_cpu=True
+    )
     assert counted == pytest.approx(cache.nbytes, rel=0.01)
 
 

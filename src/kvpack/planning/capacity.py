@@ -4,7 +4,7 @@ from collections.abc import Mapping
 from dataclasses import dataclass
 
 from kvpack.methods import LayerFormat
-from kvpack.methods.pages import EXACT_ROWS, pages_for, sealed_tokens
+from kvpack.methods.pages import EXACT_ROWS, exact_rows_for, pages_for, sealed_tokens
 from kvpack.planning.model.layers import LayerGeometry, value_bytes
 
 
@@ -43,8 +43,10 @@ def window_pages(layer: LayerGeometry, tokens: int) -> int:
     return pages_for(tokens) if layer.window is None else min(pages_for(tokens), pages_for(layer.window) + 1)
 
 
-def sequence_bytes(layer: LayerGeometry, stored: LayerFormat, dtype: str, tokens: int) -> int:
+def sequence_bytes(layer: LayerGeometry, stored: LayerFormat, dtype: str, tokens: int, on_cpu: bool) -> int:
     """The most that a sequence holds where it owns its pages, so that a token gets one only when it is sealed."""
     paged = sealed_tokens(tokens) if stored.keys.exact_rows and stored.values.exact_rows else tokens
-    beside = exact_bytes(layer, stored, dtype) + statistics_bytes(layer, stored)
+    # A CPU keeps exact rows in 16 bits, and only as many as the sequence has come to need.
+    rows = ("float16", exact_rows_for(tokens)) if on_cpu else (dtype, EXACT_ROWS)
+    beside = exact_bytes(layer, stored, *rows) + statistics_bytes(layer, stored)
     return window_pages(layer, paged) * page_bytes(layer, stored) + beside

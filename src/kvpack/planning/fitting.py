@@ -49,7 +49,7 @@ def most_faithful(engine: Engine, deployment: Deployment) -> Fit | None:
 def _can_measure(engine: Engine, deployment: Deployment) -> bool:
     """Latents and shared layers cannot be told apart by head, so a mix would gain nothing."""
     model, cost = deployment.model, measuring_cost(deployment)
-    if cost is None or any(layer.latent or layer.kind == "shared" for layer in model.layers):
+    if not (cost and engine.measures) or any(layer.latent or layer.kind == "shared" for layer in model.layers):
         return False
     too_slow = deployment.rig.devices[0].vendor == "cpu" and cost.processor_seconds > LONGEST_MEASUREMENT
     return not too_slow and cost.memory_bytes <= deployment.rig.tensor * sum(free_bytes(engine, deployment))

@@ -132,6 +132,8 @@ class Engine(ABC):
     #: It is a server that shards heads over devices and runs float32 checkpoints in 16 bits.
     serves = True
     reads_gguf = False
+    #: Its environment can measure a model for a mix.
+    measures = True
     #: Of an engine that stops unless one sequence of its longest context fits: what makes it shorten that instead.
     shorter_context_flags: tuple[str, ...] = ()
     share_flag: str | None = None

@@ -43,7 +43,8 @@ class Kvpack(Engine):
         return (narrow and deployment.saved_dtype) or deployment.model_dtype
 
     def cache_bytes(self, deployment: Deployment, share: Share, context: int, batch: int) -> int:
-        pages = sum(n * sequence_bytes(*kind, deployment.model_dtype, context) for kind, n in share.layers.items())
+        dtype, on_cpu = deployment.model_dtype, _on_cpu(deployment)
+        pages = sum(n * sequence_bytes(*kind, dtype, context, on_cpu) for kind, n in share.layers.items())
         return batch * (pages + share.state_bytes + context * share.indexed_layers * self.index_bytes(deployment))
 
     def why_not_load(self, deployment: Deployment) -> str | None:

@@ -32,6 +32,7 @@ _STATE_SHARE, _STATES_PER_REQUEST = 0.9 / 1.9, 5
 class Sglang(Engine):
     name, title, version = "sglang", "SGLang", "1.0.1"
     share_flag = "--mem-fraction-static"
+    measures = False  # it pins a transformers that is too old
 
     def command(self, model: str, args: list[str]) -> list[str]:
         return ["python", "-m", "sglang.launch_server", "--model-path", model, *args]

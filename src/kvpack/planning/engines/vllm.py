@@ -21,8 +21,8 @@ SPELLINGS = {
     "float32": "auto",
 }
 _PARALLEL_FLAGS = ("--tensor-parallel-size", "--pipeline-parallel-size", "--data-parallel-size")
-#: With prefix caching, a request holds its running state and a checkpoint of it.
-_STATES_PER_REQUEST = 2
+#: With prefix caching, a request holds its running state, the one before it, and a checkpoint inside its prompt.
+_STATES_PER_REQUEST = 3
 _NO_FLOAT16 = ("gemma2", "gemma3", "gemma3_text", "glm4", "shieldgemma2")
 _WHEEL_ARCHITECTURES = ("gfx90a", "gfx942", "gfx950", "gfx1100", "gfx1101", "gfx1150", "gfx1151", "gfx1200", "gfx1201")
 
