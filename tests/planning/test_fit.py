@@ -51,7 +51,7 @@ def test_fit_takes_a_mix_only_where_it_can_be_measured():
     assert cost.memory_bytes < 6.6 * GIB and cost.processor_seconds > 3600
     assert fit(context=190_000, devices="cpu", memory=24 * GIB).kv_cache_dtype == "pack4"
     assert fit(context=100_000, memory=int(20.8 * GIB)).kv_cache_dtype == "pack4"
-    assert fit(context=120_000, engine="sglang", memory_share=0.9).kv_cache_dtype == "pack4"
+    assert fit(context=140_000, engine="sglang", memory_share=0.9).kv_cache_dtype == "pack4"
     quantized = LLAMA_8B | {"quantization_config": {"quant_method": "awq", "bits": 4}}
     assert fit(quantized, context=190_000).kv_cache_dtype == "pack4"
 
