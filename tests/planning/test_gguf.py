@@ -1,5 +1,6 @@
 """GGUF headers, and the plans for llama.cpp that come of them."""
 
+import json
 import random
 
 import pytest
@@ -82,6 +83,8 @@ def test_llama_cpp_s_own_types_keep_its_cache(model, asked, name, types, bits):
     assert plan.comparison.row(name).cache_bytes == 3072 * 6 * 2 * 128 * bits / 8
     assert plan.command == ["kvpack", "serve", str(path), "--kv-cache-dtype", name, "--context", "1000", "--batch", "3"]
     assert (plan.checkpoint.gguf_file, plan.checkpoint.max_context) == (str(path), 32768)
+    path.with_name("plan.json").write_text(json.dumps(plan.to_dict()))
+    assert kvpack.plan(path, kv_cache_dtype=path.with_name("plan.json")).spec == plan.spec
 
 
 def test_windows_states_and_exact_rows_are_counted(model):

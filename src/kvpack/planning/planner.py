@@ -162,7 +162,9 @@ def _explained(engine: Engine, first: Deployment, chosen: Deployment, spec: Cach
         return chosen
     why = "No layout that holds the job splits the heads further, which is what makes an answer fastest."
     if chosen is not first:
-        why += f" On {where(first)} ranks would keep copies of KV heads, and hold {holding(engine, first, spec)}."
+        copies = any(layer.kv_heads < first.rig.tensor for _, layer in first.cached_layers)
+        why += f" On {where(first)}{' ranks would keep copies of KV heads, and' * copies} only "
+        why += f"{holding(engine, first, spec)} would fit."
     return replace(chosen, notes=(*chosen.notes, why))
 
 

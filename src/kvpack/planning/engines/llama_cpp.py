@@ -1,7 +1,10 @@
 """llama.cpp on a CPU: its own cache types, and every other format on kvpack's ggml backend."""
 
+import os
+
 from kvpack.methods import CacheSpec, KVCacheQuantMethodBase, LayerFormat, get_kv_cache_quant_method
 from kvpack.methods.pages import EXACT_ROWS, PAGE_TOKENS, RING_TOKENS
+from kvpack.methods.plan_file import read_plan_file
 from kvpack.methods.spellings import normalized
 from kvpack.planning.capacity import Share, exact_bytes, page_bytes, statistics_bytes
 from kvpack.planning.engines.base import Deployment, Engine, Launch, Unsupported, first_failure
@@ -46,11 +49,13 @@ class LlamaCpp(Engine):
         return ["kvpack", "serve", model, *args]
 
     def parse(self, kv_cache_dtype: object) -> CacheSpec:
-        sides = [normalized(side) for side in kv_cache_dtype.split("/")] if isinstance(kv_cache_dtype, str) else []
-        if len(sides) > 2 or not BLOCK_TYPES.keys() & sides:
+        text, shapes, path = str(kv_cache_dtype), None, None
+        if text.endswith(".json") and os.path.isfile(text):  # what `kvpack plan --json` printed may name them too
+            path, (text, shapes, _) = text, read_plan_file(text)
+        if len(sides := [normalized(side) for side in text.split("/")]) > 2 or not BLOCK_TYPES.keys() & sides:
             return CacheSpec.parse(kv_cache_dtype)
         methods = [BLOCK_TYPES.get(side) or get_kv_cache_quant_method(side) for side in sides]
-        return CacheSpec(LayerFormat(methods[0], methods[-1]))
+        return CacheSpec(LayerFormat(methods[0], methods[-1]), plan_file=path, shapes=shapes)
 
     def own_methods(self) -> list[KVCacheQuantMethodBase]:
         return list(BLOCK_TYPES.values())
