@@ -10,7 +10,7 @@ from support.tiny_models import tiny_model, token_ids
 
 import kvpack
 from kvpack.backends import isa
-from kvpack.planning import room
+from kvpack.planning.hardware import rig
 
 
 @pytest.mark.parametrize("kernels", ["portable", "best"])
@@ -44,6 +44,6 @@ def test_enable_takes_the_format_that_fits(monkeypatch):
     model = tiny_model("llama")
     assert kvpack.enable(model, "fit", context=1000).kv_cache_dtype == "float32"
     needed = kvpack.plan(model, context=10**5).comparison.row("pack8").cache_bytes + 4 * model.num_parameters()
-    monkeypatch.setattr(room, "host_memory", lambda: int(1.01 * needed / room.USABLE_SHARE))
+    monkeypatch.setattr(rig, "host_memory", lambda: int(1.01 * needed / 0.9))
     assert kvpack.enable(model, "fit", context=10**5).kv_cache_dtype == "pack8"
     assert generate(model, token_ids(1, 10), new=2).cache.layers[0].store.config.format.name == "pack8"

@@ -7,6 +7,9 @@ from kvpack.methods import LayerFormat
 from kvpack.methods.pages import EXACT_ROWS, exact_rows_for, pages_for, sealed_tokens
 from kvpack.planning.model.layers import LayerGeometry, value_bytes
 
+#: A server keeps the sinks of this many openings. Any others are made again, by a pass over their four tokens.
+KEPT_SINKS = 16
+
 
 @dataclass(frozen=True)
 class Share:
