@@ -58,7 +58,7 @@ def main() -> None:
             table[text.model_type] = defaults_of(text, wrapped=True)
         else:
             table.setdefault(model_type, defaults_of(config, wrapped=False))
-    lines = [f"{json.dumps(name)}: {json.dumps(table[name], sort_keys=True)}" for name in sorted(table)]
+    lines = [f"{json.dumps(name)}: {json.dumps(table[name], sort_keys=True)}" for name in sorted(table) if table[name]]
     Path(text_config.__file__).with_name("model_defaults.json").write_text("{\n" + ",\n".join(lines) + "\n}\n")
 
 
