@@ -13,8 +13,8 @@ import kvpack
 from kvpack.integrations.sglang import register
 from kvpack.methods import LayerFormat
 from kvpack.methods.pages import pages_for
-from kvpack.planning.capacity import Share, exact_bytes, page_bytes, window_pages
-from kvpack.planning.engines.sglang_pack import KEPT_SINKS, divide, pool_bytes
+from kvpack.planning.capacity import KEPT_SINKS, Share, exact_bytes, page_bytes, window_pages
+from kvpack.planning.engines.sglang_pack import divide, pool_bytes
 from kvpack.planning.model.layers import LayerGeometry
 
 

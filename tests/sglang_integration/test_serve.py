@@ -101,6 +101,7 @@ def test_fit_reads_the_context_and_the_batch(shown):
         return values(words := shown(f"--kv-cache-dtype fit {flags}"), "--kv-cache-dtype"), words
 
     assert chosen("--context-length 1k --max-running-requests 64")[0] == ["bf16"]
+    assert chosen("--context-length 1k --max-running-requests 64 --mem-fraction-static 0.025")[0] != ["bf16"]
     name, words = chosen("--context-length 100k --max-running-requests 64")
     assert name != ["bf16"] and values(words, "--context-length", "--max-running-requests") == ["100k", "64"]
 

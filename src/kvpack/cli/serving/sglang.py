@@ -63,6 +63,7 @@ def _read_flags(args: argparse.Namespace) -> argparse.Namespace:
         add(short, flag_for(name), dest=name, type=positive_int)
     add("--context-length", type=_token_count)
     add("--max-running-requests", type=positive_int)
+    add("--mem-fraction-static", dest="memory_share", type=float)
     add("--nnodes", type=positive_int, default=1)
     add("--base-gpu-id", type=int, default=0)
     add("--gpu-id-step", type=positive_int, default=1)
@@ -90,7 +91,7 @@ def _token_count(text: str) -> int:
 
 
 def _plan(args: argparse.Namespace, flags: argparse.Namespace) -> Plan:
-    options: dict[str, Any] = {name: getattr(flags, name) for name in (*SIZES, "dtype", "revision")}
+    options: dict[str, Any] = {name: getattr(flags, name) for name in (*SIZES, "dtype", "revision", "memory_share")}
     devices, name = args.devices or ("cpu" if flags.device == "cpu" else None), flags.kv_cache_dtype or "auto"
     if flags.nnodes > 1 and not args.devices:
         raise ValueError("With --nnodes, give every machine the same --devices for the whole cluster, such as 16xH100.")
@@ -117,9 +118,9 @@ def _refuse_what_would_fail(decided: Plan, args: argparse.Namespace, flags: argp
 
 def _command(decided: Plan, args: argparse.Namespace, flags: argparse.Namespace) -> list[str]:
     words = [word for word in decided.command if word != TRUST]
-    if "--dtype" not in words and (flags.dtype or decided.model_dtype == "float32"):  # SGLang's own default has 16 bits
+    if args.dtype and "--dtype" not in words:  # over a --config that says otherwise
         words += ["--dtype", decided.model_dtype]
-    for name, flag in SIZES.items():  # over a --config that says otherwise
+    for name, flag in SIZES.items():
         words += [flag, "1"] if getattr(args, name) == 1 else []
     for flag in {word.partition("=")[0] for word in args.rest} & {*words[5:]}:  # the user's own words follow
         if flag.startswith("--"):

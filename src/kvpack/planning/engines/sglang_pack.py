@@ -7,7 +7,7 @@ from typing import NamedTuple
 
 from kvpack.methods import CacheSpec, LayerFormat
 from kvpack.methods.pages import EXACT_ROWS, PAGE_TOKENS, SINK_TOKENS, pages_for
-from kvpack.planning.capacity import Share, exact_bytes, page_bytes, window_pages
+from kvpack.planning.capacity import KEPT_SINKS, Share, exact_bytes, page_bytes, window_pages
 from kvpack.planning.engines.base import Deployment, Launch, Unsupported
 from kvpack.planning.engines.vllm_pack import plugin_launch
 
@@ -28,7 +28,6 @@ FAMILIES = (
 )
 #: By default, as many requests get exact rows as an unquantized cache would hold at this length.
 TYPICAL_TOKENS = 1024
-KEPT_SINKS = 16
 #: SGLang's defaults: the sliding layers' pool as a share of the other's tokens, and the most running requests.
 WINDOW_SHARE, MOST_REQUESTS = Fraction(4, 5), 4096
 
