@@ -28,7 +28,7 @@ def installed(monkeypatch):
         ("--kv-cache-dtype q8_0 -fa off -ngl 0", "--cache-type-v q8_0|--flash-attn off|-ngl 0", "KVPACK"),
         ("", "--cache-type-k f16", "KVPACK"),
         (
-            "--kv-cache-dtype pack4 -c 16384 -np 4 --threads 3",
+            "--kv-cache-dtype pack4 -c 16384 -np 4 -t 3",
             "--ctx-size 16384 --parallel 4|--threads 3",
             "--kv-unified",
         ),

@@ -20,7 +20,6 @@ from kvpack.planning import Plan, plan
 from kvpack.planning.engines.llama_cpp import cache_types
 from kvpack.plumbing.notices import logger
 
-READS_ENDPOINT_FLAGS = True
 DEFAULT_PORT = 8000
 _PLANNED = ("tensor_parallel_size", "pipeline_parallel_size", "data_parallel_size", "dtype", "revision")
 #: argparse would read -ctk as -c with a value.
