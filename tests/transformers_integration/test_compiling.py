@@ -92,6 +92,16 @@ def test_it_follows_the_model_as_pages_fill_and_windows_slide(step):
     assert ours.get_seq_length() == 270 and ours.nbytes == stock.nbytes
 
 
+@torch.no_grad()
+def test_without_rounding_it_gives_the_models_own_logits(step):
+    ours, stock = (kvpack.PackedCache(step.model.config, "float32") for _ in range(2))
+    for cache in (ours, stock):
+        step.model(token_ids(1, 100), cache=cache)
+    for position in range(100, 200):
+        expected = step.model(**next_token(position), cache=stock).logits
+        torch.testing.assert_close(step.run(ours, next_token(position)), expected, rtol=0, atol=1e-4)
+
+
 def test_other_passes_go_to_the_model(step):
     model, ids = step.model, token_ids(2, 9)
     expected = model.generate(ids, max_new_tokens=3, do_sample=False)
