@@ -1,7 +1,9 @@
 """`kvpack serve --engine transformers`: an endpoint on any machine that can run the model."""
 
 import argparse
+import asyncio
 import ipaddress
+import logging
 import socket
 from importlib.util import find_spec
 from typing import Any
@@ -87,10 +89,16 @@ def run(args: argparse.Namespace) -> None:
         labels = {"format": plan.kv_cache_dtype, "backend": plan.backend}
         names, keys = args.served_model_name or [args.model], args.api_key or []
         app = Endpoint(engine, source, model.generation_config, names, keys, labels).app
+        logging.getLogger("uvicorn.error").addFilter(_is_news)
         # The access log would go to stdout, and with it whatever a client puts into an address.
         uvicorn.run(app, host=flags.host, port=flags.port, access_log=False, timeout_graceful_shutdown=2)
     finally:
         engine.close()
+
+
+def _is_news(record: logging.LogRecord) -> bool:
+    """Ctrl-C would otherwise print a traceback for each answer that it cuts off."""
+    return not (record.exc_info and isinstance(record.exc_info[1], asyncio.CancelledError))
 
 
 def _engine(model: Any, flags: argparse.Namespace, context: int, folder: PrefixFolder | None) -> Any:
