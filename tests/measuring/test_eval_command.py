@@ -94,6 +94,16 @@ def test_a_lost_question_is_shown_with_both_answers(folder, capsys, tmp_path):
     assert "pack2 lost: 'Which sweet?'" in capsys.readouterr().out
 
 
+def test_many_questions_give_the_same_figures_in_batches(folder, capsys, tmp_path, monkeypatch):
+    (tmp_path / "doc.txt").write_text(TEXT[:300])
+    (tmp_path / "q.csv").write_text("Question;Answer\nWhich sweet?;brûlée\nHow many?;7\nWho?;nobody")
+    words = ["--questions", tmp_path / "q.csv", "--text", tmp_path / "doc.txt", "--no-baselines", "--steps", 4]
+    [whole] = report(capsys, "eval", folder, *formats("pack2"), *words)["results"]
+    monkeypatch.setattr("kvpack.measuring.evaluation.compare.WRITINGS_AT_ONCE", 2)
+    [batched] = report(capsys, "eval", folder, *formats("pack2"), *words)["results"]
+    assert whole["tasks"] == batched["tasks"] and whole["tasks"]["questions"]["answers"] == 3
+
+
 def test_generation_and_shorter_contexts(capsys, tmp_path):
     folder = save_with_tokenizer(small_model(max_position_embeddings=800), tmp_path)
     words = ["eval", folder, *formats("pack2", "q8_0"), "--no-baselines", *QUICK[:2], "--steps", "64"]

@@ -77,6 +77,8 @@ def test_a_chat_template_frames_the_question_and_the_users_text_stays_text(folde
     [trial] = question_trials([question], Tokenizer.of_transformers(tokenizer), None, 8)
     tokens = trial.prompt + trial.writings[0].cue
     assert tokenizer.decode(tokens) == "U:See <end>.\n\nWhy?<end>A:" and tokens.count(tokenizer.eos_token_id) == 1
+    tokenizer.chat_template = "{{ raise_exception('A system message is needed') }}"
+    assert Tokenizer.of_transformers(tokenizer).turn is None
 
 
 @pytest.mark.parametrize(

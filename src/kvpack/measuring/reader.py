@@ -71,10 +71,6 @@ class Reader(Protocol):
     @property
     def tokenizer(self) -> Tokenizer: ...
 
-    @property
-    def positions(self) -> int | None:
-        """The longest text that the model was made for."""
-
     def identity(self) -> Any:
         """Facts, fit for JSON, that tell this model from any other. A measurement is kept by them."""
 

@@ -7,6 +7,9 @@ from dataclasses import dataclass, replace
 from functools import partial
 from typing import Any
 
+from kvpack.plumbing.notices import logger
+from kvpack.plumbing.text import one_line
+
 #: Text to token ids, without special tokens.
 Encode = Callable[[str], list[int]]
 
@@ -38,14 +41,19 @@ class Tokenizer:
     @classmethod
     def of_transformers(cls, tokenizer: Any) -> Tokenizer:
         """For a user's text too: what spells a special token stays text."""
-        plain, turn = cls.of(tokenizer, len(tokenizer)), None
+        plain, turn, stops = cls.of(tokenizer, len(tokenizer)), None, {tokenizer.eos_token_id}
         if tokenizer.chat_template:
-            chat = [{"role": "user", "content": _MESSAGE}]
-            text = tokenizer.apply_chat_template(
-                chat, tokenize=False, add_generation_prompt=True, enable_thinking=False
-            )
-            before, _, after = text.partition(_MESSAGE)
-            turn = plain.encode(before), plain.encode(after)
+            chat, options = [{"role": "user", "content": _MESSAGE}], {"tokenize": False, "enable_thinking": False}
+            try:
+                before, after = tokenizer.apply_chat_template(chat, add_generation_prompt=True, **options).split(
+                    _MESSAGE
+                )
+            except Exception as error:  # a template is a program, and may raise anything
+                logger.warning("Any questions are asked as plain text, as the chat template fails: %s", one_line(error))
+            else:
+                turn = plain.encode(before), plain.encode(after)
+                stops |= {
+                    *turn[1][:1]
+                } & tokenizer.added_tokens_decoder.keys()  # what ends a user's turn ends the model's
         encode = partial(plain.encode, split_special_tokens=True, verbose=False)  # type: ignore[call-arg]
-        stops = frozenset(tokenizer.all_special_ids) - {tokenizer.unk_token_id} | {tokenizer.eos_token_id}
-        return replace(plain, encode=encode, decode=tokenizer.decode, stops=stops, turn=turn)
+        return replace(plain, encode=encode, decode=tokenizer.decode, stops=frozenset(stops), turn=turn)

@@ -26,7 +26,6 @@ from kvpack.measuring.tasks import Trial
 from kvpack.methods import CacheSpec
 from kvpack.plumbing.notices import logger
 
-SEARCH_TRIALS = 5
 CONFIRMATIONS = 4
 #: A retry aims this far under the budget, so that it does not miss again by a hair.
 RETRY_MARGIN = 0.93
@@ -94,7 +93,7 @@ class Tuner:
     @staticmethod
     def work(search_trials: int, held_out_trials: int, max_kl: float | None) -> int:
         """What `advance` is told in all, in a usual run."""
-        return search_trials * (2 + MEASURING_WORK + (2 if max_kl is None else SEARCH_TRIALS)) + held_out_trials * 4
+        return search_trials * (2 + MEASURING_WORK + (2 if max_kl is None else 3)) + held_out_trials * 4
 
     @torch.no_grad()
     def run(
@@ -134,20 +133,10 @@ class Tuner:
 
     def _search(self, search: _Judge, frontier: Frontier, max_kl: float) -> int:
         """The smallest point found whose whole confidence interval is within the budget, or else the largest."""
-        failed, passed = -1, len(frontier) - 1
         point = frontier.smallest_within(max_kl)
-        for _ in range(SEARCH_TRIALS):
-            high = search.worst(self._spec(frontier, point)).high
-            failed, passed = (failed, point) if high <= max_kl else (point, passed)
-            if passed - failed <= 1:
-                break
-            # Aim a little across the budget, so that the trials close in from both sides.
-            aim = max_kl * (1.01 if high <= max_kl else 0.97)
-            point = frontier.smallest_within(frontier.harms[point] * aim / max(high, 1e-30))
-            point = min(max(point, failed + 1), passed - 1)
-        if passed == len(frontier) - 1 and failed < passed - 1:
-            return self._grow(search, frontier, point, max_kl, lambda kl: kl.high)[0]
-        return passed
+        high = search.worst(self._spec(frontier, point)).high  # one run gives the estimates their scale
+        point = frontier.smallest_within(frontier.harms[point] * max_kl / max(high, 1e-30))
+        return self._grow(search, frontier, point, max_kl, lambda kl: kl.high)[0]
 
     def _confirm(self, held_out: _Judge, frontier: Frontier, point: int, max_kl: float) -> tuple[CacheSpec, int]:
         point, trials = self._grow(held_out, frontier, point, max_kl, lambda kl: kl.value)

@@ -80,7 +80,6 @@ class ModelReader:
         self._most_prompts, self._keeps_queries = prompts, keeps_queries
         self._prompts: dict[tuple[int, ...], _Prompt] = {}
         self._recipes: WeakKeyDictionary[Candidate, Recipe] = WeakKeyDictionary()
-        self.positions = positions_of(model.config)
         self._recurrent = PackedCache(model.config, self._exact).has_recurrent_state
         offloaded = any(parameter.is_meta for parameter in model.parameters())
         self.why_no_gradients = (

@@ -6,6 +6,7 @@ import time
 from collections.abc import Callable, Sequence
 from dataclasses import replace
 from functools import partial
+from typing import NamedTuple
 
 import torch
 from torch import Tensor
@@ -21,6 +22,15 @@ from kvpack.measuring.tokens import Tokenizer
 WARM_STEPS, TIMED_STEPS = 2, 8
 #: A layer's error is judged on this many of a tail's last queries.
 ERROR_QUERIES = 48
+#: The exact model's logits are held for this many of a prompt's questions at a time.
+WRITINGS_AT_ONCE = 16
+
+
+class _Reference(NamedTuple):
+    tail: Tail
+    logits: Tensor  # the exact model's
+    #: What was asked and what it wrote, if the tail is its own text.
+    source: tuple[Writing, Written] | None = None
 
 
 @torch.no_grad()
@@ -28,31 +38,33 @@ def compare(
     reader: Reader,
     trials: Sequence[Trial],
     candidates: Sequence[Candidate],
-    advance: Callable[[int], None] = lambda _: None,
+    advance: Callable[[float], None] = lambda _: None,
 ) -> tuple[Result, list[Result]]:
     """The exact model's figures, and each candidate's. `advance` is called once for each trial and each of these."""
     exact, tallies = Tally(), [Tally() for _ in candidates]
     for trial in trials:
         prompt: dict[int, Rows] = {}
         context = reader.read(trial.prompt, None, partial(_note_rows, prompt))
-        written = [write(context, writing, reader.tokenizer) for writing in trial.writings]
-        tails = [*trial.tails, *map(Written.as_tail, written, trial.writings)]
-        references = [scored_logits(context, tail) for tail in tails]
-        sources = [*(None for _ in trial.tails), *zip(trial.writings, written, strict=True)]
-        for candidate, tally in zip((None, *candidates), (exact, *tallies), strict=True):
-            context = reader.read(trial.prompt, candidate) if candidate else context
-            for tail, reference, source in zip(tails, references, sources, strict=True):
-                watch = partial(_note_error, tally, prompt) if tail is tails[0] and not tail.context else None
-                logits = scored_logits(context, tail, watch) if candidate else reference
-                tally.footprint = tally.footprint or context.footprint()
-                tally.longest = max(tally.longest, len(trial.prompt) + len(tail.tokens))
-                outcomes = None
-                if source is not None:
-                    top = logits.argmax(-1).tolist() if candidate else source[1].tokens
-                    outcomes = _judge(tally, context, reader.tokenizer, *source, top)
-                tally.add(tail, reference, logits, outcomes)
-            _time(tally, context, trial)
-            advance(1)
+        firsts = range(0, max(len(trial.writings), 1), WRITINGS_AT_ONCE)
+        for first in firsts:
+            context = reader.read(trial.prompt) if first else context
+            references = [_Reference(tail, scored_logits(context, tail)) for tail in trial.tails if not first]
+            for writing in trial.writings[first : first + WRITINGS_AT_ONCE]:
+                tail = (written := write(context, writing, reader.tokenizer)).as_tail(writing)
+                references.append(_Reference(tail, scored_logits(context, tail), (writing, written)))
+            for candidate, tally in zip((None, *candidates), (exact, *tallies), strict=True):
+                context = reader.read(trial.prompt, candidate) if candidate else context
+                for number, (tail, reference, source) in enumerate(references):
+                    watch = None if number or tail.context else partial(_note_error, tally, prompt)
+                    logits, outcomes = scored_logits(context, tail, watch) if candidate else reference, None
+                    tally.footprint = tally.footprint or context.footprint()
+                    tally.longest = max(tally.longest, len(trial.prompt) + len(tail.tokens))
+                    if source is not None:
+                        top = logits.argmax(-1).tolist() if candidate else source[1].tokens
+                        outcomes = _judge(tally, context, reader.tokenizer, *source, top)
+                    tally.add(tail, reference, logits, outcomes)
+                _time(tally, context, trial)
+                advance(1 / len(firsts))
     exact.footprint = exact.footprint and exact.footprint._replace(bits=exact.footprint.page_bits)
     names = [each.name or each.spec.name for each in candidates]
     return replace(exact.result("exact"), worst_tokens=[]), list(map(Tally.result, tallies, names))

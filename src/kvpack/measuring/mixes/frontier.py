@@ -2,7 +2,6 @@
 
 import heapq
 import math
-from bisect import bisect_right
 from collections.abc import Sequence
 
 import numpy as np
@@ -67,7 +66,3 @@ class Frontier:
     def smallest_within(self, harm: float) -> int:
         """The last point, if none is."""
         return min(int((self.harms > harm).sum()), len(self) - 1)
-
-    def largest_within(self, size: float) -> int:
-        """-1, if none is."""
-        return bisect_right(self.sizes, size) - 1

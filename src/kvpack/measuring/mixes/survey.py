@@ -42,8 +42,8 @@ def widths_for(reader: Reader, plan: Plan) -> CacheSpec:
     return allocate(plan, measurement_for(reader, plan))
 
 
-def measurement_for(reader: Reader, plan: Plan, context: int | None = None) -> Measurement:
-    """The one that is kept for this model, or else a new one on passages of `context` tokens."""
+def measurement_for(reader: Reader, plan: Plan) -> Measurement:
+    """The one that is kept for this model, or else a new one."""
     facts = reader.identity()
     if found := _kept(key := store.key_of(facts), reader):
         return found
@@ -55,7 +55,7 @@ def measurement_for(reader: Reader, plan: Plan, context: int | None = None) -> M
         )
         if found := _kept(key := store.key_of(facts, "without a tokenizer"), reader):
             return found
-    length = min(context or CONTEXT, reader.positions or CONTEXT)
+    length = min(CONTEXT, plan.checkpoint.max_context or CONTEXT)
     passages, steps = search_passages(tokenizer, length, PASSAGES), min(STEPS, length // 4)
     trials = [joint_trial(passage, steps, tokenizer.encode, seed) for seed, passage in enumerate(passages)]
     logger.info("Measuring which heads this model looks things up with. That happens once for these weights.")
