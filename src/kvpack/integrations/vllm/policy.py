@@ -8,7 +8,6 @@ from collections.abc import Mapping
 from typing import Any
 
 from kvpack.integrations.vllm.plugin import logger
-from kvpack.measuring.mixes.checkpoints import measure_mix
 from kvpack.planning import Plan, plan
 from kvpack.planning.engines.vllm_pack import BACKEND, apart_refusal
 from kvpack.planning.hardware.detection import detect_devices
@@ -51,9 +50,7 @@ def plugin_plan(request: Any, arguments: Any, model_config: Any, platform: Any) 
         return decided
     if is_configured_apart(arguments):
         raise ValueError(apart_refusal(decided.kv_cache_dtype))
-    # vLLM's config does not say where the weights are.
-    on_disk = plan_for(arguments, model_config, platform, request, model_config.model, revision=model_config.revision)
-    return plan_for(arguments, model_config, platform, request, widths=measure_mix(on_disk))
+    return plan_for(arguments, model_config, platform, request, model_config.model)  # the config names no weights
 
 
 def _layers_would_quantize(config: Any) -> bool:
@@ -68,7 +65,7 @@ def _layers_would_quantize(config: Any) -> bool:
     return method == "compressed-tensors" and section.get("kv_cache_scheme") is not None
 
 
-def plan_for(arguments: Any, model_config: Any, platform: Any, request: Any, model: str = "", **more: Any) -> Plan:
+def plan_for(arguments: Any, model_config: Any, platform: Any, request: Any, model: str = "") -> Plan:
     """`arguments` is vLLM's `EngineArgs`. Devices on other machines are taken to be like those on this one."""
     local, world = _local_devices(arguments, platform), _world_size(arguments)
     groups = max(int(os.environ.get("LOCAL_RANK") or 0), 0) // world + 1  # the planner picks this rank's group
@@ -82,7 +79,7 @@ def plan_for(arguments: Any, model_config: Any, platform: Any, request: Any, mod
         data_parallel_size=arguments.data_parallel_size * arguments.prefill_context_parallel_size,
         dtype=model_config.dtype,
         log=False,
-        **more,
+        revision=model_config.revision if model else None,
     )
 
 

@@ -50,8 +50,7 @@ class PackWorker(Base):
         if (world := get_world_group()).world_size > 1:
             torch.distributed.all_reduce(capturable, torch.distributed.ReduceOp.MIN, world.cpu_group)
         PackBuilder._cudagraph_support = AttentionCGSupport.UNIFORM_BATCH if capturable else AttentionCGSupport.NEVER
-        self._running: set[str] = set()
-        self._unsaved: dict[str, BlockIds] = {}
+        self._running: dict[str, BlockIds] = {}
         self._serving = self._weights_changed = False
         self._on_dummies = self.load_config.load_format == "dummy"
 
@@ -152,27 +151,23 @@ class PackWorker(Base):
         if not self._serving:
             return super().execute_model(step)
         for request in (finished := {*step.finished_req_ids, *(step.preempted_req_ids or ())}):
-            self._running.discard(request)
-            self._unsaved.pop(request, None)
+            self._running.pop(request, None)
         # A request whose input goes on comes as a new one again, with the blocks that it has.
         admitted = [new for new in step.scheduled_new_reqs if new.req_id not in self._running]
         if self._weights_changed and admitted and self.pool.cache.unmeasured:  # the cache may sleep until now
             self._measure_again(finished)
-        self._running.update(new.req_id for new in admitted)
+        self._running |= {new.req_id: new.block_ids for new in admitted}
 
         if any(new.num_computed_tokens for new in admitted):
             # A new ring's block may still be on its way to the host. vLLM would wait for that only later.
             self.model_runner.kv_connector.handle_preemptions(step)
         self.pool.admit([(new.block_ids, self._first_exact(new)) for new in admitted])
-        self._unsaved |= {new.req_id: new.block_ids for new in admitted if new.num_computed_tokens < PAGE_TOKENS}
-        output = super().execute_model(step)
-        if self._unsaved:  # a prefix can be hit once its first page is full
-            known = step.scheduled_cached_reqs
-            lengths = dict(zip(known.req_ids, known.num_computed_tokens, strict=True))
-            lengths |= {new.req_id: new.num_computed_tokens for new in step.scheduled_new_reqs}
-            full = [key for key in self._unsaved if key in lengths]
-            full = [key for key in full if lengths[key] + step.num_scheduled_tokens[key] >= PAGE_TOKENS]
-            self.pool.save_sinks([self._unsaved.pop(key) for key in full])
+        output, known = super().execute_model(step), step.scheduled_cached_reqs
+        lengths = dict(zip(known.req_ids, known.num_computed_tokens, strict=True))
+        lengths |= {new.req_id: new.num_computed_tokens for new in step.scheduled_new_reqs}
+        # A prefix can be hit once its first page is full.
+        full = [key for key, past in lengths.items() if past < PAGE_TOKENS <= past + step.num_scheduled_tokens[key]]
+        self.pool.save_sinks([self._running[key] for key in full])
         return output
 
     def _first_exact(self, new: Any) -> int:

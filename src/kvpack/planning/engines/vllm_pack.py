@@ -135,7 +135,7 @@ def pool_bytes(share: Share, dtype: str, context: int, batch: int, in_flight: in
 
     def blocks(kind: int | str | None, length: int, late: int = 0) -> int:
         if isinstance(kind, str):
-            return 2 if kind == "state" else 1
+            return 3 if kind == "state" else 1  # the last state, the next, and a checkpoint of the prompt
         reach = min(length, context) if kind is None else min(length, context, kind + late)
         return ceil(reach / tokens) + bool(kind and late)
 
