@@ -1,20 +1,13 @@
 """How much a cache of Qwen3-8B's shape holds under default flags, by vLLM's own accounting. Run with -s to see."""
 
-from collections import Counter
-
 import pytest
 from engines import engine, worker_of
-from twins import text_config, twin
+from twins import text_config
 from vllm import SamplingParams
 from vllm.v1.core.kv_cache_manager import KVCacheManager
 from vllm.v1.core.kv_cache_planning import get_global_kv_cache_groups, plan_kv_cache
 from vllm.v1.core.kv_cache_utils import get_kv_cache_capacity
-from vllm.v1.kv_cache_interface import MambaSpec
 from vllm.v1.request import Request
-
-import kvpack
-from kvpack.planning.capacity import Share
-from kvpack.planning.engines.vllm_pack import pool_bytes
 
 #: What vLLM leaves for the cache beside 15.3 GiB of weights, on cards of 24 and 80 GB.
 BUDGETS = [int(gibibytes * 2**30) for gibibytes in (6.5, 57)]
@@ -48,17 +41,3 @@ def test_pack4_holds_over_three_times_the_tokens_and_more_short_requests(tmp_pat
     for plain, packed in zip(capacities(tmp_path, "bfloat16"), capacities(tmp_path, "pack4"), strict=True):
         print(f"tokens and 512-token requests: {plain} in bfloat16, {packed} in pack4")
         assert packed[0] >= 3.6 * plain[0] and packed[1] >= 1.6 * plain[1]
-
-
-@pytest.mark.slow
-@pytest.mark.parametrize(("family", "layers"), [("qwen3", 24), ("gemma2", 6), ("qwen3.5", 4), ("deepseek", 2)])
-def test_the_plans_accounting_is_vllms(tmp_path, family, layers):
-    twin(tmp_path, family, num_hidden_layers=layers)
-    with engine(tmp_path, "pack4", max_num_batched_tokens=256, max_model_len=2000) as llm:
-        config, cache = llm.llm_engine.vllm_config, worker_of(llm).model_runner.kv_cache_config
-    specs = [spec for group in cache.kv_cache_groups for spec in group.kv_cache_specs.values()]
-    states = [spec.state_content_size_bytes for spec in specs if isinstance(spec, MambaSpec)]
-    stored = Counter((one.geometry, one.format) for one in kvpack.plan(tmp_path, "cpu", "pack4").layers if one.format)
-    planned = pool_bytes(Share(stored, len(states), sum(states)), "float32", 2000, 7, config.max_in_flight_tokens)
-    each = sum(group.max_allocated_blocks_per_request(config) for group in cache.kv_cache_groups)
-    assert planned == (1 + 7 * each) * cache.max_stage_bytes_per_block

@@ -99,11 +99,14 @@ def selective_step(state, x, dt, A, B, C, D):
 
 
 @replaces(_cpu_ops)
-def mamba_chunk_scan_fwd_cpu(out, states, x, dt, A, B, C, D, z, cu_seqlens):
+def mamba_chunk_scan_fwd_cpu(out, states, x, dt, A, B, C, D, z, cu_seqlens, chunk_states, cu_chunk_seqlens):
+    ends = [] if chunk_states is None else cu_chunk_seqlens[1:].tolist()
     for row, (start, end) in enumerate(pairwise(cu_seqlens.tolist())):
         for at in range(start, end):
             token = (x[at], dt[at, :, None], A[:, None, None], B[at], C[at], D[:, None])
             out[at], states[row] = selective_step(states[row], *token)
+            if at + 1 in ends:
+                chunk_states[ends.index(at + 1)] = states[row]
 
 
 @replaces(_cpu_ops)

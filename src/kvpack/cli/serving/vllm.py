@@ -4,12 +4,12 @@ import argparse
 import os
 import re
 import shutil
-import sys
 import sysconfig
 from typing import Any
 
 from kvpack.cli.console.output import print_json
 from kvpack.cli.planning.plan import shell_word
+from kvpack.cli.serving.launching import TRUST, become, calibration_path, flag_for, loopback, read_config
 from kvpack.integrations.vllm.plugin import TESTED_RANGE, why_not_vllm
 from kvpack.planning import Plan, is_fit, plan
 from kvpack.planning.engines.vllm_pack import BACKEND, CALIBRATION_KEY, apart_refusal
@@ -17,7 +17,6 @@ from kvpack.plumbing.notices import logger
 from kvpack.plumbing.text import one_line, quoted
 
 SIZES = {"tensor_parallel_size": "-tp", "pipeline_parallel_size": "-pp", "data_parallel_size": "-dp"}
-TRUST = "--trust-remote-code"
 _PLANNED = ("kv_cache_dtype", "dtype", "revision", *SIZES)
 _SHORT = {"-n": "--nnodes", "-q": "--quantization", "-ac": "--attention-config", "-dpa": "--data-parallel-address"}
 _SHORT |= {"-dpb": "--data-parallel-backend", "-ep": "--enable-expert-parallel"}
@@ -43,12 +42,9 @@ def run(args: argparse.Namespace) -> None:
     if args.calibration is not None:
         if any(word.partition("=")[0] == "--additional-config" for word in args.rest):
             raise ValueError(f"--calibration would replace your --additional-config. Add '{CALIBRATION_KEY}' to that.")
-        if not os.path.isfile(args.calibration):
-            raise ValueError(f"There is no calibration file '{one_line(args.calibration)}'. Run `kvpack calibrate`.")
-        ours += [f"--additional-config.{CALIBRATION_KEY}={os.path.abspath(args.calibration)}"]
+        ours += [f"--additional-config.{CALIBRATION_KEY}={calibration_path(args.calibration)}"]
     ours += [] if flags.get("host") else ["--host", args.host]
-    theirs = [*args.endpoint_words, *args.rest]  # these may hold an API key, so they are never logged
-    variables, line = _loopback(flags), " ".join(map(shell_word, ours + theirs))
+    variables, line = _loopback(flags), " ".join(map(shell_word, [*ours, *args.endpoint_words, *args.rest]))
     if variables:
         logger.info("These keep the inner sockets on this machine: %s", " ".join(map("=".join, variables.items())))
     if args.json:
@@ -56,13 +52,7 @@ def run(args: argparse.Namespace) -> None:
     elif args.dry_run:
         print(line)
     else:
-        program = _find_vllm(decided)
-        if decided and decided.spec.needs_measuring:
-            from kvpack.measuring.mixes.checkpoints import measure_mix
-
-            measure_mix(decided)  # vLLM then finds it stored
-        logger.info("Running %s%s", " ".join(map(shell_word, ours)), " and your other arguments" * bool(theirs))
-        os.execve(program, ours + theirs, os.environ | variables)
+        become(_find_vllm(decided), ours, args, variables, decided)
 
 
 def _read_flags(args: argparse.Namespace) -> dict[str, Any]:
@@ -76,7 +66,7 @@ def _read_flags(args: argparse.Namespace) -> dict[str, Any]:
             typed[name] = earlier + (value if joined else following or "true")
     parsed = {name: getattr(args, name) for name in (*_PLANNED, "trust_remote_code")}
     parsed["host"] = args.host_is_named and args.host
-    return _read_config(typed.get("config")) | typed | {name: value for name, value in parsed.items() if value}
+    return read_config(typed.get("config")) | typed | {name: value for name, value in parsed.items() if value}
 
 
 def _plan(args: argparse.Namespace, flags: dict[str, Any]) -> Plan:
@@ -103,7 +93,7 @@ def _count(name: str, flags: dict[str, Any]) -> int | None:
     if (text := str(flags.get(name, "auto")).strip()).lower() in ("auto", "-1"):
         return None
     if not (match := re.fullmatch(r"([0-9]{1,10}(?:\.[0-9]+)?)([kKmM]?)", text)):
-        raise ValueError(f"For {_flag(name)}, expected a count such as 4096 or 32K, not {quoted(text)}.")
+        raise ValueError(f"For {flag_for(name)}, expected a count such as 4096 or 32K, not {quoted(text)}.")
     return round(float(match[1]) * {"": 1, "k": 10**3, "K": 2**10, "m": 10**6, "M": 2**20}[match[2]])
 
 
@@ -111,7 +101,7 @@ def _command(decided: Plan, args: argparse.Namespace, flags: dict[str, Any]) -> 
     words = [word for word in decided.command if word != TRUST]
     if TRUST in decided.command and not flags.get("trust_remote_code"):
         logger.warning("This checkpoint has code of its own. If vLLM needs that, read it, and then pass %s.", TRUST)
-    theirs = [_flag(name) for name in ("max_model_len", "max_num_seqs", "device_ids") if name in flags]
+    theirs = [flag_for(name) for name in ("max_model_len", "max_num_seqs", "device_ids") if name in flags]
     if _chooses_backend(flags) and "--attention-backend" in words:
         theirs.append("--attention-backend")
         logger.warning("Your attention settings replace the plan's backend, %s, and are not checked.", decided.backend)
@@ -120,7 +110,7 @@ def _command(decided: Plan, args: argparse.Namespace, flags: dict[str, Any]) -> 
     if "--dtype" not in words and (args.dtype or decided.model_dtype == "float32"):  # vLLM's own default has 16 bits
         words += ["--dtype", decided.model_dtype]
     for name in SIZES:  # over a --config that says otherwise
-        words += [_flag(name), "1"] if getattr(args, name) == 1 else []
+        words += [flag_for(name), "1"] if getattr(args, name) == 1 else []
     return words
 
 
@@ -129,7 +119,7 @@ def _unplanned_command(args: argparse.Namespace, flags: dict[str, Any]) -> list[
     if is_fit(flags.get("kv_cache_dtype")):
         raise ValueError(f"fit needs a folder or a hub name, not {quoted(args.model)}. Name a format, such as pack4.")
     logger.warning("kvpack cannot read %s, so vLLM starts without a plan.", quoted(args.model))
-    given = ([_flag(name), str(value)] for name in _PLANNED if (value := getattr(args, name)))
+    given = ([flag_for(name), str(value)] for name in _PLANNED if (value := getattr(args, name)))
     return ["vllm", "serve", args.model, *(word for words in given for word in words)]
 
 
@@ -138,14 +128,11 @@ def _chooses_backend(flags: dict[str, Any]) -> bool:
 
 
 def _loopback(flags: dict[str, Any]) -> dict[str, str]:
-    """The ranks' sockets do not follow --host. Variables that the user has set stay."""
     ray = "ray" in (flags.get("distributed_executor_backend"), flags.get("data_parallel_backend"))
     peers = "kv_transfer_config" in flags and "OffloadingConnector" not in str(flags["kv_transfer_config"])
     if ray or peers or str(flags.get("nnodes", 1)) != "1" or any(map(flags.get, _OTHER_MACHINES)):
         return {}
-    interface = "lo0" if sys.platform == "darwin" else "lo"
-    variables = {"VLLM_HOST_IP": "127.0.0.1", "GLOO_SOCKET_IFNAME": interface, "NCCL_SOCKET_IFNAME": interface}
-    return {name: value for name, value in variables.items() if name not in os.environ}
+    return loopback("VLLM_HOST_IP")
 
 
 def _find_vllm(decided: Plan | None) -> str:
@@ -162,21 +149,3 @@ def _find_vllm(decided: Plan | None) -> str:
         )
         return elsewhere
     raise ValueError(f"The vllm command was not found. Install it with: pip install 'vllm{TESTED_RANGE}'")
-
-
-def _read_config(path: str | None) -> dict[str, Any]:
-    """vLLM's file of flags. Those on the command line win, so the plan must not overlook it."""
-    if path is None:
-        return {}
-    import yaml
-
-    try:
-        with open(path, "rb") as file:
-            saved = (yaml.safe_load(file) or {}).items()
-        return {str(key).replace("-", "_"): value for key, value in saved if value is not None}
-    except (yaml.YAMLError, AttributeError, RecursionError):
-        raise ValueError(f"--config '{one_line(path)}' is not a YAML mapping such as 'port: 8000'.") from None
-
-
-def _flag(name: str) -> str:
-    return f"--{name.replace('_', '-')}"
