@@ -9,8 +9,9 @@ from torch.nn.functional import scaled_dot_product_attention
 
 from kvpack.backends.call import AttentionOptions
 from kvpack.calibration.file import statistics_fields
+from kvpack.planning.capacity import KEPT_SINKS
 from kvpack.planning.model.layers import LayerGeometry
-from kvpack.served import KEPT_SINKS, TOKENS_AFTER_HIT, Arrival, Place, ServedCache, ServedLayer
+from kvpack.served import TOKENS_AFTER_HIT, Arrival, Place, ServedCache, ServedLayer
 from kvpack.served.passes import BOUND_SIZES, LONG_CHUNK
 
 CPU, WIDTH, VOCABULARY, LONGEST = torch.device("cpu"), 32, 50, 1024

@@ -8,6 +8,7 @@ from unittest.mock import MagicMock
 import pytest
 
 from kvpack.integrations.vllm import plugin
+from kvpack.planning.engines.vllm import Vllm
 
 
 @pytest.fixture
@@ -25,7 +26,7 @@ def register(monkeypatch):
     return register
 
 
-@pytest.mark.parametrize("version", ["0.36.0", "0.36.2+cpu", "0.36.1rc1"])
+@pytest.mark.parametrize("version", [Vllm.version, "0.36.2+cpu", "0.36.1rc1"])
 def test_the_tested_versions_load_in_silence(register, version):
     install = MagicMock()
     assert register(version, install) == ([], "")
@@ -41,5 +42,5 @@ def test_another_version_is_left_alone_with_a_warning(register, version):
 
 
 def test_a_failure_to_load_is_a_warning(register):
-    levels, text = register("0.36.0", MagicMock(side_effect=AttributeError("no such hook")))
+    levels, text = register(Vllm.version, MagicMock(side_effect=AttributeError("no such hook")))
     assert levels == [logging.WARNING] and "no such hook" in text

@@ -34,8 +34,8 @@ def test_it_gives_the_reasons_and_becomes_vllm(command, started, tmp_path):
     assert (code, out) == (0, "") and err.count("Ignoring the checkpoint's fp8_e4m3") == 1 and "a_b" not in err
     [(program, words, _)] = started
     assert program == str(tmp_path / "bin/vllm")
-    assert " ".join(words) == (
-        "vllm serve fp8 --kv-cache-dtype float16 --attention-backend TRITON_ATTN --dtype float16 "
+    assert " ".join(words[1:]) == (
+        "serve fp8 --kv-cache-dtype float16 --attention-backend TRITON_ATTN --dtype float16 "
         "--tensor-parallel-size 2 --host 127.0.0.1 --port 8001 --api-key a_b -dpl 1 --device-id x"
     )
 
@@ -155,6 +155,12 @@ def test_a_context_that_does_not_fit_is_left_to_vllm_to_shorten(command):
     assert command("long --devices 4090 --dry-run --max-model-len 4K")[1].count("--max-model-len") == 1
     assert "would not start" in command("long --devices 4090 --dry-run --max-model-len 128K")[2]
     assert command("long --devices 4090 --dry-run --max-model-len 128K --cpu-offload-gb 12")[0] == 0
+
+
+def test_fit_keeps_to_the_users_share_of_memory(command):
+    line = "long --devices H100 --kv-cache-dtype fit --dry-run"
+    whole, part = command(line)[1], command(f"{line} --gpu-memory-utilization 0.35")[1]
+    assert "bfloat16" in whole and "bfloat16" not in part and part.count("--gpu-memory-utilization") == 1
 
 
 def test_a_model_in_an_object_store_goes_to_vllm_unplanned(command):

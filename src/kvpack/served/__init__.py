@@ -6,7 +6,7 @@ frozen for the whole model. Its owner goes on reading it from the exact rows for
 
 from kvpack.served.cache import TOKENS_AFTER_HIT, Arrival, ServedCache
 from kvpack.served.layers import ServedLayer, served_layers
-from kvpack.served.memory import KEPT_SINKS, Place
+from kvpack.served.memory import Place
 from kvpack.served.passes import Call
 
-__all__ = ["KEPT_SINKS", "TOKENS_AFTER_HIT", "Arrival", "Call", "Place", "ServedCache", "ServedLayer", "served_layers"]
+__all__ = ["TOKENS_AFTER_HIT", "Arrival", "Call", "Place", "ServedCache", "ServedLayer", "served_layers"]

@@ -14,11 +14,11 @@ from kvpack.measuring.passages import SAMPLE_PASSAGE_TOKENS, sample_passages
 from kvpack.measuring.tokens import Tokenizer
 from kvpack.methods.pages import EXACT_ROWS, PAGE_TOKENS, SINK_TOKENS, pages_for
 from kvpack.methods.spec import name_layers
-from kvpack.planning.capacity import exact_bytes, page_bytes
+from kvpack.planning.capacity import KEPT_SINKS, exact_bytes, page_bytes
 from kvpack.plumbing.notices import logger
 from kvpack.served import memory
 from kvpack.served.layers import ServedLayer
-from kvpack.served.memory import KEPT_SINKS, KeptSinks, Place
+from kvpack.served.memory import KeptSinks, Place
 from kvpack.served.passes import Call, Images, Numbers, Passes
 
 #: A prefix hit brings no recent exact rows, and the next token leans on the latest ones most. So a hit ends at least

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import os
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from dataclasses import replace
 from importlib import import_module
 from typing import NamedTuple
@@ -32,7 +32,7 @@ class ServedLayer(NamedTuple):
     key_scale: Sequence[float] = (1.0,)  # one number, or one for each KV head
     value_scale: Sequence[float] = (1.0,)
     #: From a calibration file, or else with a mix or a plan file. Without them, the server measures its own.
-    statistics: dict[str, str] | None = None
+    statistics: Mapping[str, str] | None = None
 
     @property
     def unmeasured(self) -> bool:
@@ -69,10 +69,7 @@ def served_layers(
 
     `calibration` is a file from `kvpack calibrate`, or what `load_calibration` gave. A mix is measured if need be.
     """
-    if plan.spec.needs_measuring:
-        spec = measure_mix(plan)
-        measured = (replace(layer, format=layer.format and spec.for_layer(layer.index)) for layer in plan.layers)
-        plan = replace(plan, spec=spec, layers=tuple(measured))
+    mix = measure_mix(plan) if plan.spec.needs_measuring else None
     if calibration is None or isinstance(calibration, str | os.PathLike):
         calibration = load_calibration(plan, calibration=calibration)
     layers = {}
@@ -81,10 +78,11 @@ def served_layers(
             continue
         _require_kernels(backend := str(layer.storage_backend or layer.backend), plan.kv_cache_dtype)
         keys, values = (torch.as_tensor(scale).flatten().tolist() for scale in (known.key_scale, known.value_scale))
-        statistics = None
-        if layer.format.keys.statistics and known.balance is not None and known.query_moment is not None:
+        stored = mix.for_layer(layer.index) if mix else layer.format
+        statistics = mix.statistics[layer.index] if mix and mix.statistics and stored.keys.statistics else None
+        if stored.keys.statistics and known.balance is not None and known.query_moment is not None:
             statistics = statistics_fields(known.balance, known.query_moment)
-        layers[layer.index] = ServedLayer(layer.geometry, layer.format.name, backend, keys, values, statistics)
+        layers[layer.index] = ServedLayer(layer.geometry, stored.name, backend, keys, values, statistics)
     return layers
 
 

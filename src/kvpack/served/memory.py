@@ -10,9 +10,7 @@ from torch import Tensor
 
 from kvpack.cache.store import LayerStore
 from kvpack.methods.pages import SINK_TOKENS
-
-#: The sinks of this many openings are kept. Any others are made again, by a pass over their four tokens.
-KEPT_SINKS = 16
+from kvpack.planning.capacity import KEPT_SINKS
 
 
 class Place(NamedTuple):

@@ -20,6 +20,8 @@ SIZES = {"tensor_parallel_size": "-tp", "pipeline_parallel_size": "-pp", "data_p
 _PLANNED = ("kv_cache_dtype", "dtype", "revision", *SIZES)
 _SHORT = {"-n": "--nnodes", "-q": "--quantization", "-ac": "--attention-config", "-dpa": "--data-parallel-address"}
 _SHORT |= {"-dpb": "--data-parallel-backend", "-ep": "--enable-expert-parallel"}
+#: The plan reads these and would say them again, but the user's own words follow.
+_REPEATED = ("max_model_len", "max_num_seqs", "device_ids", "gpu_memory_utilization")
 #: These change the model or its memory in ways that the plan does not follow, so its refusal is not certain.
 _UNPLANNED = (
     *("hf_overrides", "quantization", "load_format", "cpu_offload_gb", "offload_group_size"),
@@ -74,6 +76,7 @@ def _plan(args: argparse.Namespace, flags: dict[str, Any]) -> Plan:
     cards = str(flags.get("device_ids", "")).strip("[]").replace(",", " ").split()
     devices = args.devices or [f"cuda:{index}" for index in cards] or None
     options["context"] = _count("max_model_len", flags)
+    options["memory_share"] = flags.get("gpu_memory_utilization")
     options["batch"] = _count("max_num_seqs", flags) if is_fit(options["kv_cache_dtype"]) else None
     decided = plan(args.model, devices, engine="vllm", without=args.without, compare=True, log=False, **options)
     for reason in decided.reasons:
@@ -101,7 +104,7 @@ def _command(decided: Plan, args: argparse.Namespace, flags: dict[str, Any]) -> 
     words = [word for word in decided.command if word != TRUST]
     if TRUST in decided.command and not flags.get("trust_remote_code"):
         logger.warning("This checkpoint has code of its own. If vLLM needs that, read it, and then pass %s.", TRUST)
-    theirs = [flag_for(name) for name in ("max_model_len", "max_num_seqs", "device_ids") if name in flags]
+    theirs = [flag_for(name) for name in _REPEATED if name in flags]
     if _chooses_backend(flags) and "--attention-backend" in words:
         theirs.append("--attention-backend")
         logger.warning("Your attention settings replace the plan's backend, %s, and are not checked.", decided.backend)
