@@ -91,6 +91,12 @@ def test_channels_that_fall_quiet_change_nothing(rounded_again, sizes):
     assert not rounded_again
 
 
+def test_a_measured_balance_outlasts_a_prompt_that_opens_with_a_run():
+    q, k, v = growing(slice(0))
+    k[:, :, :400, torch.arange(WIDTH) % 32 > 3] = 1
+    assert filled((q, k, v), DECODING, calibration=FROZEN)._model.stores[0].frozen is not None
+
+
 def test_a_latent_whose_channels_grow_is_held():
     _, k, v = growing(slice(300, None))
     cache = LayerCache("pack4", 1, WIDTH, latent=True)

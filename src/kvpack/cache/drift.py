@@ -67,6 +67,10 @@ def review_keys(store: LayerStore, stored: SequenceRows, k: Tensor | None, q: Te
             # Some channels may only have fallen quiet, as in a run of one token. The earlier keys tell.
             fitted = _raised(held, balance_for(peak.maximum(_earlier_peak(stored)), queries))
         misfit = balance_loss(due, held, fitted) > TOLERATED_LATER
+        if store.config.calibration.balance is not None:
+            # A prompt may open with such a run. Its keys vary by less than their typical size, and grown ones by more.
+            size = (due + PAGE_TOKENS * means[:, sealing].square().sum(1)) / held.square()
+            misfit &= (due / held.square()).mean(1) > TOLERATED_LATER * size.median(1).values
     else:
         opening, fitted = balance_for(power[:, :2].sum(1), queries), balance_for(power.sum(1), queries)
         misfit = balance_loss(power.sum(1), opening, fitted) > TOLERATED_AT_FIRST
