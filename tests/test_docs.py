@@ -11,7 +11,7 @@ from kvpack.cli.main import build_parser
 ROOT = Path(__file__).resolve().parents[1]
 PAGES = [ROOT / "README.md", *sorted((ROOT / "docs").glob("*.md"))]
 # This page's example registers a method, and tests/methods runs it.
-RUN_ELSEWHERE = "adding-a-method.md"
+RUN_ELSEWHERE = "reference.md"
 
 
 def blocks(page, *languages):

@@ -18,7 +18,8 @@ if(NOT commit)
 endif()
 
 # It links no ggml, and so uses that of the program that loads it.
-add_library(ggml-kvpack MODULE cache.cpp cached_layer.cpp device.cpp layer.cpp read_row.cpp snapshot.cpp spec.cpp step.cpp)
+add_library(ggml-kvpack MODULE cache.cpp cached_layer.cpp device.cpp drift.cpp layer.cpp read_row.cpp snapshot.cpp
+            spec.cpp step.cpp)
 add_kernels(ggml-kvpack)
 target_link_libraries(ggml-kvpack PRIVATE OpenMP::OpenMP_CXX)
 target_link_options(ggml-kvpack PRIVATE $<$<PLATFORM_ID:Darwin>:LINKER:-undefined,dynamic_lookup>)

@@ -3,14 +3,19 @@
 #include <algorithm>
 #include <cmath>
 #include <cstring>
+#include <map>
 #include <tuple>
 
+#include "ggml/drift.h"
 #include "latent/latent.h"
 #include "operations.h"
 #include "require.h"
 
 namespace kvpack::ggml {
 namespace {
+
+// Each chain has exact rows of its own, so keys that swing back and forth must not start them without end.
+constexpr int kMostStretches = 8;
 
 // Positions [first, last) of a chain.
 struct Stretch {
@@ -54,6 +59,20 @@ void store(Layer& layer, const Rows& rows, const Write& write, const Tensor& q, 
   });
 }
 
+// Adds the next token to the last write or, if the keys have drifted, to a new chain. Its sequence has `stretches`.
+void append(Layer& layer, const Arrival& arrival, std::vector<Write>& writes, int& stretches) {
+  const Write last = writes.back();
+  const Chain& chain = *last.chain;
+  const int token = last.first + last.count;
+  if (chain.length % kPageTokens == 0 && last.position == chain.stored && stretches < kMostStretches &&
+      keys_have_drifted(layer, chain, &arrival.rows.sides[kKeys][size_t(last.first) * layer.geometry.row(kKeys)])) {
+    if (!last.count) writes.pop_back();
+    writes.push_back({{token, 0}, &layer.start_chain(chain.origin + chain.length), 0}), stretches++;
+  }
+  Write& write = writes.back();
+  layer.assign(arrival.cells[token], *write.chain, write.position + write.count++);
+}
+
 class Step {
  public:
   Step(Layer& layer, const Arrival& arrival, const Attention& attention, int threads)
@@ -63,7 +82,7 @@ class Step {
     place_tokens();
     sees_empty_cells_ = false;  // until now, those of the later tokens were
     list_reads();
-    const bool fused = reads_are_the_writes();
+    const bool fused = is_causal();
     for (size_t i = 0; !fused && i < writes_.size(); i++) {
       store(layer_, arrival_.rows, writes_[i], part_of(attention_.q, writes_[i]), threads_);
     }
@@ -142,13 +161,13 @@ class Step {
 
   void place_tokens() {
     for (const int32_t cell : arrival_.cells) layer_.release(cell);
-    for (int token = 0, column = 0; token < int(arrival_.cells.size()); token++) {
+    for (int token = 0, column = 0, stretches = 0; token < int(arrival_.cells.size()); token++) {
       if (!sees_previous(token, column)) {
         Chain& chain = chain_for(token);
         writes_.push_back({{token, 0}, &chain, chain.length});
+        stretches = int(visible_.size());
       }
-      Write& write = writes_.back();
-      layer_.assign(arrival_.cells[token], *write.chain, write.position + write.count++);
+      append(layer_, arrival_, writes_, stretches);
     }
   }
 
@@ -168,29 +187,34 @@ class Step {
     return true;
   }
 
+  // No read spans two writes.
   void list_reads() {
+    auto write = writes_.begin();
     for (int token = 0; token < mask_.slices * mask_.tokens; token++) {
       find_visible(token, visible_);
-      if (token % mask_.tokens == 0 || !extend(reads_.back(), visible_)) reads_.push_back({{token, 1}, visible_});
+      const bool begins_write = write != writes_.end() && write->first == token;
+      write += begins_write;
+      if (begins_write || token % mask_.tokens == 0 || !extend(reads_.back(), visible_)) {
+        reads_.push_back({{token, 1}, visible_});
+      }
     }
   }
 
-  // Then one call attends and stores, and a chunk sees its own rows before they are rounded.
-  bool reads_are_the_writes() {
-    if (reads_.size() != writes_.size()) return false;
-    for (size_t i = 0; i < reads_.size(); i++) {
-      Read& read = reads_[i];
-      const Write& write = writes_[i];
+  // Whether no token sees a later one. Then each read attends and stores in one call, and sees its own rows unrounded.
+  bool is_causal() {
+    if (writes_.empty()) return false;
+    std::map<const Chain*, int> arrived;
+    for (Read& read : reads_) {
+      const auto [own_chain, position] = layer_.place_of(arrival_.cells[read.first]);
       int own = kNone;
       for (int s = 0; s < int(read.stretches.size()); s++) {
         const Stretch& stretch = read.stretches[s];
-        if (stretch.last <= stretch.chain->stored) continue;
-        if (stretch.chain != write.chain || stretch.last != write.position + 1) return false;
+        if (stretch.last <= stretch.chain->stored + arrived[stretch.chain]) continue;
+        if (stretch.chain != own_chain || stretch.last != position + 1) return false;
         own = s;
       }
-      if (own == kNone || read.count != write.count || write.position != write.chain->stored) return false;
-      if (read.count > 1 && read.growing != own) return false;
-      read.growing = own;
+      if (own == kNone || (read.count > 1 && read.growing != own)) return false;
+      read.growing = own, arrived[own_chain] += read.count;
     }
     return true;
   }
@@ -257,10 +281,10 @@ void run_step(Layer& layer, const Arrival& arrival, const Attention& attention, 
 
 void store_unseen(Layer& layer, const Arrival& arrival, int threads) {
   for (const int32_t cell : arrival.cells) layer.release(cell);
-  Chain& chain = layer.start_chain(0);
-  const Write write{{0, int(arrival.cells.size())}, &chain, 0};
-  for (const int32_t cell : arrival.cells) layer.assign(cell, chain, chain.length);
-  store(layer, arrival.rows, write, {}, threads);
+  std::vector<Write> writes{{{0, 0}, &layer.start_chain(0), 0}};
+  int stretches = 1;
+  for (size_t token = 0; token < arrival.cells.size(); token++) append(layer, arrival, writes, stretches);
+  for (const Write& write : writes) store(layer, arrival.rows, write, {}, threads);
 }
 
 }  // namespace kvpack::ggml

@@ -1,12 +1,13 @@
 """The backend inside libllama, beside llama.cpp's own f16 cache."""
 
 import ctypes
+import math
 import random
 
 import numpy as np
 import pytest
 import torch
-from support.gguf_twins import FAMILIES, VOCABULARY, WINDOWED
+from support.gguf_twins import FAMILIES, LAYERS, VOCABULARY, WINDOWED
 
 from kvpack import LayerCache
 from kvpack.integrations.llama_cpp.driver import Model, Session, library
@@ -31,6 +32,13 @@ def logits_of(model, cache, tokens):
     session = Session(model, cache, 1024, 1)
     parts = [tokens[:150], tokens[150:153], tokens[153:630], *([token] for token in tokens[630:])]
     return np.concatenate([session.predict(part) for part in parts])
+
+
+def first_layer_keys(session, shape):
+    """A state ends with its tensors, each after 12 bytes, and the first is float16 in any format."""
+    size = 2 * math.prod(shape)
+    start = len(state := session.save()) - 2 * LAYERS * (12 + size) + 12
+    return torch.from_numpy(state[start : start + size].copy().view(np.float16)).view(shape).float()
 
 
 def memory_call(name, session, *numbers):
@@ -66,7 +74,7 @@ def test_every_format_runs(twin, name, bound):
 
 @pytest.mark.parametrize("family", ["llama", "qwen3"])
 def test_the_pages_are_those_of_the_library(twin, family):
-    """The first layer's rows depend on no cache, and its keys come back as float16 from a saved state."""
+    """The first layer's rows depend on no cache."""
     reader, tokens, seen = GgufReader(plan(twin(family), log=False), 1), text(400), []
     reader.read(tokens, None, seen.append)
     q, k, v = seen[0].q, seen[0].k.half(), seen[0].v.half()
@@ -76,11 +84,7 @@ def test_the_pages_are_those_of_the_library(twin, family):
 
     session = Session(reader.model, "pack4", 512, 1)
     session.read(tokens)
-    state = session.save().tobytes()
-    end = state.index(b"\xff\x7fkvpack") - 12  # the next tensor's type and row size come between
-    found = torch.frombuffer(bytearray(state[end - 2 * expected.numel() : end]), dtype=torch.float16).view(
-        expected.shape
-    )
+    found = first_layer_keys(session, expected.shape)
     found = torch.cat([found[..., 0::2], found[..., 1::2]], -1) if family == "llama" else found
     coded = slice(128, 320)
     same = (found[coded] - expected[coded]).norm(dim=-1) < 0.005 * expected[coded].norm(dim=-1)
@@ -255,3 +259,18 @@ def test_tokens_that_see_each_other(twin):
         library().llama_set_causal_attn(ctypes.c_void_p(session.handle), True)
         found.append(np.concatenate([image, session.predict(tokens[480:])]))
     assert errors(*found).max() < CLOSE["pack8"]
+
+
+@pytest.mark.parametrize("chunk", [1, 50, 512])
+def test_keys_that_outgrow_the_opening_get_a_balance_of_their_own(twin, chunk):
+    """In a run of one token, the slow rotary channels stand still."""
+    model, found = Model(twin("qwen3", head=128)), []
+    for opening in ([7] * 130, text(130, 1)):
+        tokens, keys = opening + text(900), []
+        for cache in ("pack4", F16):
+            session = Session(model, cache, 2048, 1)
+            for first in range(0, len(tokens), chunk):
+                session.read(tokens[first : first + chunk])
+            keys.append(first_layer_keys(session, (len(tokens), 2, 128))[400:900].numpy())
+        found.append(errors(*keys).mean())
+    assert found[0] < 1.1 * found[1]

@@ -159,9 +159,12 @@ def test_prompts_outlive_the_server(twin, family, tmp_path):
     with serving(twin(family), log, *flags) as (address, _):
         text, logits, cached = ask(address, prompts[2] + "more", 5)
         assert text == in_memory[0] and cached > 2900
-        # With a sliding window, llama.cpp goes back a few tokens to a checkpoint.
-        assert np.array_equal(logits, in_memory[1]) if cached == in_memory[2] else distance(logits, in_memory[1]) < 0.02
+        assert np.array_equal(logits, in_memory[1]) or family in WINDOWED
         assert ask(address, prompts[1])[2] > 2900 and ask(address, prompts[0])[2] < 5
+    # With a sliding window, llama.cpp goes back to a checkpoint, and the twin's is too small to hold its pages.
+    with serving(twin(family), log) as (address, _):
+        exact = ask(address, prompts[2] + "more")[1]
+        assert distance(logits, exact) < 1.5 * distance(in_memory[1], exact)
     with serving(twin(family, seed=1), log, *flags) as (address, _):
         assert ask(address, prompts[1])[2] == 0
 
