@@ -16,7 +16,7 @@ from torch import Tensor
 from kvpack.cache.model import INTERRUPTED, ModelCache
 from kvpack.cache.table import Paging
 from kvpack.integrations.transformers.padding import Columns, after_tokens, of_mask
-from kvpack.integrations.transformers.passes import PLANNER, Caller, Chunk, Observer, OwnPass, Shown
+from kvpack.integrations.transformers.passes import PLANNER, Batch, Caller, Chunk, Observer, OwnPass, Shown
 from kvpack.integrations.transformers.recipe import Recipe
 
 # Windows keep this many tokens more than they need, so that the last few can always be cropped.
@@ -40,9 +40,10 @@ class Round(NamedTuple):
     layers: frozenset[int] = frozenset()
 
 
-class PaddedBatch:
+class PaddedBatch(Batch):
     """`windows` has an entry for each packed layer. A pass lasts from its first `update` to its last layer."""
 
+    current: OwnPass
     _layouts: dict[int, object]  # of each layer's last chunk, which passed the checks
 
     def __init__(self, recipe: Recipe, windows: Mapping[int, int | None]) -> None:

@@ -95,20 +95,25 @@ class Layers(Protocol):
     ) -> Tensor: ...
 
 
-class Batch(Protocol):
-    """All that a model's pass asks of a cache."""
+class Batch:
+    """All that a model's pass asks of a cache. This kind looks empty, since a scheduler has planned the pass."""
 
-    @property
-    def current(self) -> Pass:
-        """The one under way, or else the last: layers that share an earlier one's keys come after its end."""
+    def __init__(self, layers: Layers) -> None:
+        #: The pass under way, or else the last: layers that share an earlier one's keys come after its end.
+        self.current = Pass(layers, Shown())
 
-    def announce(self, tokens: int, caller: Caller) -> None: ...
+    def announce(self, tokens: int, caller: Caller) -> None:
+        """The scheduler knew beforehand."""
 
-    def show_mask(self, attention_mask: Tensor | None, rows: int) -> Shown: ...
+    def show_mask(self, attention_mask: Tensor | None, rows: int) -> Shown:
+        return self.current.shown
 
-    def take(self, layer: int, keys: Tensor, values: Tensor) -> Chunk: ...
+    def take(self, layer: int, keys: Tensor, values: Tensor) -> Chunk:
+        self.current.pending = Chunk(self.current, layer, keys, values, 0, 0)
+        return self.current.pending
 
-    def length(self, layer: int) -> int: ...
+    def length(self, layer: int) -> int:
+        return 0
 
 
 class Pass:
