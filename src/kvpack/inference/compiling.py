@@ -14,6 +14,7 @@ import sys
 from collections.abc import Callable, Iterator, Mapping
 from contextlib import AbstractContextManager, contextmanager, nullcontext
 from typing import Any
+from unittest import mock
 
 import torch
 import transformers
@@ -66,8 +67,14 @@ class CompiledStep:
     @torch.no_grad()
     def __init__(self, model: Any, rows: int = 1, waiting: Waiting = nullcontext) -> None:
         self.model, self._folder = model, cache_folder() / "compiled"
-        _check_compilable(model)
-        cache, self._example = _example_step(model, rows)
+        if model.device.type != "cpu":
+            raise NotCompilable("that is for a CPU. On a GPU, transformers compiles the step by itself where it can")
+        if rotary_switch(model.config):
+            raise NotCompilable("this model changes its rotary frequencies with the length of the text")
+        cache = PackedCache(model.config, enabled_recipe(model))
+        if cache.has_recurrent_state or not cache.all_plain:
+            raise NotCompilable("some of this model's layers keep a state of their own, outside kvpack's pages")
+        self._example = _example_step(model, cache, rows)
         self._given = {name: x.clone() for name, x in self._example.items() if isinstance(x, Tensor)}
         self._weights = _weights(model)
         path = self._folder / f"step-{self._key()}.json"
@@ -89,10 +96,11 @@ class CompiledStep:
                 return False
         return cache.batch.continues_plainly and cache.batch.rows == len(inputs["input_ids"])
 
-    def as_forward(self) -> AbstractContextManager[None]:
+    def as_forward(self) -> AbstractContextManager[Any]:
         """Within this block, `generate` takes this step for each token that it can."""
         stock = self.model.forward
 
+        @functools.wraps(stock)
         def forward(*args: Any, **inputs: Any) -> Any:
             cache = inputs.get("cache")
             wants_more = inputs.get("output_hidden_states") or inputs.get("output_attentions")
@@ -100,7 +108,7 @@ class CompiledStep:
                 return stock(*args, **inputs)
             return CausalLMOutputWithPast(logits=self.run(cache, inputs), cache=cache)
 
-        return _forward_replaced(self.model, forward)
+        return mock.patch.object(self.model, "forward", forward)
 
     def run(self, cache: Any, inputs: Mapping[str, Any]) -> Tensor:
         """The logits [rows, 1, vocabulary] for a pass that it `accepts`, or that a scheduler has planned."""
@@ -161,44 +169,23 @@ class CompiledStep:
         return hashlib.sha256(repr((versions, machine, model, tensors)).encode()).hexdigest()[:32]
 
 
-def _check_compilable(model: Any) -> None:
-    if model.device.type != "cpu":
-        raise NotCompilable("that is for a CPU. On a GPU, transformers compiles the step by itself where it can")
-    if rotary_switch(model.config):
-        raise NotCompilable("this model changes its rotary frequencies with the length of the text")
-    cache = PackedCache(model.config, enabled_recipe(model))
-    if cache.has_recurrent_state or not cache.all_plain:
-        raise NotCompilable("some of this model's layers keep a state of their own, outside kvpack's pages")
+def _example_step(model: Any, cache: PackedCache, rows: int) -> dict[str, Any]:
+    """Puts a few tokens into `cache`, and returns what `generate` gave the model last. The mask says nothing new."""
+    passes, stock = [], model.forward
 
-
-def _example_step(model: Any, rows: int) -> tuple[PackedCache, dict[str, Any]]:
-    """A short cache, and what `generate` would give the model next. The mask would say nothing new."""
-    cache, passes, stock = PackedCache(model.config, enabled_recipe(model)), [], model.forward
-
+    @functools.wraps(stock)  # `generate` reads its signature
     def record(**inputs: Any) -> Any:
         passes.append(inputs)
         return stock(**inputs)
 
     ids = torch.ones(rows, 1, dtype=torch.long)
-    with _forward_replaced(model, record):
+    with mock.patch.object(model, "forward", record):
         model.generate(ids, attention_mask=ids, cache=cache, max_new_tokens=3, **_PLAIN_GENERATION)
     if "position_ids" not in passes[-1]:
         raise NotCompilable("this model takes no position_ids")
-    return cache, {name: x for name, x in passes[-1].items() if name not in ("cache", "attention_mask")}
+    return {name: x for name, x in passes[-1].items() if name not in ("cache", "attention_mask")}
 
 
 def _weights(model: Any) -> dict[str, Tensor]:
     named = (*model.named_parameters(), *model.named_buffers())
     return {name: getattr(weight, "narrow_values", weight) for name, weight in named}
-
-
-@contextmanager
-def _forward_replaced(model: Any, forward: Callable[..., Any]) -> Iterator[None]:
-    earlier = vars(model).get("forward")
-    model.forward = functools.update_wrapper(forward, model.forward)  # `generate` reads its signature
-    try:
-        yield
-    finally:
-        del model.forward
-        if earlier is not None:
-            model.forward = earlier

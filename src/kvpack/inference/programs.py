@@ -114,8 +114,6 @@ class Replay:
     def _record_operator(self, binders: Mapping[str, Binder], func: Any, _: Any, args: Any, kwargs: Any = None) -> Any:
         """Also those that a program leaves to torch, such as the products of float32 weights."""
         name = func.overloadpacket.__name__ if func.namespace == "kvpack" else None
-        if name in ("announce", "run_layer"):
-            raise NotCompilable(f"the step calls kvpack::{name}, which cannot be replayed")
         if name in binders:
             result, call = binders[name](*args)
             call()
