@@ -136,8 +136,7 @@ def load_weights(
     load = partial(_model_class(config).from_pretrained, expanduser(name), **options)
     with _refusing("the weights of", name):
         if more_devices:
-            placement.check_spread(model := load(**placement.spreading_options([device, *more_devices])))
-            return model.eval()
+            return placement.load_spread(load, [device, *more_devices]).eval()
         if device.type == "cpu" and dtype == torch.float32 and not _is_quantized(config):
             return load_with_16bit_weights(load).eval()
         return load().to(device).eval()

@@ -43,12 +43,10 @@ def roomy_devices(first: torch.device, weight_bytes: Callable[[], int]) -> tuple
     return named_devices("cuda", count)
 
 
-def spreading_options(devices: Sequence[torch.device]) -> dict[str, Any]:
-    """For `from_pretrained`: equal shares of the layers, as the plan assumes, where the free memory allows."""
-    return {"device_map": "balanced", "max_memory": {gpu.index: torch.cuda.mem_get_info(gpu)[0] for gpu in devices}}
-
-
-def check_spread(model: Any) -> None:
-    """accelerate would leave the rest on disk, and read it again for every token."""
+def load_spread(load: Callable[..., Any], devices: Sequence[torch.device]) -> Any:
+    """`load` is `from_pretrained`. GPUs get equal shares of the layers, as the plan assumes, where memory allows."""
+    model = load(device_map="balanced", max_memory={gpu.index: torch.cuda.mem_get_info(gpu)[0] for gpu in devices})
+    # accelerate would leave the rest on disk, and read it again for every token.
     if {"cpu", "disk"} & set(map(str, getattr(model, "hf_device_map", {}).values())):
         raise ValueError("they do not fit in the free memory of these GPUs. Name more with --device.")
+    return model

@@ -96,12 +96,6 @@ class PackedLayer(DynamicLayer):
         chosen = torch.as_tensor(indices).cpu()
         self._select(chosen.tolist(), lambda rows: torch.arange(rows)[chosen])
 
-    def offload(self) -> None:
-        raise ValueError("A packed cache stays on its layer's device. Use a smaller format instead of offloading.")
-
-    def prefetch(self) -> None:
-        """Nothing is ever offloaded."""
-
     def __repr__(self) -> str:
         stored = self.batch.recipe.format_of(self.index)
         return f"{type(self).__name__}({stored.name if stored else 'auto'}, {self.get_seq_length()} tokens)"

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Callable
-from typing import Any, NamedTuple, NoReturn
+from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
@@ -117,17 +117,13 @@ def lazy_pair(chunk: Chunk, expander: Any = None) -> tuple[Tensor, Tensor]:
     return lazy_keys, lazy_values
 
 
-class _RefuseStateGradients(torch.autograd.Function):
+class _RefuseStateGradients(RefuseGradients):
     """Ties the lazy pair to the graph. Otherwise the gradients of keys and values would silently be zero."""
 
     @staticmethod
-    def forward(ctx: Any, states: tuple[Tensor, Tensor], keys: Tensor, values: Tensor) -> tuple[Tensor, Tensor]:
+    def forward(ctx: Any, states: Any, *inputs: Tensor) -> Any:
         ctx.set_materialize_grads(False)
         return states
-
-    @staticmethod
-    def backward(ctx: Any, *gradients: Tensor) -> NoReturn:
-        RefuseGradients.backward(ctx, *gradients)
 
 
 class LazyMask(LazyTensor):

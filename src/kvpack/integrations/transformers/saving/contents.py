@@ -116,18 +116,13 @@ def _empty_cache(kind: type, contents: dict[str, Any], config: PreTrainedConfig,
 
 
 def _fill(cache: Any, file: CacheFile, device: torch.device) -> None:
-    by_layer: dict[str, dict[str, Tensor]] = {}
-    for name, tensor in file.tensors.items():
-        if name.startswith("layers."):
-            number, _, key = name.removeprefix("layers.").partition(".")
-            by_layer.setdefault(number, {})[key] = tensor
     batch: PaddedBatch = cache.batch
     reader = stock_state.Reader(file.tensors, device)
     for index, (layer, entry) in enumerate(zip(cache.layers, file.contents["layers"], strict=True)):
         try:
             reader.fill(layer, entry)
             if index in batch.windows and entry["length"] != 0:
-                _fill_packed(batch, index, entry, by_layer[str(index)], device)
+                _fill_packed(batch, index, entry, file, device)
         except ValueError as error:
             raise ValueError(f"its layer {index} is corrupted: {error}") from error
     stores, recipe = batch.model.stores, batch.recipe
@@ -139,9 +134,9 @@ def _fill(cache: Any, file: CacheFile, device: torch.device) -> None:
         cache.rope_deltas = deltas.to(device, torch.int64, copy=True)
 
 
-def _fill_packed(
-    batch: PaddedBatch, index: int, entry: dict[str, Any], tensors: dict[str, Tensor], device: torch.device
-) -> None:
+def _fill_packed(batch: PaddedBatch, index: int, entry: dict[str, Any], file: CacheFile, device: torch.device) -> None:
+    prefix = f"layers.{index}."
+    tensors = {name.removeprefix(prefix): tensor for name, tensor in file.tensors.items() if name.startswith(prefix)}
     heads, key_dim, value_dim = entry["shape"]
     config = batch.recipe.layer_config(index, (heads, key_dim, value_dim), DTYPES[entry["dtype"]])
     if reasons := config.format.why_not(key_dim, value_dim):
