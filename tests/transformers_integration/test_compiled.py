@@ -151,9 +151,9 @@ def test_a_graph_step_is_only_kernel_calls_that_can_be_replayed():
             seen = []
             eager.observer = seen.append
             model(**inputs, cache=eager)
-            for (kernels, q, k, v, out, options), call in zip(calls, seen, strict=True):
+            for (kernels, q, k, v, out, *rest), call in zip(calls, seen, strict=True):
                 q.copy_(call.q), k.copy_(call.k), v.copy_(call.v)
-                kernels.step(q, k, v, out, options)
+                kernels.step(q, k, v, out, *rest)
                 assert torch.equal(out, call.out)
     assert cache.get_seq_length() == 270
     assert_close(model(rows[:, :1], cache=cache).logits, model(rows[:, :1], cache=eager).logits)
