@@ -113,7 +113,7 @@ def test_generation_and_shorter_contexts(capsys, tmp_path):
     assert found["exact"]["tasks"]["generation"]["first_differences"] == [None]
     assert list(found["results"][0]["lookups_by_context"]) == ["400"]
     assert main([*words, "--tasks", "lengths,generation"]) == 0
-    assert "by context length" in (out := capsys.readouterr().out) and "same text" in out
+    assert "by context length" in (out := capsys.readouterr().out) and "Generation: 63 tokens" in out
 
 
 def test_a_run_that_quantizes_nothing_never_passes(folder, capsys, tmp_path):

@@ -75,7 +75,7 @@ def print_report(exact: Row, rows: Sequence[Row], decode: Decode, warnings: Sequ
         for name, text in (("expected", lost.accepted[0]), ("exact", lost.exact_answer), (label, lost.answer)):
             print_text(f"{name}: {text!r}", "  ")
     for name, task in exact.result.tasks.items():
-        asked = f", and {task.answers} answers" if task.answers else ""
+        asked = f", and {task.answers} answer{'s' * (task.answers > 1)}" if task.answers else ""
         print(f"\n{name.capitalize()}: {task.tokens:,} tokens{asked}")
         _print_task(name, [exact, *rows] if task.answers else rows)
     if exact.result.shorter:
@@ -90,7 +90,7 @@ def print_report(exact: Row, rows: Sequence[Row], decode: Decode, warnings: Sequ
         "KL is from the exact model, in nats per token, with 95% intervals. Typical: the square of the mean root."
     )
     print_text("lost: right answers of the exact model that a format gets wrong. recall: answers not lost.")
-    print_text("first difference: the earliest token that is not the exact model's, in texts that the model wrote.")
+    print_text("differs at: the earliest token that is not the exact model's, in texts that the model wrote.")
     print_text("bits: per value, with exact rows. Long contexts approach 'in pages'.")
 
 
@@ -122,11 +122,10 @@ def _print_task(name: str, rows: Sequence[Row]) -> None:
         for row, task in zip(rows, tasks, strict=True)
     ]
     if tasks[0].first_differences:
-        headers += ["same text", "first difference"]
+        headers.append("differs at")
         for line, task in zip(cells, tasks, strict=True):
             firsts = [first + 1 for first in task.first_differences if first is not None]
-            same = f"{task.first_differences.count(None)}/{len(task.first_differences)}"
-            line += [same, str(min(firsts, default="-"))]
+            line.append(str(min(firsts, default="-")))
     print_table(headers, cells, left=(0, 2))
     if tasks[0].by_depth:
         print()
