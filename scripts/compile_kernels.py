@@ -19,8 +19,9 @@ from kvpack.backends.triton.runner import INTERPRETED
 from kvpack.backends.triton.tuning import ARCHITECTURES, architecture_named
 from kvpack.methods import available_methods
 
-#: name -> query heads for each KV head, and tokens
-STEPS = {"decode": (4, 1), "wide-decode": (16, 1), "prompt": (4, 512)}
+#: name -> the last fields of a `Case`. A latent has DeepSeek's shape, whatever the head size.
+STEPS = {"decode": (4, 1), "wide-decode": (16, 1), "prompt": (4, 512), "latent": (128, 1, "balance", True)}
+LATENT_DIM = 512
 #: One kernel serves every mix, so one stands for all.
 MIX = "pack2+3+4+5+6+8+4+4"
 FORMATS = (*(method.name for method in available_methods() if method.kernel_format), MIX)
@@ -51,6 +52,7 @@ SAMPLE: list[Request] = [
     ("gfx942", "pack3", 64, "bfloat16", "decode"),
     ("sm_86", "pack5", 64, "bfloat16", "prompt"),
     ("sm_75", "pack6", 64, "float16", "decode"),
+    ("sm_90", "pack4", 128, "bfloat16", "latent"),
     ("sm_89", MIX, 64, "bfloat16", "decode"),
 ]
 
@@ -58,14 +60,17 @@ SAMPLE: list[Request] = [
 def planned_cases(requests: Iterable[Request]) -> Iterator[Case]:
     """The planner decides the backend, the format and the dtype that the model runs in."""
     for target, name, head_dim, dtype, step in requests:
-        group, tokens = STEPS[step]
+        group, *rest = STEPS[step]
         config = {"model_type": "llama", "num_hidden_layers": 1, "hidden_size": 1024, "torch_dtype": dtype}
         config |= {"num_attention_heads": 8 * group, "num_key_value_heads": 8, "head_dim": head_dim}
         plan = kvpack.plan(config, target, name, log=False)
         (layer,) = plan.layers
         if layer.backend != "triton":
             raise ValueError(f"The plan runs {name} on {target} with the {layer.backend} backend: {plan.rejected}")
-        yield Case(target, layer.format.name, layer.geometry.key_dim, plan.model_dtype, group, tokens)
+        if step != "latent":
+            yield Case(target, layer.format.name, layer.geometry.key_dim, plan.model_dtype, group, *rest)
+        elif name != MIX:
+            yield Case(target, layer.format.name, LATENT_DIM, plan.model_dtype, group, *rest)
 
 
 def faults_of(case: Case, used: Resources) -> list[str]:
@@ -73,7 +78,7 @@ def faults_of(case: Case, used: Resources) -> list[str]:
     attends = used.kernel in ("attend_pages", "finish_attention", "finish_step")
     if used.shared_bytes > architecture.shared_bytes:
         faults.append(f"needs {used.shared_bytes} bytes of shared memory, of {architecture.shared_bytes}")
-    if used.spilled_bytes and case.tokens == 1:
+    if used.spilled_bytes and case.tokens == 1 and not case.latent:
         faults.append(f"spills {used.spilled_bytes} bytes in decode")
     if used.kernel == "attend_pages" and (not used.wide_loads or used.narrow_tiles):
         faults.append(f"loads pages in small pieces: {', '.join(used.narrow_tiles)}")

@@ -9,16 +9,13 @@ import triton
 from disassembly import read_cubin, run_on_cubin
 from triton.backends.compiler import GPUTarget
 
-from kvpack.backends.call import AttentionOptions, PagedKV, Pool
+from kvpack.backends.call import AttentionOptions, PagedKV
 from kvpack.backends.triton.launches import Attention, Card, Launch, Tensors, unpack_launch
 from kvpack.backends.triton.tuning import architecture_named
-from kvpack.codecs.statistics import moment_size
-from kvpack.methods import KVCacheQuantMethodBase, LayerFormat
-from kvpack.methods.pages import EXACT_ROWS, Side
+from kvpack.backends.trust.trial import Subject, empty_cache
+from kvpack.methods import LayerFormat
 
-KV_HEADS = 8
-# On AMD, Triton addresses a tensor under 2**31 bytes in another way. Decode gets pools above that, and prompts below.
-LARGE_POOL, SMALL_POOL = 2**19, 2**9
+BATCH, CONTEXT, KV_HEADS, ROTARY_DIM = 16, 32768, 8, 64
 
 
 class Case(NamedTuple):
@@ -28,9 +25,12 @@ class Case(NamedTuple):
     dtype: str
     group: int = 4
     tokens: int = 1
+    statistics: str = "running"
+    latent: bool = False
 
     def __str__(self) -> str:
-        return f"{self.target} {self.format} head {self.head_dim} {self.dtype} group {self.group} tokens {self.tokens}"
+        shape = f"{'latent' if self.latent else 'head'} {self.head_dim} {self.dtype}"
+        return f"{self.target} {self.format} {shape} group {self.group} tokens {self.tokens} {self.statistics}"
 
 
 @dataclass(frozen=True)
@@ -66,24 +66,15 @@ class AbsentDriver:
 
 def step_of(case: Case) -> tuple[PagedKV, Tensors]:
     """A cache and the arguments of one step, as tensors that have a shape and no memory."""
-
-    def tensor(*shape: int, dtype: torch.dtype = torch.float32) -> torch.Tensor:
-        return torch.empty(shape, dtype=dtype, device="meta")
-
-    layer, width, dtype, batch = LayerFormat.parse(case.format), case.head_dim, getattr(torch, case.dtype), 16
-    blocks = LARGE_POOL if case.tokens == 1 else SMALL_POOL
-
-    def pool(method: KVCacheQuantMethodBase, side: Side) -> Pool:
-        pages = tensor(blocks, *method.block_shape(KV_HEADS, width, side), dtype=torch.uint8)
-        exact = tensor(batch, KV_HEADS, EXACT_ROWS, width, dtype=dtype) if method.exact_rows else None
-        return Pool(method, width, pages, tensor(KV_HEADS), exact)
-
-    table, spans = tensor(batch, 512, dtype=torch.int32), tensor(batch, 7, dtype=torch.int32)
-    running = (tensor(batch, KV_HEADS, size) for size in (width, moment_size(width)) if layer.keys.statistics)
-    kv = PagedKV(pool(layer.keys, "keys"), pool(layer.values, "values"), table, spans, *running)
-    q = tensor(batch, KV_HEADS * case.group, case.tokens, width, dtype=dtype)
-    k = tensor(batch, KV_HEADS, case.tokens, width, dtype=dtype)
-    return kv, Tensors(q, k, k, q, workspace=tensor(16), shaping=tensor(16) if layer.keys.statistics else None)
+    widths, dtype = (case.head_dim, ROTARY_DIM if case.latent else case.head_dim), getattr(torch, case.dtype)
+    subject = Subject(LayerFormat.parse(case.format), *widths, dtype, statistics=case.statistics, latent=case.latent)
+    kv = empty_cache(subject, BATCH, CONTEXT, torch.device("meta"), 1 if case.latent else KV_HEADS)
+    q, k, v, out = (
+        torch.empty(BATCH, kv.keys.kv_heads * group, case.tokens, width, dtype=dtype, device="meta")
+        for group, width in zip((case.group, 1, 1, case.group), subject.widths, strict=True)
+    )
+    scratch, shaped = torch.empty(16, device="meta"), subject.format.keys.statistics and not case.latent
+    return kv, Tensors(q, k, v, out, workspace=scratch, shaping=scratch if shaped else None)
 
 
 def launches_of(case: Case) -> list[Launch]:
@@ -92,7 +83,8 @@ def launches_of(case: Case) -> list[Launch]:
     attention = Attention(card, kv, tensors, AttentionOptions(), after_stored=True)
     splits = attention.own_splits()
     launches = [attention.attend_pages(splits), *attention.rest_of_step(splits)]
-    return launches if attention.is_decode else [*launches, unpack_launch(card, kv, tensors.q.dtype, 0, 0, 1000)]
+    unpacks = not (attention.is_decode or case.latent)
+    return [*launches, unpack_launch(card, kv, tensors.q.dtype, 0, 0, 1000)] if unpacks else launches
 
 
 def compile_launch(launch: Launch, case: Case) -> Any:

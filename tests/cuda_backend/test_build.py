@@ -8,6 +8,7 @@ import subprocess
 import sys
 from collections import Counter
 from importlib import import_module
+from itertools import takewhile
 from pathlib import Path
 
 import pytest
@@ -30,6 +31,30 @@ def test_every_target_is_within_its_budget():
     counts = json.loads(done.stdout.splitlines()[-1])
     # No kernel can take fewer than the 128 masks that unpack a page, and its products.
     assert {"sm_70", "sm_120", "gfx942"} < counts.keys() and min(counts.values()) > 128 + 32
+
+
+def test_keys_are_loaded_before_any_shuffle_and_the_next_page_is_prefetched(monkeypatch):
+    require_tools()
+    monkeypatch.syspath_prepend(SCRIPTS)
+    disassembly, pack4 = import_module("disassembly"), Format(128, 4, True)
+    listing = disassembly.read_cubin(program.compiled(Variant(pack4, pack4, torch.bfloat16, 90)).cubin)
+    loops = ([listing.code[at].name for at in loop] for loop in disassembly.loops_of(listing))
+    names = min((names for names in loops if any("IMMA" in name for name in names)), key=len)
+    early = takewhile(lambda name: not name.startswith("SHFL"), names)
+    # Each load has 512 bytes for a warp: 8 of key codes, 2 of the mean, and the scales of both sides.
+    assert sum(name.startswith("LDG.E.128") for name in early) >= 12
+    assert sum(name.startswith("CCTL.E.PF2") for name in names) == 6
+
+
+def test_cycles_are_counted_for_each_turn_of_a_loop(monkeypatch):
+    monkeypatch.syspath_prepend(SCRIPTS)
+    module = import_module("disassembly")
+    code = [module.Instruction("FADD", False, None, stall) for stall in (1, 10, 50, 50)]
+    code += [module.Instruction("BRA", True, name, 0, f"for {name} in") for name in ("inner", "outer")]
+    listing = module.Listing(code, {"outer": 1, "inner": 2})
+    assert module.warp_cost(listing, range(6), {"inner": 3, "outer": 2}) == (1 + 2 * (2 + 3 * 3), 621)
+    with pytest.raises(ValueError, match="for outer"):
+        module.warp_cost(listing, range(6), {"inner": 3})
 
 
 def test_a_turn_leaves_out_only_what_is_seldom_run(monkeypatch):

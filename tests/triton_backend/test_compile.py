@@ -38,7 +38,7 @@ def test_the_sample_compiles_within_its_resources(target):
 
 def test_the_sample_covers_every_target_format_and_head_size(script):
     targets, formats, head_dims, *_ = map(set, zip(*script.planned_cases(script.SAMPLE), strict=True))
-    assert (targets, formats, head_dims) == (set(TARGETS), set(script.FORMATS), {64, 128, 256})
+    assert (targets, formats, head_dims) == (set(TARGETS), set(script.FORMATS), {64, 128, 256, 512})
     assert set(FORMATS) < formats
     assert list(script.ARCHITECTURES) == list(COMPILED_FOR) == TARGETS
 

@@ -1,5 +1,6 @@
 """The parts of `make test-gpu` that need no GPU."""
 
+import math
 import sys
 from argparse import Namespace
 from importlib import import_module
@@ -75,17 +76,29 @@ def script(monkeypatch):
     return import_module("gpu_report")
 
 
-def test_the_report_holds_each_outcome_and_no_path_of_the_owner(script):
-    passed = script.run("Tests", ["-c", "import os; print(os.getcwd() + '/x')"], 600)
-    failed = script.run("Benchmark", ["-c", "raise SystemExit('no room')"], 600)
-    text = script.report({"Card": "T4"}, [passed, failed])
+def test_the_report_holds_each_outcome_and_no_path_of_the_owner(script, tmp_path):
+    programs = {"Tests": "import os; print(os.getcwd() + '/x')", "Benchmark": "raise SystemExit('no room')"}
+    jobs = [script.Job(title, ["-c", program], tmp_path) for title, program in programs.items()]
+    script.watch(jobs, math.inf, lambda: None)
+    text = script.report({"Card": "T4"}, jobs)
     assert all(
         part in text for part in ("version 1", "- Card: T4", "Tests: passed", "\n./x\n", "Benchmark: failed", "no room")
     )
 
 
-def test_a_program_that_runs_out_of_time_is_stopped(script):
-    assert script.run("Tests", ["-c", "import time; time.sleep(3600)"], 0.1).verdict == "ran out of time"
+def test_output_is_saved_as_it_comes_and_a_program_that_hangs_is_stopped(script, tmp_path, monkeypatch):
+    program = "import signal, time; signal.signal(signal.SIGINT, signal.SIG_IGN); print('first fact'); time.sleep(3600)"
+    job, saved = script.Job("Checks", ["-c", program], tmp_path), []
+
+    def save():
+        saved.append(script.report({}, [job]))
+        if "first fact" in saved[-1] and job.is_running():
+            raise KeyboardInterrupt
+
+    monkeypatch.setattr(script, "GRACE_SECONDS", 0)
+    with pytest.raises(KeyboardInterrupt):
+        script.watch([job], math.inf, save)
+    assert "Checks: running" in saved[-2] and "Checks: ran out of time" in saved[-1] and "first fact" in saved[-1]
 
 
 def test_nothing_is_installed_unless_it_is_missing(script, monkeypatch, tmp_path):

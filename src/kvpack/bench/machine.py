@@ -9,6 +9,7 @@ import psutil
 import torch
 
 import kvpack
+from kvpack.backends.selection import BACKENDS
 from kvpack.cache.memory import HUGE_PAGE, ReservedMemory
 
 STREAM_COUNTS = (1, 2, 4, 8)
@@ -21,11 +22,8 @@ def describe_machine(device: torch.device) -> dict[str, Any]:
         return {"device": torch.cuda.get_device_name(device), "instruction_set": None, **versions}
     from kvpack.backends.isa import instruction_set, processor_name  # a GPU is timed without the native kernels
 
-    return {
-        "device": processor_name(),
-        "instruction_set": instruction_set() if device.type == "cpu" else None,
-        **versions,
-    }
+    native = device.type == "cpu" and not BACKENDS["cpu"].missing()
+    return {"device": processor_name(), "instruction_set": instruction_set() if native else None, **versions}
 
 
 def half_dtype(device: torch.device) -> str:

@@ -61,6 +61,7 @@ inline void move_vector(void* to, const void* from, const void* in_memory) {
 }
 
 inline void load_words(u32* four, const u8* address) { move_vector(four, address, address); }
+inline void prefetch_to_l2(const u8* address) { [[maybe_unused]] const volatile u8 in_bounds = *address; }
 inline void store_floats(float* address, const float* four) { move_vector(address, four, address); }
 
 template <bool kSigned>

@@ -50,6 +50,8 @@ KVPACK_DEVICE void load_words(u32* four, const u8* address) {
       : "l"(address));
 }
 
+KVPACK_DEVICE void prefetch_to_l2(const u8* address) { asm volatile("prefetch.global.L2 [%0];" ::"l"(address)); }
+
 KVPACK_DEVICE void store_floats(float* address, const float* four) {
   *reinterpret_cast<float4*>(address) = make_float4(four[0], four[1], four[2], four[3]);
 }

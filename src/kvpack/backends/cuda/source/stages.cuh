@@ -48,6 +48,15 @@ class Pages {
     }
   }
 
+  // Each thread asks for some 64 bytes of the page. `extra` counts the bytes after the scales.
+  KVPACK_DEVICE void prefetch(int block, int extra) const {
+    const int rest = kPageTokens * (F::kPack ? 2 : 4) + extra, bytes = kPageTokens * F::kWidth / 8 * bits_ + rest;
+    const int own = threadIdx.x % 32 * 64, most = kPageTokens * F::kWidth / 8 * (F::kBits == kByHead ? 8 : F::kBits);
+    KVPACK_FOR(turn, (most + rest + 2047) / 2048) {
+      if (own + turn * 2048 < bytes) prefetch_to_l2(page(block) + own + turn * 2048);
+    }
+  }
+
   template <class Run>
   KVPACK_DEVICE void with_bits(const Run& run) const {
     if constexpr (F::kBits != kByHead) {
@@ -102,15 +111,19 @@ class KeyStage {
     const u8* page = pages_.page(block);
     float scales[kTokens];
     pages_.load_scales(page, scales);
-    const float shared = score_mean(page);
+    const float part_of_mean = score_mean(page);
     pages_.with_bits([&](auto bits) {
       KVPACK_FOR(half, 2) {
         const Codes<decltype(bits)::kBits, F::kWidth, kPageTokens> codes(page, kTokens, 4 * half);
         multiply_lanes(codes, operand_, kCoarse ? F::kBits : 0, [&](int i, float sum) { scores[4 * half + i] = sum; });
       }
     });
+    // No load moves past a shuffle, so any sooner this would make the codes a second wait for memory.
+    const float shared = F::kPack ? sum_of_rows(part_of_mean) : 0;
     KVPACK_FOR(i, kTokens) scores[i] = (scores[i] * step_ + offset_) * scales[i] + shared;
   }
+
+  KVPACK_DEVICE void prefetch(int block) const { pages_.prefetch(block, F::kPack ? 2 * F::kWidth : 0); }
 
  private:
   // On Volta each byte of a query costs as much again. Beside codes this narrow, one is enough, as it is on CPUs.
@@ -158,6 +171,7 @@ class KeyStage {
     }
   }
 
+  // This row's channels only.
   KVPACK_DEVICE float score_mean(const u8* page) const {
     if constexpr (!F::kPack) return 0;
     const u8* mean = pages_.after_codes(page) + 2 * (kPageTokens + row() * F::kChannels);
@@ -167,7 +181,7 @@ class KeyStage {
       load_words(words, mean + 16 * part);
       KVPACK_FOR(i, 8) sum += plain_[8 * part + i] * from_float16(u16(words[i / 2] >> i % 2 * 16));
     }
-    return sum_of_rows(sum);
+    return sum;
   }
 
   // The first four are set while the operand is made, so they must come before it.
@@ -187,6 +201,8 @@ class ValueStage {
   KVPACK_DEVICE void load_scales(int block, float (&scales)[kTokens]) const {
     pages_.load_scales(pages_.page(block), scales);
   }
+
+  KVPACK_DEVICE void prefetch(int block) const { pages_.prefetch(block, 0); }
 
   // sums = sums * decay + weights . codes, where the weights already hold the tokens' scales.
   KVPACK_DEVICE void add(int block, const float (&weights)[kTokens], float decay) {

@@ -94,6 +94,7 @@ KVPACK_DEVICE void attend(const Arguments& call, const Span& span, int first_pos
       const float weight = exp2_fast(scores[i] - top);
       total += weight, scales[i] *= weight;
     }
+    keys.prefetch(next_block), values.prefetch(next_block);
     values.add(block, scales, decay);
   }
 

@@ -11,7 +11,6 @@ from kvpack.backends.triton.device.decode import load_mean
 from kvpack.backends.triton.device.rotation import rotate, unrotate
 from kvpack.backends.triton.device.seal import unencoded_rows
 from kvpack.backends.triton.device.softmax import (
-    Operands,
     Partial,
     Running,
     accumulate,
@@ -100,7 +99,7 @@ def _recent_rows(
 def _add_rows(
     running: Running,
     reader: Reader,
-    operands: tuple[Operands, Operands],
+    operands: tl.tuple,
     keys: Pool,
     values: Pool,
     latents: tl.tensor,
