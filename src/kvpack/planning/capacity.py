@@ -20,8 +20,8 @@ class Share:
     #: The layers that keep a recurrent state, and that state's bytes in all of them for one sequence.
     state_layers: int = 0
     state_bytes: int = 0
-    #: The layers whose sparse-attention indexer keeps a key for each token.
-    indexed_layers: int = 0
+    #: What the indexers of sparse attention keep for each token.
+    index_bytes: int = 0
 
 
 def page_bytes(layer: LayerGeometry, stored: LayerFormat) -> int:

@@ -5,8 +5,7 @@ from dataclasses import dataclass
 
 from kvpack.methods import CacheSpec, LayerFormat
 from kvpack.methods.by_head import Mix
-from kvpack.planning.engines.base import Deployment, Engine
-from kvpack.planning.fitting import fits
+from kvpack.planning.engines.base import Deployment
 from kvpack.planning.footprint import Footprint, bytes_per_token
 from kvpack.planning.model.weights import Weights
 from kvpack.planning.policy import Decision, runnable_formats
@@ -52,18 +51,17 @@ class Comparison:
         return next(row for row in self.formats if row.kv_cache_dtype == name)
 
 
-def compare_formats(engine: Engine, deployment: Deployment, chosen: Decision, recommended: str | None) -> Comparison:
+def compare_formats(chosen: Decision, best: Decision | None) -> Comparison:
+    deployment = chosen.deployment
     (context, batch), rig = deployment.job, deployment.rig
     values = context * batch * bytes_per_token(deployment, CacheSpec.parse("float16")) // 2
-    first = bisect_left(_MIXES, True, key=lambda mix: bool(fits(engine, deployment, CacheSpec(LayerFormat(mix, mix)))))
-    widest = runnable_formats(engine, deployment, _MIXES[first : first + 1]) if first and deployment.has_job else []
-    rows = []
-    for spec, launch in dict([(chosen.spec, chosen.launch), *runnable_formats(engine, deployment), *widest]).items():
-        footprint, answer = Footprint(engine, deployment, spec), fits(engine, deployment, spec)
+    widest, rows = _widest_mix(deployment), []
+    for option in {one.spec: one for one in (chosen, *runnable_formats(deployment), *widest)}.values():
+        spec, footprint, answer = option.spec, option.footprint, option.footprint.holds_job
         total = footprint.total_bytes(context, batch)
         row = FormatRow(
             spec.name,
-            launch.backend,
+            option.launch.backend,
             bytes_per_token(deployment, spec),
             total,
             round(8 * total / values, 2) if values else None,
@@ -77,10 +75,18 @@ def compare_formats(engine: Engine, deployment: Deployment, chosen: Decision, re
         context,
         batch,
         rig.memory,
-        max(rig.tensor * sum(footprint.free), 0) if rig.memory and deployment.weights else None,
+        max(rig.tensor * sum(chosen.footprint.free), 0) if rig.memory and deployment.weights else None,
         deployment.weights,
         sorted(rows, key=lambda row: -row.bytes_per_token),
-        recommended,
-        widest[0][0].name if widest else None,
+        best.spec.name if best else None,
+        widest[0].spec.name if widest else None,
         measuring_cost(deployment),
     )
+
+
+def _widest_mix(deployment: Deployment) -> list[Decision]:
+    def fits(mix: Mix) -> bool:
+        return bool(Footprint(deployment, CacheSpec(LayerFormat(mix, mix))).holds_job)
+
+    first = bisect_left(_MIXES, True, key=fits) if deployment.has_job else 0
+    return runnable_formats(deployment, _MIXES[first : first + 1]) if first else []

@@ -31,7 +31,7 @@ def running_dtype(asked: Any, saved: str | None, rig: Rig, keeps_float32: bool) 
     if saved != "float16" and (old := next((device for device in rig.devices if device.before_ampere), None)):
         return "float16", [f"The model runs in float16, because {old} has no bfloat16 arithmetic."]
     if saved is None:
-        dtype = "float32" if keeps_float32 and all(device.vendor == "cpu" for device in rig.devices) else "bfloat16"
+        dtype = "float32" if keeps_float32 and rig.on_cpu else "bfloat16"
         return dtype, [f"The config names no dtype, so the model runs in {dtype}; --dtype chooses another."]
     if saved == "float32" and not keeps_float32:
         return "bfloat16", ["A float32 checkpoint is served in bfloat16; --dtype chooses another type."]

@@ -57,7 +57,7 @@ def gather(
     if is_auto(dtype) and is_loaded(model) and not engine.serves:
         dtype = getattr(model, "dtype", None)
     model_dtype, notes = running_dtype(dtype, saved, rig, keeps_float32=not engine.serves)
-    if is_auto(dtype) and model_dtype == "float16" and engine.refuses_float16(checkpoint):
+    if is_auto(dtype) and model_dtype == "float16" and checkpoint.config.word("model_type") in engine.no_float16:
         model_dtype = "float32" if any(device.before_ampere for device in rig.devices) else "bfloat16"
         notes = [
             f"The model runs in {model_dtype}, because it can overflow in float16 and {engine.title} forbids that."
@@ -71,6 +71,7 @@ def gather(
     instruction_set = (cpu.instruction_set or isa.instruction_set()) if cpu else None
     notes = [*directive.notes, *checkpoint.notes, *rig.notes, *notes]
     return Deployment(
+        engine,
         geometry,
         directive,
         rig,
@@ -86,17 +87,17 @@ def gather(
     )
 
 
-def with_sizes(
-    engine: Engine, model: Any, deployment: Deployment, memory: int | None, weights: int | None
-) -> Deployment:
+def with_sizes(deployment: Deployment, model: Any, memory: int | None, weights: int | None) -> Deployment:
     """Adds the memory of each device and the size of the weights. Those that the user gave come first."""
     if is_loaded(model):
         weights = weights or sum(weight.numel() * weight.element_size() for weight in model.parameters())
-    dtypes = deployment.saved_dtype, engine.weight_dtype(deployment)
-    found = (
-        Weights(weights) if weights else measure_weights(deployment.checkpoint, *dtypes, not deployment.model.unread)
-    )
-    return replace(deployment, rig=with_memory(deployment.rig, memory), weights=found, memory_given=memory is not None)
+    found = Weights(weights) if weights else weights_in(deployment, deployment.engine.weight_dtype(deployment))
+    rig = with_memory(deployment.rig, memory)
+    return replace(deployment, rig=rig, sized=True, weights=found, memory_given=memory is not None)
+
+
+def weights_in(deployment: Deployment, dtype: str) -> Weights | None:
+    return measure_weights(deployment.checkpoint, deployment.saved_dtype, dtype, not deployment.model.unread)
 
 
 def _libraries(without: Any) -> set[str]:

@@ -6,10 +6,9 @@ from collections.abc import Callable
 import psutil
 
 from kvpack.planning.engines import ENGINES
-from kvpack.planning.gathering import gather
+from kvpack.planning.gathering import gather, weights_in
 from kvpack.planning.hardware.devices import Device
 from kvpack.planning.model.checkpoint import ModelLike
-from kvpack.planning.model.weights import measure_weights
 from kvpack.plumbing.notices import logger
 
 #: The share of the free memory that weights may take when they are widened.
@@ -29,7 +28,7 @@ def loading_dtype(model: ModelLike, device: Device, narrow_share: Callable[[], f
         logger.info("Running in %s on %s, not in the checkpoint's %s. --dtype overrides this.", planned, device, saved)
     if device.vendor != "cpu" or planned == "float32":
         return planned
-    weights = measure_weights(deployment.checkpoint, saved, "float32", not deployment.model.unread)
+    weights = weights_in(deployment, "float32")
     room = MEMORY_SHARE * psutil.virtual_memory().available
     wide = math.inf if weights is None else weights.size
     if wide <= room or (share := narrow_share()) >= NEARLY_ALL or wide * (1 - share / 2) <= room:

@@ -43,7 +43,6 @@ class CheckpointFacts:
     producer: str | None
     #: The checkpoint says that it was calibrated for static cache scales. It may still lack the tensors.
     declares_scales: bool
-    per_head_scales: bool
     #: The longest context that the model allows.
     max_context: int | None = None
     #: Of a GGUF or its first part: the absolute path, or with `hub_name` the path within that repository.

@@ -7,7 +7,7 @@ from kvpack.methods.pages import EXACT_ROWS, PAGE_TOKENS, RING_TOKENS
 from kvpack.methods.plan_file import read_plan_file
 from kvpack.methods.spellings import normalized
 from kvpack.planning.capacity import Share, exact_bytes, page_bytes, statistics_bytes
-from kvpack.planning.engines.base import Deployment, Engine, Launch, Unsupported, first_failure
+from kvpack.planning.engines.base import Deployment, Engine, Launch, Unsupported, first_failure, stated
 from kvpack.planning.model.layers import LayerGeometry
 
 #: The backend of a plan that keeps llama.cpp's own cache.
@@ -42,10 +42,10 @@ def cache_types(spec: CacheSpec) -> tuple[str, str] | None:
 class LlamaCpp(Engine):
     name = title = "llama.cpp"
     version = "f5e6915c2"
-    serves = False
     reads_gguf = True
+    own_methods = tuple(BLOCK_TYPES.values())
 
-    def command(self, model: str, args: list[str]) -> list[str]:
+    def command(self, deployment: Deployment, model: str, args: list[str]) -> list[str]:
         return ["kvpack", "serve", model, *args]
 
     def parse(self, kv_cache_dtype: object) -> CacheSpec:
@@ -57,23 +57,14 @@ class LlamaCpp(Engine):
         methods = [BLOCK_TYPES.get(side) or get_kv_cache_quant_method(side) for side in sides]
         return CacheSpec(LayerFormat(methods[0], methods[-1]), plan_file=path, shapes=shapes)
 
-    def own_methods(self) -> list[KVCacheQuantMethodBase]:
-        return list(BLOCK_TYPES.values())
-
-    def why_not_load(self, deployment: Deployment) -> str | None:
-        return super().why_not_load(deployment) and (
-            f"llama.cpp cuts a sequence off at the {deployment.model.max_context:,} tokens of the model"
-        )
-
     def launch_for(self, deployment: Deployment, spec: CacheSpec) -> Launch:
         model, types = deployment.model, cache_types(spec)
-        if len(deployment.rig.devices) > 1 or deployment.rig.devices[0].vendor != "cpu":
+        if len(deployment.rig.devices) > 1 or not deployment.rig.on_cpu:
             raise Unsupported("kvpack runs llama.cpp on one CPU; pass --devices cpu")
         if spec.name != "float16" and (model.position_bias or model.model_type == "grok"):
             raise Unsupported("this model's attention has a position bias such as ALiBi, or no flash attention")
-        launch = Launch(OWN_CACHE if types else "cpu", ["--kv-cache-dtype", spec.name])
-        for flag, count in (("--context", deployment.context), ("--batch", deployment.batch)):
-            launch.args += [flag, str(count)] if count else []
+        flags = ("--kv-cache-dtype", spec.name), ("--context", deployment.context), ("--batch", deployment.batch)
+        launch = Launch(OWN_CACHE if types else "cpu", stated(*flags))
         for layer, stored in deployment.stored(spec):
             blocks = stored.keys.name in BLOCK_TYPES or stored.values.name in BLOCK_TYPES
             choice = deployment.kvpack_backend(layer, stored)
@@ -93,7 +84,7 @@ class LlamaCpp(Engine):
     def cache_bytes(self, deployment: Deployment, share: Share, context: int, batch: int) -> int:
         """All sequences share one pool of cells, and the sliding layers a second, smaller one."""
         cells = _padded(context * batch)
-        total = batch * share.state_bytes + cells * share.indexed_layers * self.index_bytes(deployment)
+        total = batch * share.state_bytes + cells * share.index_bytes
         for (layer, stored), count in share.layers.items():
             held = cells if layer.window is None else _padded(min(cells, layer.window * batch + _MICRO_BATCH))
             total += count * layer_bytes(layer, stored, held, batch)

@@ -8,7 +8,7 @@ from kvpack.methods import CacheSpec, KVCacheQuantMethodBase, LayerFormat
 from kvpack.methods.pages import pages_for
 from kvpack.methods.spec import layer_ranges
 from kvpack.planning.capacity import Share, exact_bytes, page_bytes, sequence_bytes
-from kvpack.planning.engines.base import Deployment, Engine, Launch, Unsupported
+from kvpack.planning.engines.base import Deployment, Engine, Launch, Unsupported, stated
 from kvpack.planning.hardware.devices import Device
 from kvpack.planning.model.layers import LayerGeometry
 from kvpack.planning.model.text_config import text_config
@@ -23,29 +23,20 @@ _EXPERTS = ("n_routed_experts", "num_local_experts", "num_experts", "moe_num_exp
 class Kvpack(Engine):
     name = title = "kvpack"
     version = kvpack.__version__
-    serves = False
 
-    def command(self, model: str, args: list[str]) -> list[str]:
-        return ["kvpack", "generate", model, *args, "--prompt", "Hello"]
-
-    def command_flags(self, deployment: Deployment, launch: Launch) -> list[str]:
-        rig, flags = deployment.rig, list(launch.args)
-        if _computes_in_float32(deployment):
-            del flags[flags.index("--dtype") : flags.index("--dtype") + 2]
-        replica = list(zip(rig.devices, rig.ordinals, strict=True))[: rig.tensor * rig.pipeline]
-        names = [f"cuda:{number}" if device.torch_type == "cuda" else device.torch_type for device, number in replica]
-        return flags + ([] if names == ["cuda:0"] else ["--device", ",".join(dict.fromkeys(names))])
+    def command(self, deployment: Deployment, model: str, args: list[str]) -> list[str]:
+        return ["kvpack", "generate", model, *_with_devices(deployment, args), "--prompt", "Hello"]
 
     def weight_dtype(self, deployment: Deployment) -> str:
         """On a CPU the commands leave 16-bit matrices as they are, whatever they compute in. Experts are widened."""
         has_experts = text_config(deployment.checkpoint.config).find(*_EXPERTS)
-        narrow = _on_cpu(deployment) and deployment.model_dtype == "float32" and not has_experts
+        narrow = deployment.rig.on_cpu and deployment.model_dtype == "float32" and not has_experts
         return (narrow and deployment.saved_dtype) or deployment.model_dtype
 
     def cache_bytes(self, deployment: Deployment, share: Share, context: int, batch: int) -> int:
-        dtype, on_cpu = deployment.model_dtype, _on_cpu(deployment)
+        dtype, on_cpu = deployment.model_dtype, deployment.rig.on_cpu
         pages = sum(n * sequence_bytes(*kind, dtype, context, on_cpu) for kind, n in share.layers.items())
-        return batch * (pages + share.state_bytes + context * share.indexed_layers * self.index_bytes(deployment))
+        return batch * (pages + share.state_bytes + context * share.index_bytes)
 
     def why_not_load(self, deployment: Deployment) -> str | None:
         if deployment.checkpoint.mistral_layout:
@@ -55,9 +46,9 @@ class Kvpack(Engine):
         return None
 
     def launch_for(self, deployment: Deployment, spec: CacheSpec) -> Launch:
-        launch = Launch(STOCK, ["--kv-cache-dtype", spec.name, "--dtype", deployment.model_dtype])
-        launch.args += ["--context", str(deployment.context)] if deployment.context else []
-        for layer, stored in deployment.stored(spec):
+        flags = ("--kv-cache-dtype", spec.name), ("--dtype", deployment.model_dtype), ("--context", deployment.context)
+        launch, used = Launch(STOCK, stated(*flags)), Counter[str | None]()
+        for (layer, stored), count in deployment.stored(spec).items():
             _check_codec(stored)
             if not (reasons := stored.why_not(layer.key_dim, layer.value_dim)):
                 launch.layer_backends[layer, stored] = _choose_backend(deployment, layer, stored, launch)
@@ -67,9 +58,7 @@ class Kvpack(Engine):
                 launch.notes.append(f"Layers {indices} stay on the stock transformers cache: {'; '.join(reasons)}.")
             else:
                 raise Unsupported("; ".join(reasons))
-        used: Counter[str | None] = Counter()
-        for kind, count in deployment.count_stored(spec).items():
-            used[launch.layer_backends[kind]] += count
+            used[launch.layer_backends[layer, stored]] += count
         launch.backend = next((name for name, _ in used.most_common() if name), STOCK)
         launch.rejected = {name: reason for name, reason in launch.rejected.items() if name not in used}
         _describe_speed(deployment, spec, launch)
@@ -79,29 +68,31 @@ class Kvpack(Engine):
 class TransformersServer(Kvpack):
     """The same cache behind `kvpack serve`. Its plans serve `kvpack.enable` too, so it goes by the same name."""
 
-    def command(self, model: str, args: list[str]) -> list[str]:
-        return ["kvpack", "serve", model, "--engine", "transformers", *args]
-
-    def command_flags(self, deployment: Deployment, launch: Launch) -> list[str]:
-        batch = ["--max-num-seqs", str(deployment.batch)] if deployment.batch else []
-        return super().command_flags(deployment, launch) + batch
+    def command(self, deployment: Deployment, model: str, args: list[str]) -> list[str]:
+        batch = stated(("--max-num-seqs", deployment.batch))
+        return ["kvpack", "serve", model, "--engine", "transformers", *_with_devices(deployment, args), *batch]
 
     def cache_bytes(self, deployment: Deployment, share: Share, context: int, batch: int) -> int:
         """Every token has a page at once, and keeps it after it has left a window."""
-        total = batch * (share.state_bytes + context * share.indexed_layers * self.index_bytes(deployment))
+        total = batch * (share.state_bytes + context * share.index_bytes)
         for kind, count in share.layers.items():
             exact = (batch + 1) * exact_bytes(*kind, deployment.model_dtype)
             total += count * (batch * pages_for(context) * page_bytes(*kind) + exact)
         return total
 
 
-def _on_cpu(deployment: Deployment) -> bool:
-    return all(device.vendor == "cpu" for device in deployment.rig.devices)
+def _with_devices(deployment: Deployment, args: list[str]) -> list[str]:
+    rig, flags = deployment.rig, list(args)
+    if _computes_in_float32(deployment):
+        del flags[flags.index("--dtype") : flags.index("--dtype") + 2]
+    replica = list(zip(rig.devices, rig.ordinals, strict=True))[: rig.tensor * rig.pipeline]
+    names = [f"cuda:{number}" if device.torch_type == "cuda" else device.torch_type for device, number in replica]
+    return flags + ([] if names == ["cuda:0"] else ["--device", ",".join(dict.fromkeys(names))])
 
 
 def _computes_in_float32(deployment: Deployment) -> bool:
     """Left to themselves, the commands do so on a CPU, where 16-bit arithmetic is slow."""
-    return _on_cpu(deployment) and not deployment.dtype_given and deployment.model_dtype != "float32"
+    return deployment.rig.on_cpu and not deployment.dtype_given and deployment.model_dtype != "float32"
 
 
 def _check_codec(stored: LayerFormat) -> None:

@@ -2,10 +2,10 @@
 
 from dataclasses import replace
 
-from kvpack.planning.engines.base import LayerCase, Rule, basics, first_failure, head_size
-from kvpack.planning.engines.vllm_backends import AITER_ARCHITECTURES, FP8
+from kvpack.methods import LayerFormat
+from kvpack.planning.engines.backend_rules import AITER_ARCHITECTURES, FP8, Backends, LayerCase, basics, head_size
+from kvpack.planning.engines.base import first_failure
 from kvpack.planning.hardware.devices import Device
-from kvpack.planning.model.layers import LayerGeometry
 
 FP4 = ("nvfp4", "fp4_mx_block16")
 
@@ -83,71 +83,73 @@ def torch_native(case: LayerCase) -> str | None:
     return basics(case, (), float32=True)
 
 
-def _for_this_model(backend: Rule) -> tuple[str, Rule]:
-    def rule(case: LayerCase) -> str | None:
-        family = case.deployment.model.model_type
-        forbidden = next((names for families, names in _FORBIDDEN.items() if family.startswith(families)), ())
-        return f"SGLang forbids it for {family} models" if backend.__name__ in forbidden else backend(case)
-
-    return backend.__name__, rule
+RULES = {
+    rule.__name__: rule
+    for rule in (fa3, fa4, trtllm_mha, trtllm_mla, flashinfer, aiter, triton, intel_amx, torch_native)
+}
 
 
-def candidates(vendor: str, cases: list[LayerCase]) -> list[tuple[str, Rule]]:
-    """Those that may be pinned, best first."""
+def why_not(name: str, case: LayerCase) -> str | None:
+    family = case.deployment.model.model_type
+    forbidden = any(family.startswith(families) and name in names for families, names in _FORBIDDEN.items())
+    return f"SGLang forbids it for {family} models" if forbidden else RULES[name](case)
+
+
+def candidates(cases: list[LayerCase]) -> list[str]:
     majors, formats = {case.sm // 10 for case in cases}, {case.format for case in cases}
-    backends: list[Rule]
-    if vendor != "nvidia":
-        backends = [aiter, triton] if vendor == "amd" else [intel_amx, torch_native]
-    elif any(case.layer.latent for case in cases):
+    if cases[0].device.vendor != "nvidia":
+        return ["aiter", "triton"] if cases[0].device.vendor == "amd" else ["intel_amx", "torch_native"]
+    if any(case.layer.latent for case in cases):
         if majors == {10}:
-            backends = [trtllm_mla, flashinfer, triton]
-        else:
-            backends = [flashinfer] if "fp4_mx_block16" in formats else [fa3, triton]
-    elif "nvfp4" in formats:
-        backends = [trtllm_mha]
-    elif majors == {10}:
-        backends = [trtllm_mha, fa4, triton, flashinfer]
-    else:
-        backends = [fa3, triton, flashinfer] if majors == {9} else [flashinfer, fa3, triton]
-    return [_for_this_model(backend) for backend in backends]
+            return ["trtllm_mla", "flashinfer", "triton"]
+        return ["flashinfer"] if "fp4_mx_block16" in formats else ["fa3", "triton"]
+    if "nvfp4" in formats:
+        return ["trtllm_mha"]
+    if majors == {10}:
+        return ["trtllm_mha", "fa4", "triton", "flashinfer"]
+    return ["fa3", "triton", "flashinfer"] if majors == {9} else ["flashinfer", "fa3", "triton"]
 
 
-def default_backend(cases: list[LayerCase]) -> tuple[str, Rule]:
-    """SGLang goes by the model and the first device. It hardly looks at the format."""
-    first = next(case for case in cases if case.device.architecture == case.deployment.rig.devices[0].architecture)
-    backend = _family_default(first) or _general_default(first, [case.layer for case in cases])
-    return _for_this_model(triton if backend is fa3 and first.format == "fp8_e5m2" else backend)
+def default(case: LayerCase) -> str:
+    """SGLang takes one for all layers. It hardly looks at the format."""
+    backend = _family_default(case) or _general_default(case)
+    return "triton" if (backend, case.format) == ("fa3", "fp8_e5m2") else backend
 
 
-def _family_default(case: LayerCase) -> Rule | None:
+def _family_default(case: LayerCase) -> str | None:
     family, major = case.deployment.model.model_type, case.sm // 10
     if family.startswith("gemma4"):
-        return trtllm_mha if major == 10 else triton
+        return "trtllm_mha" if major == 10 else "triton"
     if case.device.vendor == "cpu":
         return None
     if family.startswith(("gpt_oss", "llama4")):
-        return aiter if case.device.vendor == "amd" else {9: fa3, 10: trtllm_mha}.get(major, triton)
+        return "aiter" if case.device.vendor == "amd" else {9: "fa3", 10: "trtllm_mha"}.get(major, "triton")
     if family.startswith(("olmo2", "olmo3", "exaone4", "exaone_moe")):
-        return {8: fa3, 9: fa3, 10: trtllm_mha}.get(major, triton)
+        return {8: "fa3", 9: "fa3", 10: "trtllm_mha"}.get(major, "triton")
     if major == 10 and family.startswith("lfm2"):
-        return flashinfer
-    return trtllm_mla if major == 10 and family.startswith(("deepseek_v3", "kimi_k2")) else None
+        return "flashinfer"
+    return "trtllm_mla" if major == 10 and family.startswith(("deepseek_v3", "kimi_k2")) else None
 
 
-def _general_default(case: LayerCase, layers: list[LayerGeometry]) -> Rule:
-    def takes_the_layers(backend: Rule) -> bool:
-        return not any(backend(replace(case, layer=layer, format=None)) for layer in layers)
+def _general_default(case: LayerCase) -> str:
+    layers, plain = {layer for _, layer in case.deployment.cached_layers}, LayerFormat.parse("bfloat16")
+
+    def takes_the_layers(name: str) -> bool:
+        return not any(RULES[name](replace(case, layer=layer, stored=plain)) for layer in layers)
 
     if case.device.vendor == "cpu":
-        return intel_amx if case.deployment.has_amx else torch_native
+        return "intel_amx" if case.deployment.has_amx else "torch_native"
     if case.device.vendor == "amd":
-        return triton if case.layer.latent and not takes_the_layers(aiter) else aiter
+        return "triton" if case.layer.latent and not takes_the_layers("aiter") else "aiter"
     if case.sm // 10 == 9:
-        return fa3
+        return "fa3"
     if case.layer.latent:
-        return flashinfer if case.sm // 10 == 10 else triton
+        return "flashinfer" if case.sm // 10 == 10 else "triton"
     # It takes FlashInfer wherever that is installed, on cards that are too old for it and in float32 too.
-    wanted = (trtllm_mha, fa4) if case.sm // 10 == 10 else (flashinfer,)
+    wanted = ("trtllm_mha", "fa4") if case.sm // 10 == 10 else ("flashinfer",)
     case = replace(case, deployment=replace(case.deployment, model_dtype="bfloat16"))
     case = case if case.sm >= 75 else replace(case, device=Device("sm_75", "sm_75"))
-    return next(filter(takes_the_layers, wanted), triton)
+    return next(filter(takes_the_layers, wanted), "triton")
+
+
+BACKENDS = Backends(why_not, candidates, default)

@@ -58,9 +58,9 @@ def _obstacles(deployment: Deployment) -> Iterator[str]:
     )
     if model.model_type not in FAMILIES:
         yield f"{model.model_type} models (only with {', '.join(FAMILIES)})"
-    if rig.devices[0].vendor == "amd":
+    if rig.vendor == "amd":
         yield "AMD cards, where SGLang's rotary kernels write its own layout"
-    if model.model_type in GATED_DELTA and any((device.capability or (0,))[0] == 12 for device in rig.kinds):
+    if model.model_type in GATED_DELTA and any(device.sm // 10 == 12 for device in rig.kinds):
         yield "this hybrid on sm_120, where SGLang takes only its own attention"
     if rig.pipeline > 1 or rig.data > 1:
         yield "pipeline or data parallelism"

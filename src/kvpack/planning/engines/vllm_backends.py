@@ -1,14 +1,7 @@
 """The limits of vLLM's attention backends, those that only show when a layer is built included."""
 
-from kvpack.planning.engines.base import LayerCase, Rule, basics, first_failure, head_size
-
-FP8 = ("fp8_e4m3", "fp8_e5m2")
-AITER_ARCHITECTURES = ("gfx942", "gfx950")
-
-
-def _one_scale(case: LayerCase) -> tuple[object, str]:
-    # The checkpoint's scheme asks for this, whatever the cache stores.
-    return case.deployment.directive.per_head_scales, "it cannot take the checkpoint's scales for each head"
+from kvpack.planning.engines.backend_rules import AITER_ARCHITECTURES, FP8, Backends, LayerCase, Rule, basics, head_size
+from kvpack.planning.engines.base import first_failure
 
 
 def _text_only(case: LayerCase, lacks_it: object = True) -> tuple[object, str]:
@@ -31,10 +24,6 @@ def flash_attn(case: LayerCase) -> str | None:
         (case.format and case.sm // 10 == 10 and size > 128 and size != 256, f"it has no FP8 for head size {size}"),
         (case.layer.sinks and not modern, f"it has no attention sinks on {case.device}"),
         _text_only(case, not modern),
-        (
-            case.deployment.directive.per_head_scales and not modern,
-            "it takes scales for each head only on sm_90 and sm_10x",
-        ),
     )
 
 
@@ -45,7 +34,6 @@ def flashinfer(case: LayerCase) -> str | None:
         head_size(case, (128, 256, 512) if fp4 and not prebuilt else (64, 128, 256, 512)),
         (case.layer.sinks and case.sm // 10 not in (9, 10, 12), f"it has no attention sinks on {case.device}"),
         (case.layer.sinks and fp4 and not prebuilt, "it has attention sinks with nvfp4 only on sm_10x"),
-        _one_scale(case),
     )
 
 
@@ -53,14 +41,11 @@ def triton_attn(case: LayerCase) -> str | None:
     return basics(case, (*FP8, "int8"), "triton", float32=True) or first_failure(
         _triton_fp8(case),
         (case.layer.key_dim < 32, f"it needs a head size of at least 32, not {case.layer.key_dim}"),
-        _one_scale(case),
     )
 
 
 def flex_attention(case: LayerCase) -> str | None:
-    return basics(case, (), "triton", float32=True) or first_failure(
-        (case.layer.sinks, "it has no attention sinks"), _one_scale(case)
-    )
+    return basics(case, (), "triton", float32=True) or first_failure((case.layer.sinks, "it has no attention sinks"))
 
 
 def _tuned_mla(major: int, formats: tuple[str, ...], library: str = "", quantized_only: bool = False) -> Rule:
@@ -71,14 +56,13 @@ def _tuned_mla(major: int, formats: tuple[str, ...], library: str = "", quantize
             (quantized_only and case.format is None, "it reads only FP8"),
             (width != 576, f"it is built for a latent and rotary width of 576, not {width}"),
             (case.layer.window or case.layer.sinks, "it has neither windows nor attention sinks"),
-            _one_scale(case),
         )
 
     return rule
 
 
 def triton_mla(case: LayerCase) -> str | None:
-    return basics(case, ("fp8_e4m3",), "triton") or first_failure(_triton_fp8(case), _one_scale(case))
+    return basics(case, ("fp8_e4m3",), "triton") or first_failure(_triton_fp8(case))
 
 
 def rocm_attn(case: LayerCase) -> str | None:
@@ -86,7 +70,6 @@ def rocm_attn(case: LayerCase) -> str | None:
         head_size(case, (32, 64, 80, 96, 128, 160, 192, 224, 256)),
         (case.layer.sinks, "it has no attention sinks"),
         _text_only(case),
-        _one_scale(case),
     )
 
 
@@ -95,7 +78,6 @@ def aiter_unified(case: LayerCase) -> str | None:
         (case.device.architecture not in AITER_ARCHITECTURES, f"AITER does not run on {case.device}"),
         _text_only(case),
         (case.layer.key_dim < 32, f"it needs a head size of at least 32, not {case.layer.key_dim}"),
-        _one_scale(case),
     )
 
 
@@ -103,11 +85,7 @@ def cpu_attn(case: LayerCase) -> str | None:
     return basics(case, FP8, float32=True) or first_failure(
         head_size(case, (32, 64, 80, 96, 112, 128, 160, 192, 224, 256, 512)),
         (case.format and case.deployment.instruction_set != "avx512", "its FP8 needs AVX-512, which this CPU lacks"),
-        (
-            case.format and case.layer.key_dim % 32,
-            f"its FP8 needs a multiple of 32, not head size {case.layer.key_dim}",
-        ),
-        _one_scale(case),
+        (case.format and case.layer.key_dim % 32, f"its FP8 needs a multiple of 32, not {case.layer.key_dim}"),
     )
 
 
@@ -129,20 +107,35 @@ RULES: dict[str, Rule] = {
 }
 
 
-def candidates(vendor: str, cases: list[LayerCase]) -> list[tuple[str, Rule]]:
-    """In vLLM's order of preference, where none of its environment variables is set."""
+def why_not(name: str, case: LayerCase) -> str | None:
+    # The checkpoint's scheme asks for its scales, whatever the cache stores.
+    if case.deployment.directive.per_head_scales and not (name == "FLASH_ATTN" and case.sm // 10 in (9, 10)):
+        return "only FLASH_ATTN on sm_90 and sm_10x takes the checkpoint's scales for each head"
+    return RULES[name](case)
+
+
+def candidates(cases: list[LayerCase]) -> list[str]:
+    vendor, majors = cases[0].device.vendor, {case.sm // 10 for case in cases}
     latent = any(case.layer.latent for case in cases)
-    majors = {case.sm // 10 for case in cases}
     if vendor == "cpu":
-        names = ["CPU_MLA" if latent else "CPU_ATTN"]
-    elif latent:
+        return ["CPU_MLA" if latent else "CPU_ATTN"]
+    if latent:
         tuned = ["FLASHINFER_MLA", "TOKENSPEED_MLA", "CUTLASS_MLA"] if 10 in majors else ["FLASH_ATTN_MLA", "FLASHMLA"]
-        names = ["TRITON_MLA"] if vendor == "amd" or majors == {12} else [*tuned, "TRITON_MLA"]
-    elif vendor == "amd":
+        return ["TRITON_MLA"] if vendor == "amd" or majors == {12} else [*tuned, "TRITON_MLA"]
+    if vendor == "amd":
         names = ["ROCM_ATTN", "ROCM_AITER_UNIFIED_ATTN", "TRITON_ATTN"]
-        if all(case.device.architecture in ("gfx1100", "gfx1201") and case.format != "fp8_e5m2" for case in cases):
-            names[0], names[-1] = names[-1], names[0]
-    else:
-        fastest = ["FLASHINFER", "FLASH_ATTN"] if majors == {10} else ["FLASH_ATTN", "FLASHINFER"]
-        names = [*fastest, "TRITON_ATTN", "FLEX_ATTENTION"]
-    return [(name, RULES[name]) for name in names]
+        radeon = all(case.device.gfx in ("gfx1100", "gfx1201") and case.format != "fp8_e5m2" for case in cases)
+        return names[::-1] if radeon else names
+    fastest = ["FLASHINFER", "FLASH_ATTN"] if majors == {10} else ["FLASH_ATTN", "FLASHINFER"]
+    return [*fastest, "TRITON_ATTN", "FLEX_ATTENTION"]
+
+
+def default(case: LayerCase) -> str:
+    """Gemma 4's heads have two sizes, and without FlashAttention 4 vLLM sets one backend for it, fit or not."""
+    is_gemma4 = case.deployment.model.model_type.startswith("gemma4")
+    if is_gemma4 and case.device.vendor != "cpu" and case.sm // 10 not in (9, 10):
+        return "FLASHINFER" if case.format == "nvfp4" else "TRITON_ATTN"
+    return min(candidates([case]), key=lambda name: bool(why_not(name, case)))
+
+
+BACKENDS = Backends(why_not, candidates, default)

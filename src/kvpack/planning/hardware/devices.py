@@ -44,9 +44,13 @@ class Device:
         return "cuda" if self.vendor in ("nvidia", "amd") else self.vendor
 
     @property
+    def sm(self) -> int:
+        """86 for sm_86, and 0 for devices of other makers: AMD's numbers mean something else."""
+        return int(self.architecture[3:]) if self.vendor == "nvidia" else 0
+
+    @property
     def capability(self) -> tuple[int, int] | None:
-        """Only NVIDIA cards have one: AMD's numbers mean something else."""
-        return divmod(int(self.architecture[3:]), 10) if self.vendor == "nvidia" else None
+        return divmod(self.sm, 10) if self.sm else None
 
     @property
     def gfx(self) -> str | None:
@@ -54,7 +58,7 @@ class Device:
 
     @property
     def before_ampere(self) -> bool:
-        return self.capability is not None and self.capability < (8, 0)
+        return 0 < self.sm < 80
 
     @property
     def addressable(self) -> int:

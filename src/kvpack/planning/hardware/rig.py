@@ -10,10 +10,10 @@ from kvpack.planning.hardware.detection import detect_devices, devices_of, host_
 from kvpack.planning.hardware.devices import CPU, MAX_DEVICES, Device, describe_devices, parse_devices
 from kvpack.planning.model.checkpoint import is_loaded
 from kvpack.planning.model.layers import LayerGeometry
-from kvpack.planning.model.section import as_number
+from kvpack.planning.model.section import whole_number
 from kvpack.plumbing.text import quoted
 
-_FLAGS = ("--tensor-parallel-size", "--pipeline-parallel-size", "--data-parallel-size")
+PARALLEL_FLAGS = ("--tensor-parallel-size", "--pipeline-parallel-size", "--data-parallel-size")
 
 
 @dataclass(frozen=True)
@@ -27,8 +27,17 @@ class Rig:
     ordinals: tuple[int, ...]
     notes: tuple[str, ...] = ()
     warnings: tuple[str, ...] = ()
-    #: The other ways to split the model over the same devices, where the choice is left to the plan.
-    alternatives: tuple["Rig", ...] = ()
+    #: The other parallel sizes that the same devices allow, where the choice is left to the plan.
+    alternatives: tuple[tuple[int, int, int], ...] = ()
+
+    @property
+    def vendor(self) -> str:
+        """Of the first device, which is the one that the servers go by."""
+        return self.devices[0].vendor
+
+    @property
+    def on_cpu(self) -> bool:
+        return all(device.vendor == "cpu" for device in self.devices)
 
     @property
     def memory(self) -> int | None:
@@ -45,12 +54,17 @@ class Rig:
         """One device of each architecture."""
         return list({device.architecture: device for device in self.devices}.values())
 
+    def __str__(self) -> str:
+        sizes = zip(("-tp", "-pp", "-dp"), (self.tensor, self.pipeline, self.data), strict=True)
+        flags = " ".join(f"{flag} {size}" for flag, size in sizes if size > 1)
+        return describe_devices(device.name for device in self.devices) + (f" with {flags}" if flags else "")
+
 
 def assemble_rig(
     model: Any, devices: Any, sizes: Sequence[Any], layers: Sequence[LayerGeometry], splits_heads: bool
 ) -> Rig:
     """`sizes` are the tensor, pipeline and data parallel sizes, each None if it was not given."""
-    given = [_size(flag, size) for flag, size in zip(_FLAGS, sizes, strict=True)]
+    given = [whole_number(flag, size, MAX_DEVICES) for flag, size in zip(PARALLEL_FLAGS, sizes, strict=True)]
     placed = devices is None and is_loaded(model)
     visible, warnings, ordinals = (devices_of(model), [], None) if placed else _visible_devices(devices)
     rank = None if placed or len(visible) == 1 else _environment_number("LOCAL_RANK")
@@ -58,7 +72,7 @@ def assemble_rig(
     tensor, pipeline, data = (size or 1 for size in given)
     if any(given):
         count = tensor * pipeline * data
-        asked = " with ".join(f"{flag} {size}" for flag, size in zip(_FLAGS, given, strict=True) if size)
+        asked = " with ".join(f"{flag} {size}" for flag, size in zip(PARALLEL_FLAGS, given, strict=True) if size)
     else:
         count = len(visible) if rank is None else _environment_number("LOCAL_WORLD_SIZE") or 1
         asked = f"LOCAL_WORLD_SIZE={count}"
@@ -75,22 +89,14 @@ def assemble_rig(
     if pipeline > len(layers):
         raise ValueError(f"--pipeline-parallel-size {pipeline} does not fit: the model has {len(layers)} layers.")
 
-    idle = visible[:first] + visible[first + count :]
-    cause = f"LOCAL_RANK={rank}" if rank is not None else asked
-    notes: tuple[str, ...] = (
-        f"With {cause}, {len(idle)} of the {len(visible)} visible devices take no part and do not count.",
-    )
-    notes = notes if idle else ()
-    if not any(given) and count > 1:
-        notes = (f"No parallel size was given, so {'all ' if not idle else ''}{count} devices take part.", *notes)
+    notes = [f"No parallel size was given, so {count} devices take part."] if count > 1 and not any(given) else []
+    if idle := len(visible) - count:
+        cause = asked if rank is None else f"LOCAL_RANK={rank}"
+        notes.append(f"With {cause}, {idle} of the {len(visible)} visible devices take no part and do not count.")
     taken = slice(first, first + count)
     numbers = tuple((ordinals or range(len(visible)))[taken])
-    rig = Rig(tuple(visible[taken]), tensor, pipeline, data, numbers, notes, tuple(warnings))
-    return rig if any(given) else _split(rig, layers, splits_heads)
-
-
-def rig_of(devices: tuple[Device, ...], layers: Sequence[LayerGeometry], splits_heads: bool) -> Rig:
-    return _split(Rig(devices, 1, 1, 1, tuple(range(len(devices)))), layers, splits_heads)
+    rig = Rig(tuple(visible[taken]), tensor, pipeline, data, numbers, tuple(notes), tuple(warnings))
+    return rig if any(given) else split(rig, layers, splits_heads)
 
 
 def with_memory(rig: Rig, memory: int | None) -> Rig:
@@ -98,7 +104,7 @@ def with_memory(rig: Rig, memory: int | None) -> Rig:
     hosts = rig.devices.count(CPU)
     own = host_memory() // hosts if hosts and memory is None else None
     devices = tuple(replace(one, memory=memory or (own if one == CPU else one.memory)) for one in rig.devices)
-    return replace(rig, devices=devices, alternatives=tuple(replace(one, devices=devices) for one in rig.alternatives))
+    return replace(rig, devices=devices)
 
 
 def _visible_devices(devices: Any) -> tuple[list[Device], list[str], list[int] | None]:
@@ -119,15 +125,6 @@ def _visible_devices(devices: Any) -> tuple[list[Device], list[str], list[int] |
     return parse_devices([found[number] for number in chosen]), warnings, chosen
 
 
-def _size(flag: str, size: Any) -> int | None:
-    if size is None:
-        return None
-    number = as_number(size, default=0)
-    if not (1 <= number <= MAX_DEVICES and number.is_integer()):
-        raise ValueError(f"{flag} must be a whole number from 1 to the limit of {MAX_DEVICES}, not {quoted(size)}.")
-    return int(number)
-
-
 def _environment_number(variable: str) -> int | None:
     text = os.environ.get(variable, "").strip()
     if text in ("", "-1"):  # launchers write -1 for "not distributed"
@@ -146,11 +143,13 @@ def _why_not_split(tensor: int, layers: Sequence[LayerGeometry]) -> str | None:
     return None
 
 
-def _split(rig: Rig, layers: Sequence[LayerGeometry], splits_heads: bool) -> Rig:
+def split(rig: Rig, layers: Sequence[LayerGeometry], splits_heads: bool) -> Rig:
     """Use every device: split heads as far as the engine and the model allow, then layers, and replicate the rest."""
     count = len(rig.devices)
-    divisors, rigs = [size for size in range(count, 0, -1) if count % size == 0], []
+    divisors, layouts = [size for size in range(count, 0, -1) if count % size == 0], []
     for tensor in (size for size in divisors if size == 1 or (splits_heads and not _why_not_split(size, layers))):
         pipeline = next(size for size in divisors if count // tensor % size == 0 and size <= len(layers))
-        rigs.append(replace(rig, tensor=tensor, pipeline=pipeline, data=count // tensor // pipeline))
-    return replace(rigs[0], alternatives=tuple(other for other in rigs[1:] if other.data <= rigs[0].data))
+        layouts.append((tensor, pipeline, count // tensor // pipeline))
+    (tensor, pipeline, data), *others = layouts
+    alternatives = tuple(other for other in others if other[-1] <= data)
+    return replace(rig, tensor=tensor, pipeline=pipeline, data=data, alternatives=alternatives)

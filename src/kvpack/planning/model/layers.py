@@ -71,6 +71,10 @@ class ModelGeometry:
     unread: tuple[str, ...] = ()
 
     @property
+    def latent(self) -> bool:
+        return any(layer.latent for layer in self.layers)
+
+    @property
     def cache_shapes(self) -> tuple[CacheShape, ...]:
         return tuple(layer.shape for layer in self.layers)
 

@@ -114,3 +114,11 @@ def as_number(value: Any, default: float) -> float:
         return math.inf
     except (TypeError, ValueError):
         return float(default)
+
+
+def whole_number(name: str, value: object, limit: int) -> int | None:
+    """Of an argument that may be left out."""
+    number = as_number(value, default=0)
+    if value is not None and not (1 <= number <= limit and number.is_integer()):
+        raise ValueError(f"{name} must be a whole number from 1 to {limit}, not {quoted(value)}.")
+    return None if value is None else int(number)
