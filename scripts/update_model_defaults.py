@@ -26,7 +26,7 @@ OTHER_KEYS = (
 )
 KEYS = {*(name for names in text_config.SYNONYMS for name in names), *OTHER_KEYS}
 # These are filled in when the config is made, and do not depend on its other values.
-MADE_LATER = ("cross_attention_layers", "attention_types")
+MADE_LATER = ("cross_attention_layers",)
 
 
 def defaults_of(config: Any, wrapped: bool) -> dict[str, Any]:

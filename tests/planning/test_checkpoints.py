@@ -202,6 +202,7 @@ def test_an_unknown_architecture_s_unread_keys_are_named(unread):
         ({"model_type": "novel", "loop_settings": {"start": 1}, "text_config": LLAMA}, "loop_settings"),
         (llama(model_type="novel", extras={"deep": {"window_span": 4}}), "window_span"),
         (llama(model_type="novel", attn_config={"sink_tokens": 4}), "sink_tokens"),
+        (llama(model_type="gpt_neo", attention_types=[[["global"], 4]]), "attention_types"),
         (llama(model_type="qwen2", dual_chunk_attention_config={"chunk_size": 64}), "dual_chunk_attention_config"),
     ],
 )

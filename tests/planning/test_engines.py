@@ -218,3 +218,14 @@ def test_sglang_runs_some_families_on_a_cpu_only_with_amx(monkeypatch, model_typ
     monkeypatch.setattr(gathering, "has_amx", lambda: False)
     with pytest.raises(ValueError, match="needs AMX"):
         kvpack.plan(llama(model_type=model_type), "cpu", engine="sglang")
+
+
+def test_a_command_that_needs_the_plugin_only_to_drop_a_directive_says_so():
+    assert "plugin" in kvpack.plan(FP8, "T4", engine="sglang").needs
+    assert kvpack.plan(LLAMA, "T4", engine="sglang").needs is None
+
+
+@pytest.mark.parametrize("engine", ["vllm", "sglang"])
+def test_no_backend_is_named_for_a_model_without_attention(engine):
+    plan = kvpack.plan({"model_type": "mamba", "num_hidden_layers": 2}, "T4", engine=engine)
+    assert (plan.backend, plan.rejected) == ("auto", {})

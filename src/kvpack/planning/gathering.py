@@ -56,12 +56,8 @@ def gather(
         saved = dtype = "float16"
     if is_auto(dtype) and is_loaded(model) and not engine.serves:
         dtype = getattr(model, "dtype", None)
-    model_dtype, notes = running_dtype(dtype, saved, rig, keeps_float32=not engine.serves)
-    if is_auto(dtype) and model_dtype == "float16" and checkpoint.config.word("model_type") in engine.no_float16:
-        model_dtype = "float32" if any(device.before_ampere for device in rig.devices) else "bfloat16"
-        notes = [
-            f"The model runs in {model_dtype}, because it can overflow in float16 and {engine.title} forbids that."
-        ]
+    model_dtype, cause = running_dtype(dtype, saved, rig, engine, checkpoint.config.word("model_type"))
+    notes = [f"The model runs in {model_dtype}, because {cause}. --dtype chooses another type."] if cause else []
     directive = read_directive(checkpoint, geometry.layers, model_dtype)
     for library in engine.missing_libraries() - absent:
         absent.add(library)

@@ -128,9 +128,9 @@ _PLAIN_LLAMA = {"num_hidden_layers": 32, "num_attention_heads": 32, "num_key_val
 def _as_requested(deployment: Deployment, request: CacheSpec | None) -> Decision:
     """In the first layout that runs it and holds the job, or else in the first."""
     first = decide(deployment, request)
-    for layout in deployment.layouts[1:]:
+    for layout in deployment.layouts[1:] if deployment.has_job and not first.footprint.holds_job else ():
         with suppress(ValueError):
-            if not first.footprint.holds_job and (other := decide(layout, request)).footprint.holds_job:
+            if (other := decide(layout, request)).footprint.holds_job:
                 return other
     return first
 

@@ -1,5 +1,8 @@
 """What a plan says beside its decision, whichever the engine."""
 
+from kvpack.planning.engines import sglang_pack, vllm_pack
+from kvpack.planning.engines.llama_cpp import OWN_CACHE
+from kvpack.planning.engines.native import STOCK
 from kvpack.planning.policy import Decision
 from kvpack.planning.quality import ruined_keys
 from kvpack.plumbing.text import quoted
@@ -23,13 +26,11 @@ def _backend_reason(chosen: Decision) -> str:
     title = f"{engine.title} {engine.version}"
     if not chosen.deployment.cached_layers:
         return f"No layer of this model stores keys and values, so {title} has no cache to quantize."
-    if backend == "transformers":
-        return f"No layer fits the formats of {title}, so transformers keeps its own cache and attention."
-    if engine.reads_gguf and not chosen.launch.needs:
-        return f"{title} keeps its own cache and attention."
     if backend == "auto":
         return f"The choice of backend is left to {title}."
-    if engine.serves and backend not in ("CUSTOM", "kvpack", *chosen.launch.args):
+    if backend in (STOCK, OWN_CACHE):
+        return f"{backend} keeps its own cache and attention."
+    if engine.serves and backend not in (vllm_pack.BACKEND, sglang_pack.BACKEND, *chosen.launch.args):
         return f"{title} is left to choose its backend, and by its rules that is {backend}."
     return f"{backend} is the first backend of {title} that runs this format on every device that takes part."
 

@@ -96,7 +96,7 @@ class Vllm(Server):
             raise Unsupported("vLLM takes one quantized format, and can only leave some layers in the model's dtype")
         directive, model, cards = deployment.directive, deployment.model, deployment.rig.kinds
         if name == "fp8_e5m2" and directive.producer and (directive.producer != "compressed-tensors" or directive.name):
-            raise Unsupported(f"vLLM refuses {name} for a {directive.producer} checkpoint: its scales are for fp8_e4m3")
+            raise Unsupported(f"vLLM refuses it, because {directive.producer}'s scales are for fp8_e4m3")
         if name == "float32" and directive.name:
             raise Unsupported("vLLM has no name for float32, and with 'auto' it would follow the checkpoint")
         # Never "auto" where a name exists: vLLM's layers would go back to a compressed-tensors checkpoint's FP8.

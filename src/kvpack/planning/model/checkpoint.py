@@ -7,7 +7,7 @@ from dataclasses import dataclass
 from typing import TYPE_CHECKING, Any, TypeAlias
 
 from kvpack.planning.model import hub
-from kvpack.planning.model.gguf import Gguf, is_gguf, read_gguf
+from kvpack.planning.model.gguf import Gguf, existing_path, is_gguf, read_gguf
 from kvpack.planning.model.section import Section
 from kvpack.planning.model.text_config import class_defaults
 from kvpack.plumbing.json_files import check_nesting, read_json_object
@@ -51,7 +51,7 @@ def is_loaded(model: Any) -> bool:
 
 
 def read_checkpoint(model: ModelLike, revision: str | None = None) -> Checkpoint:
-    if isinstance(model, str | bytes | os.PathLike):
+    if isinstance(model, str | os.PathLike):
         name = os.fsdecode(model)
         return _from_gguf(name, revision) if is_gguf(name) else _from_name(name, isinstance(model, str), revision)
     if isinstance(model, Mapping):
@@ -79,8 +79,7 @@ def _checked(values: Mapping[str, Any]) -> Section:
 def _from_name(name: str, may_be_remote: bool, revision: str | None) -> Checkpoint:
     if not name.strip() or "\0" in name:
         raise ValueError(f"The model name {quoted(name)} is not valid. Give a folder, a config.json or a hub name.")
-    path = next(filter(os.path.exists, (name, os.path.expanduser(name.strip()))), None)
-    if path is not None:
+    if path := existing_path(name):
         return _from_path(path)
     repository = name.strip().removeprefix("https://huggingface.co/").removesuffix("/")
     if not may_be_remote or not _HUB_NAME.fullmatch(repository) or repository.lower().endswith(".json"):

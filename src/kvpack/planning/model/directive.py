@@ -59,7 +59,7 @@ def read_directive(checkpoint: Checkpoint, layers: tuple[LayerGeometry, ...], mo
         return chosen
     asks = [one_line(found.name or "no cache format") for found in (from_config, from_sidecar)]
     note = f"The files disagree: {CONFIG} asks for {asks[0]}, and {SIDECAR} for {asks[1]}. {chosen.file} counts."
-    return replace(chosen, notes=(*chosen.notes, note))
+    return replace(chosen, notes=(note,))
 
 
 def quantization_section(config: Section) -> Section | None:

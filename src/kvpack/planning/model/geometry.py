@@ -42,10 +42,8 @@ def read_geometry(checkpoint: Checkpoint) -> ModelGeometry:
     text = text_config(config)
     model_type = text.word("model_type") or ""
     outer_type = config.word("model_type") or ""
-    # Copies of DeepSeek-V4 go by other names.
-    if cause := _NOT_KEYS_AND_VALUES.get(
-        "deepseek_v4" if text.get("compress_ratios") else model_type
-    ) or _NOT_KEYS_AND_VALUES.get(outer_type):
+    alias = "deepseek_v4" if text.get("compress_ratios") else model_type  # its copies go by other names
+    if cause := _NOT_KEYS_AND_VALUES.get(alias) or _NOT_KEYS_AND_VALUES.get(outer_type):
         raise unknown_shape(text, cause)
     if outer_type.startswith("gemma4") and outer_type.endswith("assistant"):  # it reads its target model's cache
         text = text.merged({"num_kv_shared_layers": text.count("num_kv_shared_layers", minimum=0) or text.get(*LAYERS)})

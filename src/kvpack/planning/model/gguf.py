@@ -6,7 +6,7 @@ import os
 import re
 import struct
 from collections.abc import Mapping
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Any
 
 from kvpack.planning.model import hub
@@ -35,28 +35,19 @@ _TYPE_BITS = {
 class Gguf:
     #: Of the first part: absolute, or within `repository`.
     path: str
-    repository: str | None
-    revision: str | None
     metadata: Mapping[str, Any]
     #: The names of the tensors. On the hub, only the first part's.
     tensors: frozenset[str]
     weight_bytes: int
-
-
-@dataclass(frozen=True)
-class _Header:
-    metadata: dict[str, Any]
-    tensors: list[str]
-    #: Where in the file the tensors begin and end.
-    start: int
-    end: int
+    repository: str | None = None
+    revision: str | None = None
 
 
 def is_gguf(name: object) -> bool:
     """Whether a model's name stands for a GGUF. The hub is not asked."""
     if not isinstance(name, str | os.PathLike) or "\0" in (text := os.fsdecode(name)):
         return False
-    if (path := _existing(text)) is None:
+    if (path := existing_path(text)) is None:
         match = _ON_HUB.fullmatch(text := _HUB_PREFIX.sub("", text.strip()))
         return text.lower().endswith("gguf") or bool(match and match[2])
     try:
@@ -73,7 +64,7 @@ def is_gguf(name: object) -> bool:
 
 def read_gguf(name: str, revision: str | None = None) -> Gguf:
     """`name` is a file or any of its parts, a folder with one model, `owner/repo/file.gguf` or `owner/repo[:QUANT]`."""
-    if path := _existing(name):
+    if path := existing_path(name):
         try:
             return _from_disk(os.path.abspath(path))
         except OSError as error:
@@ -85,7 +76,7 @@ def read_gguf(name: str, revision: str | None = None) -> Gguf:
     return _from_hub(match[1], match[4], match[2], revision or match[3])
 
 
-def _existing(name: str) -> str | None:
+def existing_path(name: str) -> str | None:
     return next(filter(os.path.exists, (name, os.path.expanduser(name.strip()))), None)
 
 
@@ -114,9 +105,9 @@ def _from_disk(path: str) -> Gguf:
         with open(part, "rb") as file:
             size = os.fstat(file.fileno()).st_size
             data = mmap.mmap(file.fileno(), min(size, MAX_HEADER_BYTES), access=mmap.ACCESS_READ) if size else b""
-        headers.append(_checked(_parse(data, part), part, size, len(parts)))
+        headers.append(_whole(_parse(data, part, size), part, size, len(parts)))
     tensors = frozenset(name for header in headers for name in header.tensors)
-    return Gguf(parts[0], None, None, headers[0].metadata, tensors, sum(one.end - one.start for one in headers))
+    return replace(headers[0], tensors=tensors, weight_bytes=sum(header.weight_bytes for header in headers))
 
 
 def _from_hub(repository: str, path: str | None, quant: str | None, revision: str | None) -> Gguf:
@@ -130,26 +121,29 @@ def _from_hub(repository: str, path: str | None, quant: str | None, revision: st
         where = "The local cache of" if folder else "The repository"
         wanted = quoted(path or quant) if path or quant else "model"
         raise ValueError(f"{where} {quoted(repository)} has no whole GGUF {wanted}. Name another{_of(models)}.")
-    data, header, size = b"", None, sizes[parts[0]]
     if folder:
-        local = _from_disk(os.path.join(folder, parts[0]))
-        return Gguf(parts[0], repository, revision, local.metadata, local.tensors, local.weight_bytes)
-    while header is None and len(data) < (end := min(2**22 + 2 * len(data), size, MAX_HEADER_BYTES)):
-        data += hub.read_range(repository, parts[0], revision, len(data), end)
-        header = _parse(data, f"{repository}/{parts[0]}")
-    header = _checked(header, f"{repository}/{parts[0]}", size, len(parts))
-    weight_bytes = header.end - header.start + sum(sizes[part] for part in parts[1:])
-    return Gguf(parts[0], repository, revision, header.metadata, frozenset(header.tensors), weight_bytes)
+        model = _from_disk(os.path.join(folder, parts[0]))
+    else:
+        data, header, size, name = b"", None, sizes[parts[0]], f"{repository}/{parts[0]}"
+        while header is None and len(data) < (end := min(2**22 + 2 * len(data), size, MAX_HEADER_BYTES)):
+            data += hub.read_range(repository, parts[0], revision, len(data), end)
+            header = _parse(data, name, size)
+        header = _whole(header, name, size, len(parts))
+        model = replace(header, weight_bytes=header.weight_bytes + sum(sizes[part] for part in parts[1:]))
+    return replace(model, path=parts[0], repository=repository, revision=revision)
 
 
 def _of(models: list[str]) -> str:
     return f": {', '.join(map(quoted, models[:30]))}" if models else ""
 
 
-def _checked(header: _Header | None, name: str, size: int, parts: int) -> _Header:
-    if header is None or header.end > size:
-        needed = f"its tensors need {header.end:,}" if header else "its header does not end within them"
-        raise ValueError(f"'{one_line(name)}' is cut short or damaged: it has {size:,} bytes, and {needed}.")
+def _cut_short(name: str, size: int, needed: str) -> ValueError:
+    return ValueError(f"'{one_line(name)}' is cut short or damaged: it has {size:,} bytes, and {needed}.")
+
+
+def _whole(header: Gguf | None, name: str, size: int, parts: int) -> Gguf:
+    if header is None:
+        raise _cut_short(name, size, "its header does not end within them")
     if (header.metadata.get("split.count") or 1) != parts:
         raise ValueError(
             f"'{one_line(name)}' is one of {quoted(header.metadata.get('split.count', 1))} parts, which its name does "
@@ -158,8 +152,8 @@ def _checked(header: _Header | None, name: str, size: int, parts: int) -> _Heade
     return header
 
 
-def _parse(data: "bytes | mmap.mmap", name: str) -> _Header | None:
-    """None if the header goes on past `data`."""
+def _parse(data: "bytes | mmap.mmap", name: str, size: int) -> Gguf | None:
+    """One part, of `size` bytes. None if its header goes on past `data`."""
     if data[:4] != b"GGUF"[: len(data)]:
         pointer = ", but a Git LFS pointer: run `git lfs pull`" if data[:12] == b"version http" else ""
         raise ValueError(f"'{one_line(name)}' is not a GGUF file{pointer}.")
@@ -179,7 +173,9 @@ def _parse(data: "bytes | mmap.mmap", name: str) -> _Header | None:
         return None
     except (KeyError, TypeError, ZeroDivisionError):
         raise ValueError(f"'{one_line(name)}' is damaged before byte {cursor.position:,}. Get it again.") from None
-    return _Header(metadata, names, *((start, start + end) if names else (0, 0)))
+    if names and start + end > size:
+        raise _cut_short(name, size, f"its tensors need {start + end:,}")
+    return Gguf(name, metadata, frozenset(names), end)
 
 
 class _Cursor:

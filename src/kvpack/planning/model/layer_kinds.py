@@ -2,6 +2,7 @@
 
 import re
 from collections.abc import Callable, Sequence
+from itertools import cycle, islice
 from typing import Any
 
 from kvpack.methods.spec import MAX_LAYERS
@@ -10,18 +11,9 @@ from kvpack.planning.model.section import Section
 from kvpack.planning.model.text_config import LAYERS, WINDOW
 from kvpack.plumbing.text import quoted
 
+_SPARSE = ("indexed", "deepseek_sparse", "qwen_sparse", "minimax_m3_sparse", "minicpm4")
 _NAMES: dict[LayerKind, tuple[str, ...]] = {
-    "full": (
-        "full",
-        "attention",
-        "global",
-        "hybrid",
-        "indexed",
-        "deepseek_sparse",
-        "qwen_sparse",
-        "minimax_m3_sparse",
-        "minicpm4",
-    ),
+    "full": ("full", "attention", "global", "hybrid", *_SPARSE),
     "sliding": ("sliding", "local", "hybrid_sliding", "sliding_window", "swa"),
     "chunked": ("chunked",),
     "recurrent": ("linear", "mamba", "mamba2", "conv", "recurrent", "lightning", "kda", "gated_deltanet", "ssm"),
@@ -31,12 +23,14 @@ _NAMES: dict[LayerKind, tuple[str, ...]] = {
 _KIND_OF = {name: kind for kind, names in _NAMES.items() for name in names}
 _LETTERS: dict[str, LayerKind] = {"*": "full", "m": "recurrent", "-": "none", "e": "none"}
 _KIND_LISTS = ("layer_types", "layers_block_type", "attention_layers", "mixer_types")
+_ATTENTION_LISTS = ("attn_layer_indices", "attn_layer_idx", "full_attn_idxs", "hybrid_layer_ids")
 _RECURRENT_FAMILIES = ("mamba", "falcon_mamba", "rwkv", "xlstm", "retnet")
 _RECURRENT_SIGNS = ("mamba_", "ssm_", "linear_attn", "linear_conv_", "linear_num_", "state_size", "d_state")
 _PERIODS = (
     *("sliding_window_pattern", "_sliding_window_pattern", "global_attn_every_n_layers"),
     *("global_attention_every_n_layers", "layer_switch"),
 )
+_WINDOW_RULES = (*_PERIODS, "max_window_layers", "use_sliding_window")
 
 #: Families in which the last of every N layers is full and the others slide, unless the config gives another N.
 _SLIDING_PERIOD = {
@@ -57,7 +51,7 @@ _IS_FULL: dict[str, Callable[[int, int], bool]] = {
     "flint": lambda i, count: i < 2 or i % 4 == 1 or i == count - 1,
     "dots3_note_text": lambda i, count: i < 2 or i % 4 == 1,
 }
-_CYCLES: dict[str, Sequence[LayerKind]] = {"minimax": ("full", "recurrent")}
+_CYCLES: dict[str, Sequence[LayerKind]] = {"minimax": ("full", "recurrent"), "gpt_neo": ("full", "sliding")}
 
 
 def unknown_shape(text: Section, cause: str) -> ValueError:
@@ -120,33 +114,20 @@ def _kind_of(text: Section, name: Any) -> LayerKind:
 
 def _listed(text: Section, count: int) -> list[LayerKind] | None:
     if names := text.sequence(*_KIND_LISTS):
-        text.asked.update((*WINDOW, *_PERIODS, "max_window_layers", "use_sliding_window", "full_attention_interval"))
+        text.asked.update((*WINDOW, *_WINDOW_RULES, "full_attention_interval", "attention_types"))
         return [_kind_of(text, name) for name in names[:count]]
     if pattern := text.word("hybrid_override_pattern"):
         return [_LETTERS.get(letter) or _kind_of(text, letter) for letter in pattern[:count]]
-    if cycle := text.sequence("block_types", "_block_types"):  # Griffin's attention is always local
-        kinds = [_kind_of(text, name) for name in cycle[:count]]
-        return ["sliding" if kinds[i % len(kinds)] == "full" else kinds[i % len(kinds)] for i in range(count)]
+    if names := text.sequence("block_types", "_block_types"):  # Griffin's attention is always local
+        kinds = (_kind_of(text, name) for name in islice(cycle(names), count))
+        return ["sliding" if kind == "full" else kind for kind in kinds]
     if flags := text.counts("attn_type_list"):
         return ["full" if flag else "recurrent" for flag in flags]
     if flags := text.counts("hybrid_layer_pattern"):
         return ["sliding" if flag else "full" for flag in flags]
     if (local := text.counts("local_layer_ids")) is not None:
         return _mark(set(range(count)) - set(local), count, "sliding")
-    if text.word("model_type") == "gpt_neo":
-        return _gpt_neo(text, count)
-    return None
-
-
-def _gpt_neo(text: Section, count: int) -> list[LayerKind]:
-    kinds: list[LayerKind] = []
-    for group in (text.sequence("attention_types") or ())[:count]:
-        if not (isinstance(group, list | tuple) and len(group) == 2):
-            raise text.bad("attention_types", group, "pairs such as [['global', 'local'], 12]")
-        pair = text.merged({"attention_types": group[0], "repeats": group[1]})
-        cycle = [_kind_of(text, name) for name in (pair.sequence("attention_types") or ())[:count]]
-        kinds += cycle * min(pair.count("repeats") or 0, (count - len(kinds)) // max(len(cycle), 1) + 1)
-    return kinds
+    return list(islice(cycle(_CYCLES.get(text.word("model_type") or "", ())), count)) or None
 
 
 def _mark(full: Any, count: int, others: LayerKind) -> list[LayerKind]:
@@ -156,9 +137,7 @@ def _mark(full: Any, count: int, others: LayerKind) -> list[LayerKind]:
 
 def _hybrid(text: Section, count: int) -> list[LayerKind] | None:
     model_type = text.word("model_type") or ""
-    if (
-        listed := text.counts("attn_layer_indices", "attn_layer_idx", "full_attn_idxs", "hybrid_layer_ids")
-    ) is not None:
+    if (listed := text.counts(*_ATTENTION_LISTS)) is not None:
         return _mark(listed, count, "recurrent")
     if listed := text.child("linear_attn_config").counts("full_attn_layers"):
         return _mark((number - 1 for number in listed), count, "recurrent")
@@ -170,8 +149,6 @@ def _hybrid(text: Section, count: int) -> list[LayerKind] | None:
     if period := text.count("full_attention_interval", "layer_group_size") or by_family:
         full = range(period - 1, count, period)
         return _mark(full or ([count - 1] if model_type == "olmo_hybrid" else []), count, "recurrent")
-    if cycle := _CYCLES.get(model_type):
-        return [cycle[i % len(cycle)] for i in range(count)]
     if model_type.startswith(_RECURRENT_FAMILIES) or model_type == "bamba":
         return ["recurrent"] * count
     signs = [name for name, value in text.values.items() if value is not None and name.startswith(_RECURRENT_SIGNS)]
@@ -183,15 +160,11 @@ def _hybrid(text: Section, count: int) -> list[LayerKind] | None:
 def _windowed(text: Section, count: int) -> list[LayerKind]:
     model_type = text.word("model_type") or ""
     if text.limit("attention_chunk_size"):
-        interval = text.count("no_rope_layer_interval") or 4
-        rotary = text.counts("no_rope_layers") or [(i + 1) % interval for i in range(count)]
-        return ["chunked" if flag else "full" for flag in rotary]
+        return ["chunked" if flag else "full" for flag in _has_rotary(text, count)]
     if model_type == "modernbert-decoder":
         return _mark(range(0, count, text.count(*_PERIODS) or 3), count, "sliding")
     if not text.find(*WINDOW) or text.flag("use_sliding_window") is False:
-        text.asked.update(
-            ("max_window_layers", "use_sliding_window", *_PERIODS)
-        )  # without a window, these mean nothing
+        text.asked.update(_WINDOW_RULES)  # without a window, these mean nothing
         return ["full"] * count
     if is_full := _IS_FULL.get(model_type):
         return _mark((i for i in range(count) if is_full(i, count)), count, "sliding")
@@ -200,10 +173,13 @@ def _windowed(text: Section, count: int) -> list[LayerKind]:
     if period := text.count(*_PERIODS, minimum=0) or _SLIDING_PERIOD.get(model_type):
         return _mark(range(period - 1, count, period), count, "sliding")
     if model_type == "smollm3":
-        interval = text.count("no_rope_layer_interval") or 4
-        rotary = text.counts("no_rope_layers") or [(i + 1) % interval for i in range(count)]
-        return ["full" if flag else "sliding" for flag in rotary]
+        return ["full" if flag else "sliding" for flag in _has_rotary(text, count)]
     first_sliding = text.count("max_window_layers", minimum=0) or 0
     if model_type == "qwen2_moe":
         return _mark((i for i in range(count) if i % 2 or i >= first_sliding), count, "sliding")
     return _mark(range(0 if model_type == "qwen3_moe" else min(first_sliding, count)), count, "sliding")
+
+
+def _has_rotary(text: Section, count: int) -> list[int]:
+    interval = text.count("no_rope_layer_interval") or 4
+    return text.counts("no_rope_layers") or [(i + 1) % interval for i in range(count)]

@@ -9,7 +9,7 @@ from kvpack.planning.model.text_config import class_defaults, nested_configs
 #: Engines have code of their own for such keys, even under the name of an architecture that transformers knows.
 _CHANGES_ANY_CACHE = (
     r"loop|recur|ut_step|spars|index|compress|latent|yoco|dual_chunk|kv_(shar|reuse)|shared?_kv"
-    r"|(^|_)(cla|mla|nsa|dsa|moba)(_|$)"
+    r"|(^|_)(cla|mla|nsa|dsa|moba)(_|$)|^attention_types$"
 )
 _MAY_CHANGE_CACHE = _CHANGES_ANY_CACHE + (
     r"|repeat|cycle|passes|iteration|layer|mixer|hybrid|block_(type|config|pattern)"
