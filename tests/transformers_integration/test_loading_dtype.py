@@ -7,7 +7,8 @@ from kvpack.planning import loading_dtype as module
 from kvpack.planning.hardware.devices import CPU, parse_devices
 from kvpack.planning.loading_dtype import loading_dtype
 
-LLAMA = {"num_hidden_layers": 4, "num_attention_heads": 4, "hidden_size": 256, "vocab_size": 1000}
+LLAMA = {"model_type": "llama", "num_hidden_layers": 4, "num_attention_heads": 4, "vocab_size": 1000}
+LLAMA |= {"hidden_size": 256, "intermediate_size": 1024}
 
 
 @pytest.mark.parametrize("saved", [None, "float32", "float16", "bfloat16"])
