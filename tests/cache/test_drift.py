@@ -133,6 +133,7 @@ def test_keys_are_reviewed_before_a_step_that_is_bound_for_a_graph():
         cache._model.stores[0].run(step, *(x[:, :, token : token + 1] for x in (q, k, v)), AttentionOptions())
         cache._model.commit()
     assert error(cache, qkv) < 1.05 * error(filled(qkv, DECODING), qkv)
+    assert torch.equal(cache.dequantize()[0], filled(qkv, [200] + [1] * (TOKENS - 200)).dequantize()[0])
 
 
 def test_an_ordinary_opening_sets_the_balance_whatever_the_chunks():

@@ -51,6 +51,8 @@ def is_one_plain_page(store: LayerStore, step: Step, span: Span) -> bool:
 def review_keys(store: LayerStore, stored: SequenceRows, k: Tensor | None, q: Tensor | None) -> Findings:
     """Of a sequence that is about to seal pages. Without the chunk, only the exact rows are seen."""
     span = stored.span
+    if span.tokens == 1:  # a step in a graph is reviewed before its token exists, and must store the same bytes
+        k = q = None
     held, ring = _balance(store, span), store.slots["keys"][span.slot, :, SINK_TOKENS:]
     keys = ring.roll(-span.sealed, 1)[:, : span.length - span.sealed]
     means, power = _moments(keys if k is None else torch.cat([keys, tokens_of(k, span).detach()], 1), span.sealed)
