@@ -1,4 +1,4 @@
-"""Chooses the cache format and the attention backend. Nothing here imports torch or transformers."""
+"""Chooses the cache format and the attention backend. Only `model.meta_device` imports torch and transformers."""
 
 from kvpack.planning.model.geometry import geometry_of
 from kvpack.planning.model.gguf import is_gguf

@@ -7,7 +7,6 @@ import copy
 import re
 import warnings
 from fnmatch import translate
-from importlib import import_module
 from typing import Any
 
 from kvpack.planning.model.checkpoint import Checkpoint
@@ -41,14 +40,16 @@ def count_bytes(checkpoint: Checkpoint, plain_bytes: int) -> int | None:
 
 
 def _build(config: Section) -> Any:
-    torch, transformers = import_module("torch"), import_module("transformers")
+    import torch
+    import transformers
+
     values = copy.deepcopy({key: value for key, value in config.original.items() if key not in _LEFT_OUT})
     verbosity = transformers.logging.get_verbosity()
     transformers.logging.set_verbosity(transformers.logging.CRITICAL)
     try:
         with warnings.catch_warnings(), torch.device("meta"):
             warnings.simplefilter("ignore")
-            built = transformers.CONFIG_MAPPING[config.word("model_type")].from_dict(values)
+            built = transformers.CONFIG_MAPPING[config.word("model_type") or ""].from_dict(values)
             with_images = type(built) in transformers.MODEL_FOR_IMAGE_TEXT_TO_TEXT_MAPPING
             maker = transformers.AutoModelForImageTextToText if with_images else transformers.AutoModelForCausalLM
             return maker.from_config(built, trust_remote_code=False, attn_implementation="eager")
