@@ -21,13 +21,13 @@ HALF = {"dtype": torch.float16}
 
 
 @pytest.fixture(autouse=True)
-def on_hopper(monkeypatch):
+def on_hopper(monkeypatch, request):
     """A test in which the kernel never ran would only have tested Triton."""
     launches, launch = [], Sweep.__call__
     monkeypatch.setattr(Sweep, "__call__", lambda *arguments: launches.append(launch(*arguments)))
     use_cuda_kernel(monkeypatch, 90)
     yield
-    assert launches
+    assert launches or request.session.exitstatus == pytest.ExitCode.INTERRUPTED  # or pytest would lose its summary
 
 
 @pytest.mark.parametrize(
