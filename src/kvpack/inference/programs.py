@@ -113,7 +113,7 @@ class Replay:
 
     def _record_operator(self, binders: Mapping[str, Binder], func: Any, _: Any, args: Any, kwargs: Any = None) -> Any:
         """Also those that a program leaves to torch, such as the products of float32 weights."""
-        name = func.overloadpacket.__name__ if func.namespace == "kvpack" else None
+        name = func.overloadpacket.__name__ if func.namespace == "kvpack" else ""
         if name in binders:
             result, call = binders[name](*args)
             call()
