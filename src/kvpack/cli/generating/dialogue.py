@@ -28,9 +28,10 @@ class Dialogue:
         self._document, self._system = self._typed(document), None if system is None else self._typed(system)
         #: Questions and answers.
         self.turns: list[tuple[str, str]] = []
-        prints_date = self.chat and "strftime_now" in str(tokenizer.chat_template)
         #: How many tokens come before the first text, if the template may put today's date among them.
-        self.dated_tokens = common_prefix(self.prompt_for("A", False), self.prompt_for("1", False)) * prints_date
+        self.dated_tokens = 0
+        if self.chat and "strftime_now" in str(tokenizer.chat_template):
+            self.dated_tokens = common_prefix(self.prompt_for("A", False), self.prompt_for("1", False))
 
     def question(self, text: str, may_be_formatted: bool = False) -> str:
         """For `prompt_for` and `record`. With no template, `--prompt` is where people write one out by hand."""
