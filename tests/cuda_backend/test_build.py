@@ -31,6 +31,8 @@ def test_every_target_is_within_its_budget():
     counts = json.loads(done.stdout.splitlines()[-1])
     # No kernel can take fewer than the 128 masks that unpack a page, and its products.
     assert {"sm_70", "sm_120", "gfx942"} < counts.keys() and min(counts.values()) > 128 + 32
+    # Nor can a thread seal in fewer cycles than two rows take of feedback within 8 blocks of 16 channels.
+    assert 2 * 8 * 120 < counts["sealing_sm_90"] < 40_000
 
 
 def test_keys_are_loaded_before_any_shuffle_and_the_next_page_is_prefetched(monkeypatch):

@@ -281,6 +281,9 @@ def _is_wide(*formats: Format) -> bool:
 
 
 def _write_tile(card: Card, fmt: Format) -> int:
+    if fmt.family.value == "pack" and fmt.side.value == "keys":  # a thread for each token and candidate
+        room = card.architecture.shaped_elements // (2 if fmt.padded.value > 256 else 1)  # the rest is the factors'
+        return min(max(room // fmt.padded.value, 2), 32 if fmt.padded.value > 64 else 16)  # more would spill
     # With 16 channels left over, the two halves of a page can share words, so they must not be written at once.
     most = PAGE_TOKENS // 2 if fmt.width.value % 32 else PAGE_TOKENS
     return min(max(card.architecture.write_elements // fmt.padded.value, 4), most)

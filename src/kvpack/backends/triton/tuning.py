@@ -23,21 +23,29 @@ class Architecture:
     register_limit: int | None = 255
     tile_bytes: int = 16 * KIB  # of keys or values, as operands
     write_elements: int = 2048  # tokens * channels that are encoded at once
+    shaped_elements: int = 4096  # the same for pack keys, whose candidates' levels must fit shared memory
     write_warps: int = 8
     least_share: int = 256  # a split with fewer tokens would spend most of its time starting
 
 
 # Triton uses no tensor cores below sm_80, so padding the queries to more rows would multiply the work.
-_TURING = Architecture(64 * KIB, (4, 8), stages=1, operands=(), tf32=False, narrow_products=False)
+_TURING = Architecture(64 * KIB, (4, 8), stages=1, operands=(), tf32=False, narrow_products=False, shaped_elements=1024)
 _AMPERE = Architecture(99 * KIB, (8, 16, 32), stages=3)
 _HOPPER = Architecture(227 * KIB, (8, 16, 32), stages=5, reads_fp8=True, writes_fp8=True)
 # gfx942's FP8 is the "fnuz" variant, which has another bias, so AMD cards convert in software.
 _CDNA = Architecture(
-    64 * KIB, (16, 32), stages=1, tf32=False, narrow_products=False, register_limit=None, write_warps=4
+    64 * KIB,
+    (16, 32),
+    stages=1,
+    tf32=False,
+    narrow_products=False,
+    register_limit=None,
+    shaped_elements=2048,
+    write_warps=4,
 )
 
 ARCHITECTURES = {
-    "sm_70": replace(_TURING, shared_bytes=96 * KIB, write_elements=1024),  # more would spill
+    "sm_70": replace(_TURING, shared_bytes=96 * KIB, write_elements=1024, shaped_elements=512),  # more would spill
     "sm_75": _TURING,
     "sm_80": replace(_AMPERE, shared_bytes=163 * KIB, stages=5),
     "sm_86": _AMPERE,

@@ -155,13 +155,17 @@ def finish_step(
             for part in range(((keys.format.width + square - 1) // square) ** 2):
                 observe(q, keys, statistics.moment, sequence, group, part, square)
         tl.debug_barrier()
+        # Each part reads the span again. Otherwise addresses that the parts share would be kept, and spilled.
+        sequence = load_sequence(spans, index, row_tokens)
         if statistics.balance is not None and not statistics.frozen:
             first, last = sealing(sequence, when_full)
             if last > first:
                 prepare_keys(keys, k, statistics, shaping, sequence, key_tile)
             tl.debug_barrier()
-        write_side(keys, k, statistics, shaping, sequence, blocks, when_full, 0, 1, key_tile)
+        # The keys come last, because sealing them has no registers to spare for what would follow.
         write_side(values, v, statistics, None, sequence, blocks, when_full, 0, 1, value_tile)
+        sequence = load_sequence(spans, index, row_tokens)
+        write_side(keys, k, statistics, shaping, sequence, blocks, when_full, 0, 1, key_tile)
 
 
 @triton.jit(do_not_specialize=SIZES)

@@ -1,58 +1,100 @@
 """The shaped rounding of `kvpack.codecs.rounding`, and the factorization that it needs.
 
-Both go through the channels one by one. So each works on a block of 16 at a time, and hands a finished block to all
-other channels in one product. `shaping` is a head's float32 [width, width], laid out as in `FrozenStatistics`.
+Both go through the channels one by one. So each works on a block of 16 at a time, and gets what the other blocks add to
+it from one product. `shaping` is a head's float32 [width, width], laid out as in `FrozenStatistics`.
+
+A decode step waits for this, and its cost hangs on the layouts that Triton infers. `make gpu-budget` counts it.
 """
+
+# Tuples grow in loops that Triton unrolls, and it takes no annotation on them.
+# mypy: disable-error-code="assignment, misc"
 
 import triton
 import triton.language as tl
 
 from kvpack.backends.triton.device.arguments import Format, load_rows, store_rows
+from kvpack.codecs import rounding
 
 BLOCK = tl.constexpr(16)
+CANDIDATES = tl.constexpr(rounding.CANDIDATES)
+#: Rows for each token: one for each candidate step, then one that rounds all to zero, and last the token's own numbers
+#: in two parts. So the product that feeds the levels forward does the same for the numbers.
+SLOTS = tl.constexpr(triton.next_power_of_2(rounding.CANDIDATES + 3))
 
 
 @triton.jit
-def nearest_levels(targets: tl.tensor, inverse_step: tl.tensor, half: tl.tensor) -> tl.tensor:
-    """Whole numbers n from -half to half - 1, which stand for (n + 0.5) * step."""
-    return tl.minimum(tl.maximum(tl.floor(targets * inverse_step), -half), half - 1.0)
+def shaped_levels(
+    unit: tl.tensor, steps: tl.tensor, half: tl.tensor, shaping: tl.tensor, fmt: Format
+) -> tuple[tl.tensor, tl.tensor, tl.tensor]:
+    """Rounds each row of `unit` [tokens, padded] with all its `steps` [tokens, SLOTS] at once.
 
-
-@triton.jit
-def load_weights(shaping: tl.tensor, fmt: Format) -> tl.tensor:
-    channels = tl.arange(0, fmt.padded)[None, :]
-    return tl.load(shaping + channels * (fmt.width + 1), channels < fmt.width, 0.0)
-
-
-@triton.jit
-def fed_forward(rows: tl.tensor, shaping: tl.tensor, fmt: Format) -> tl.tensor:
-    """rows @ U"""
-    seen = rows
-    for first in range(0, fmt.width, BLOCK):
-        seen = tl.dot(_block_of(rows, first), _feedback(shaping, first, fmt), seen, input_precision="ieee")
-    return seen
-
-
-@triton.jit
-def shaped_targets(seen: tl.tensor, step: tl.tensor, half: tl.tensor, shaping: tl.tensor, fmt: Format) -> tl.tensor:
-    """Each channel's number plus the errors that earlier channels feed into it: what is to be rounded there.
-
-    `seen` is `fed_forward`, and so already has the numbers of the earlier channels. Their levels are taken out here.
+    Returns the half-integer levels as an operand [tokens * SLOTS, padded] and, in the queries' metric, the products of
+    the errors with the numbers and with themselves. Levels are exact in float16, and other operands are split in two.
     """
-    targets, inverse_step, within = seen, 1.0 / step, tl.arange(0, BLOCK)[None, :]
-    for first in range(0, fmt.width, BLOCK):
-        block = _block_of(targets, first)
-        for channel in range(BLOCK - 1):
-            feedback = tl.load(shaping + (first + within) * fmt.width + first + channel, within > channel, 0.0)
-            target = tl.sum(tl.where(within == channel, block, 0.0), 1, keep_dims=True)
-            block -= (nearest_levels(target, inverse_step, half) + 0.5) * step * feedback
-        rounded = (nearest_levels(block, inverse_step, half) + 0.5) * step
-        targets = tl.dot(-rounded, _feedback(shaping, first, fmt), targets, input_precision="ieee")
-        # The product rounds in another order, which could tip a tie away from the level that was fed forward.
-        spread = tl.broadcast_to(block[:, None, :], (seen.shape[0], fmt.padded // BLOCK, BLOCK))
-        here = tl.arange(0, fmt.padded)[None, :] // BLOCK == first // BLOCK
-        targets = tl.where(here, tl.reshape(spread, seen.shape), targets)
-    return targets
+    tokens: tl.constexpr = steps.shape[0]
+    rows: tl.constexpr = tokens * SLOTS
+    slot, channels = tl.arange(0, rows) % SLOTS, tl.arange(0, fmt.padded)
+    holds_numbers, top = (slot[:, None] >= SLOTS - 2).to(tl.float32), tl.where(slot < CANDIDATES, half - 0.5, 0.0)
+    parts = tl.permute(_in_two(unit, fmt), (0, 2, 1))[:, None, :, :]
+    levels = tl.reshape(tl.broadcast_to(parts, (tokens, SLOTS // 2, 2, fmt.padded)), (rows, fmt.padded))
+    levels *= holds_numbers.to(fmt.operand)
+    inverse_step = tl.reshape(1.0 / steps, (rows,))[:, None]
+    along, power = tl.full((rows,), 0.0, tl.float32), tl.full((rows,), 0.0, tl.float32)
+    block = tl.full((rows, BLOCK), 0.0, fmt.operand)
+    for first in tl.range(0, fmt.width, BLOCK, disable_licm=True):
+        levels = _placed(levels, block, first - BLOCK, fmt)  # at the end of a turn, this would keep two copies alive
+        source, target = channels[:, None], first + tl.arange(0, BLOCK)[None, :]
+        panel = tl.load(shaping + target * fmt.width + source, source < fmt.width, 0.0)
+        above = tl.minimum(tl.maximum((target - source).to(tl.float32), 0.0), 1.0)
+        panel = tl.fma(panel, above, _ones_where_equal(source, target))  # these columns of U
+        if fmt.operand == tl.float32:
+            fed = tl.dot(levels, panel, input_precision="ieee")
+        else:
+            both = tl.dot(levels, tl.reshape(_in_two(panel, fmt), (fmt.padded, 2 * BLOCK)))
+            upper, lower = tl.split(tl.reshape(both, (rows, BLOCK, 2)))
+            fed = upper + lower
+        seen = tl.sum(tl.reshape(fed * holds_numbers, (tokens, SLOTS, BLOCK)), 1, keep_dims=True)
+        seen = tl.reshape(tl.broadcast_to(seen, (tokens, SLOTS, BLOCK)), fed.shape) * inverse_step
+        rounded, along, power = _round_block(seen, fed, top, along, power, shaping + first * (fmt.width + 1), fmt)
+        block = rounded.to(fmt.operand)
+    levels = _placed(levels, block, fmt.width - BLOCK, fmt)
+    # `along` was summed with the opposite sign.
+    return levels, tl.reshape(along, steps.shape) * steps * -steps, tl.reshape(power, steps.shape) * steps * steps
+
+
+@triton.jit
+def _placed(levels: tl.tensor, block: tl.tensor, first: tl.tensor, fmt: Format) -> tl.tensor:
+    """Adds a block to its channels. As a product, that leaves the levels in the layout of the tensor cores."""
+    placing = _ones_where_equal(tl.arange(0, BLOCK)[:, None] + first, tl.arange(0, fmt.padded)[None, :])
+    return tl.dot(block, placing.to(fmt.operand), levels, input_precision="ieee", out_dtype=fmt.operand)
+
+
+@triton.jit
+def _ones_where_equal(one: tl.tensor, other: tl.tensor) -> tl.tensor:
+    """Each comparison would wait for a predicate register."""
+    return tl.maximum(1.0 - tl.abs((one - other).to(tl.float32)), 0.0)
+
+
+@triton.jit
+def _round_block(
+    seen: tl.tensor, fed: tl.tensor, top: tl.tensor, along: tl.tensor, power: tl.tensor, corner: tl.tensor, fmt: Format
+) -> tuple[tl.tensor, tl.tensor, tl.tensor]:
+    """Works in steps. `corner` is the block's first weight. Each row lies in one thread, which waits for no other."""
+    # Triton takes layouts from products and from loads. So `seen` meets the product's result before it is taken apart,
+    # and each row loads the factors for itself. Otherwise every thread would do the work of 16.
+    numbers, shortfalls, levels = _columns(tl.fma(fed, 0.0, seen), 4), _columns(fed - seen, 4), ()
+    quad = corner + tl.full((top.shape[0], 1), 0, tl.int32) + tl.arange(0, 4)[None, :]
+    for channel in tl.static_range(BLOCK):
+        shortfall, factors = shortfalls[channel], ()  # minus the target, which saves negating each level
+        for column in tl.static_range(0, channel + 1, 4):
+            factors += _columns(tl.load(quad + (channel * fmt.width + column)), 2)
+        for earlier in tl.static_range(channel):
+            shortfall = tl.fma(levels[earlier], factors[earlier], shortfall)
+        levels += (tl.minimum(tl.maximum(0.5 - tl.ceil(shortfall), -top), top),)
+        excess = levels[channel] + shortfall
+        weighted = factors[channel] * excess
+        along, power = tl.fma(weighted, numbers[channel], along), tl.fma(weighted, excess, power)
+    return _side_by_side(levels), along, power
 
 
 @triton.jit
@@ -83,13 +125,31 @@ def factor(matrix: tl.tensor, fmt: Format) -> None:
 
 
 @triton.jit
-def _block_of(rows: tl.tensor, first: tl.tensor) -> tl.tensor:
-    blocks = tl.reshape(rows, (rows.shape[0], rows.shape[1] // BLOCK, BLOCK))
-    return tl.sum(tl.where(tl.arange(0, blocks.shape[1])[None, :, None] == first // BLOCK, blocks, 0.0), 1)
+def _in_two(x: tl.tensor, fmt: Format) -> tl.tensor:
+    """Along a new last axis, the nearest operand and what it leaves."""
+    high = x.to(fmt.operand)
+    return tl.join(high, (x - high.to(tl.float32)).to(fmt.operand))
 
 
 @triton.jit
-def _feedback(shaping: tl.tensor, first: tl.tensor, fmt: Format) -> tl.tensor:
-    """[BLOCK, padded]: those rows of U, less its diagonal."""
-    source, target = first + tl.arange(0, BLOCK)[:, None], tl.arange(0, fmt.padded)[None, :]
-    return tl.load(shaping + target * fmt.width + source, (target > source) & (target < fmt.width), 0.0)
+def _columns(block: tl.tensor, halvings: tl.constexpr) -> tl.tuple:
+    parts = (tl.reshape(block, (block.shape[0], 2, 2, 2, 2) if halvings == 4 else (block.shape[0], 2, 2)),)
+    for _ in tl.static_range(halvings):
+        evens, odds = (), ()
+        for index in tl.static_range(len(parts)):
+            even, odd = tl.split(parts[index])
+            evens += (even,)
+            odds += (odd,)
+        parts = evens + odds
+    return parts
+
+
+@triton.jit
+def _side_by_side(parts: tl.tuple) -> tl.tensor:
+    """The inverse of `_columns`."""
+    for _ in tl.static_range(4):
+        joined = ()
+        for index in tl.static_range(len(parts) // 2):
+            joined += (tl.join(parts[index], parts[index + len(parts) // 2]),)
+        parts = joined
+    return tl.reshape(parts[0], (parts[0].shape[0], BLOCK))

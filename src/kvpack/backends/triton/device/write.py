@@ -58,9 +58,10 @@ def write_side(
     pages_with_old_tokens = (sequence.length + PAGE - 1) // PAGE - first_page
     share = tl.maximum((end_page - first_page + writers - 1) // writers, pages_with_old_tokens)
     begin = first_page + writer * share
-    # Nothing is hoisted out of this loop or the one over tiles: it would only be spilled.
-    for page in tl.range(begin, tl.minimum(begin + share, end_page), disable_licm=True):
-        _write_page(pool, chunk, statistics, shaping, sequence, blocks, page * PAGE, first, tile)
+    start, stop = tl.maximum(begin * PAGE, first // tile * tile), tl.minimum(begin + share, end_page) * PAGE
+    # Nothing is hoisted out of this loop: it would only be spilled.
+    for origin in tl.range(start, stop, tile, disable_licm=True):
+        _write_tile(pool, chunk, statistics, shaping, sequence, blocks, origin, first, tile)
 
     if pool.format.family == "pack":  # noqa: SIM102  (the outer test is made at compile time)
         if writer == 0:
@@ -69,7 +70,7 @@ def write_side(
 
 
 @triton.jit
-def _write_page(
+def _write_tile(
     pool: Pool,
     chunk: Rows,
     statistics: Statistics,
@@ -81,30 +82,25 @@ def _write_page(
     tile: tl.constexpr,
 ) -> None:
     """Tokens before `first` keep their bytes. Slots after the chunk are encoded as zeros, as the codecs do."""
-    page = page_address(pool, blocks, sequence, origin)
-    kept = tl.maximum(first - origin, 0)
+    page, slot = page_address(pool, blocks, sequence, origin), (origin & PAGE - 1) // tile * tile
     if pool.format.family == "pack" and pool.format.side == "keys":
         channels = tl.arange(0, pool.format.padded)[None, :]
-        real = channels < pool.format.width
-        factors = load_balance(statistics, sequence, pool.format)
-        if kept > 0:
-            mean = load_mean(page, pool.format, 1).to(tl.float32)
-        else:
-            mean = narrow(page_mean(pool, chunk, sequence, origin, tile), tl.float16).to(tl.float32)
-            tl.store(after_codes(page, pool.format, tl.float16) + PAGE + channels, mean.to(tl.float16), real)
+        if (slot == 0) & (origin >= first):
+            mean = narrow(page_mean(pool, chunk, sequence, origin, tile), tl.float16)
+            tl.store(after_codes(page, pool.format, tl.float16) + PAGE + channels, mean, channels < pool.format.width)
+        tl.debug_barrier()  # each tile reads the mean back, since sealing has no registers to spare
 
-    for index in tl.range(kept // tile, PAGE // tile, disable_licm=True):
-        slot = tl.full((), tile, tl.int32) * index
-        positions = origin + slot + tl.arange(0, tile)
-        rows = unencoded_rows(pool, chunk, sequence, positions)
-        if pool.format.family == "pack":
-            if pool.format.side == "keys":
-                rows = (rows - mean) / factors
-            rows = tl.where(positions[:, None] >= SINKS, rows, 0.0)
-            seal_tile(page, slot, rows, positions >= first, shaping, pool.format)
-        else:
-            encode_tile(page, slot, rows, positions >= first, tl.load(pool.scale + sequence.head), pool.format)
-        tl.debug_barrier()  # the next tile may share words with this one
+    positions = origin + tl.arange(0, tile)
+    rows = unencoded_rows(pool, chunk, sequence, positions)
+    if pool.format.family == "pack":
+        if pool.format.side == "keys":
+            rows -= load_mean(page, pool.format, 1).to(tl.float32)
+            rows /= load_balance(statistics, sequence, pool.format)
+        rows = tl.where(positions[:, None] >= SINKS, rows, 0.0)
+        seal_tile(page, slot, rows, positions >= first, shaping, pool.format)
+    else:
+        encode_tile(page, slot, rows, positions >= first, tl.load(pool.scale + sequence.head), pool.format)
+    tl.debug_barrier()  # the next tile may share words with this one
 
 
 @triton.jit
