@@ -22,7 +22,7 @@ def most_faithful(deployment: Deployment) -> Decision | None:
             ranked.append(((*doubts, kl, bytes_per_token(deployment, option.spec)), option))
     for _, option in sorted(ranked, key=lambda entry: entry[0]):
         if option.footprint.holds_job and (not option.spec.needs_measuring or _can_measure(option.deployment)):
-            reason = f"{option.spec.name} is the most faithful format that fits {deployment.request}."
+            reason = f"{option.spec.name} is the most faithful of the usual formats that fit {deployment.request}."
             return replace(option, reason=reason)
     return None
 
@@ -32,7 +32,7 @@ def _options(deployment: Deployment) -> list[Decision]:
 
 
 def _can_measure(deployment: Deployment) -> bool:
-    """Latents and shared layers cannot be told apart by head, so a mix would gain nothing."""
+    """What a mix gains on latents and shared layers has not been seen on a trained model, so the user must name it."""
     model, rig, cost = deployment.model, deployment.rig, measuring_cost(deployment)
     if not (cost and deployment.engine.measures) or model.latent or any(one.kind == "shared" for one in model.layers):
         return False

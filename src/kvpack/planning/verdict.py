@@ -34,7 +34,7 @@ def fit_warnings(chosen: Decision, best: Decision | None) -> list[str]:
         return []
     if footprint.holds_job is None or min(footprint.free) <= 0:
         return [why_nothing_fits(deployment)]
-    better = best and f"{best.spec.name} is the most faithful format that does: pass --kv-cache-dtype {best.spec.name}"
+    better = best and f"{best.spec.name} does: pass --kv-cache-dtype {best.spec.name}"
     return [
         f"{deployment.request} do not fit in {chosen.spec.name}, which holds {footprint.holding}. "
         + (f"{better}, or fit." if better else why_nothing_fits(deployment))
