@@ -10,6 +10,7 @@ from functools import partial
 
 import ggml_peer
 import torch
+from llama_peer import FORMS
 
 from kvpack.backends.isa import instruction_set, processor_name
 from kvpack.bench.attention import Case, CaseResult, measure_case
@@ -25,7 +26,7 @@ CONTEXTS, GROUPS, HEAD_SIZES, BATCHES = (512, 4096, 32768), (1, 3, 4, 8), (64, 1
 # Few KV heads give torch's form and ours the least work per call, so fixed costs weigh most.
 GRID_KV_HEADS = 2
 # Flash attention over a quantized cache is several times slower than the other forms, and would only take time.
-FAST_FORMS = [(name, flash) for name, flash in ggml_peer.FORMS if name == "f16" or not flash]
+FAST_FORMS = [(name, flash) for name, flash in FORMS if name == "f16" or not flash]
 PLOTTED = ("pack4", "pack8", "fp8_e4m3", "bfloat16", "torch bfloat16", "llama.cpp q8_0", "llama.cpp q4_0")
 
 
@@ -95,7 +96,7 @@ def main() -> None:
         )
     for context in args.context or CONTEXTS[1:]:
         case = Case(32, 8, 128, context, 1, args.threads)
-        print_case(result := measure(case, args.format or [*FORMATS, UNEVEN], ggml_peer.FORMS, args.rounds))
+        print_case(result := measure(case, args.format or [*FORMATS, UNEVEN], FORMS, args.rounds))
     if args.plot:
         plot(args.plot, result)
 

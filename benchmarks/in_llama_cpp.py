@@ -68,7 +68,6 @@ def measure(case: str, args: argparse.Namespace) -> Row:
     ratios = [each[ours] / each[peer] for each in rounds]
     row = {"model": name, "past": past, "chunk": chunk, "peer": str(peer).partition(", ")[2], "ratios": ratios}
     row |= {"tokens_per_second": speeds[ours], "peer_tokens_per_second": speeds[peer]}
-    row |= {"default_ratio": tried[ours] / tried[Setting(WEIGHTS, "f16")]}
     return row | {"resident_bytes": resident[ours], "q4_0_resident_bytes": resident[Setting(WEIGHTS, "q4_0")]}
 
 
@@ -125,11 +124,10 @@ def show(rows: dict[str, Row], restart: Row | None) -> None:
         [
             *(case, f"{row['tokens_per_second']:.1f}", f"{row['peer_tokens_per_second']:.1f}", row["peer"]),
             *(f"{statistics.median(row['ratios']):.2f}x", f"{min(row['ratios']):.2f}-{max(row['ratios']):.2f}"),
-            f"{row['default_ratio']:.1f}x",
         ]
         for case, row in rows.items()
     ]
-    print_table(["case", "tokens/s", "fastest peer", "its cache", "speed", "by round", "beside f16"], table)
+    print_table(["case", "tokens/s", "fastest peer", "its cache", "speed", "by round"], table)
     if row := rows.get("4b-prompt"):
         ours, theirs = row["resident_bytes"], row["q4_0_resident_bytes"]
         print_text(f"Resident at 32,000 tokens: {format_bytes(ours)}, {ours / theirs:.3f} of a q4_0 cache's.")

@@ -7,6 +7,7 @@ from functools import partial
 
 import ggml_peer
 import torch
+from llama_peer import FORMS
 from torch import Tensor
 from torch.nn.functional import scaled_dot_product_attention
 from transformers import AutoModelForCausalLM, DeepseekV2Config, DynamicCache
@@ -21,7 +22,7 @@ CPU = torch.device("cpu")
 LATENT, ROTARY = 512, 64
 SELECTED = 2048
 # With one KV head, its flash attention is three to twelve times slower than these.
-LLAMA_FORMS = [(name, flash) for name, flash in ggml_peer.FORMS if not flash]
+LLAMA_FORMS = [(name, flash) for name, flash in FORMS if not flash]
 
 
 def as_matmuls(q: Tensor, rows: Tensor) -> Tensor:
