@@ -14,6 +14,7 @@ from kvpack.backends.page_io import SequenceRows
 from kvpack.cache.store import LayerStore, Step
 from kvpack.codecs.floats import saturating_cast
 from kvpack.codecs.statistics import (
+    LARGEST_PLAIN_MEAN,
     balance_for,
     balance_loss,
     centred_power,
@@ -30,7 +31,8 @@ TOLERATED_AT_FIRST = 1.5
 # Replacing a balance that is in use rounds the sealed keys again, which doubles their squared error.
 TOLERATED_LATER = 3.0
 SAMPLED_PAGES = 8
-TOKENS_AT_ONCE = 64 * PAGE_TOKENS  # bounds the scratch memory
+SAMPLED_QUERIES = 64 * PAGE_TOKENS
+TOKENS_AT_ONCE = 8 * PAGE_TOKENS  # so that the scratch memory stays in the processor's cache
 
 
 class Findings(NamedTuple):
@@ -40,6 +42,8 @@ class Findings(NamedTuple):
 
 def is_one_plain_page(store: LayerStore, step: Step, span: Span) -> bool:
     """The quick answer for decoding: the sequence seals one page out of its ring, and no balance would gain much."""
+    if not span.sealed and span.tokens == 1 and not _balance(store, span).any():  # the kernels fit it to these rows
+        return float(store.slots["keys"][span.slot].abs().max()) <= LARGEST_PLAIN_MEAN
     if not 0 < span.sealed == span.seal_to - PAGE_TOKENS <= span.length - PAGE_TOKENS:
         return False
     if hasattr(kernels := store.bind(step), "unevenness"):
@@ -55,10 +59,11 @@ def review_keys(store: LayerStore, stored: SequenceRows, k: Tensor | None, q: Te
         k = q = None
     held, ring = _balance(store, span), store.slots["keys"][span.slot, :, SINK_TOKENS:]
     keys = ring.roll(-span.sealed, 1)[:, : span.length - span.sealed]
-    means, power = _moments(keys if k is None else torch.cat([keys, tokens_of(k, span).detach()], 1), span.sealed)
+    means, power = _moments(keys, keys[:, :0] if k is None else tokens_of(k, span).detach(), span.sealed)
     sealing = slice(pages_for(span.seal_to) - span.sealed // PAGE_TOKENS)
     left = (means - saturating_cast(means, torch.float16))[:, sealing].square()
     needs_offsets = bool((left > (4 * power[:, sealing] / PAGE_TOKENS).clamp_min(1)).any())
+    needs_offsets &= store.config.format.keys.family == "pack"
 
     queries = _query_power(store, span, q)
     if held.all():
@@ -77,7 +82,7 @@ def review_keys(store: LayerStore, stored: SequenceRows, k: Tensor | None, q: Te
         opening, fitted = balance_for(power[:, :2].sum(1), queries), balance_for(power.sum(1), queries)
         misfit = balance_loss(power.sum(1), opening, fitted) > TOLERATED_AT_FIRST
     balances = {head: fitted[head] for head, found in enumerate(misfit.tolist()) if found}
-    return Findings(balances, needs_offsets and store.config.format.keys.family == "pack")
+    return Findings(balances, needs_offsets)
 
 
 def _raised(held: Tensor, fitted: Tensor) -> Tensor:
@@ -97,10 +102,13 @@ def _balance(store: LayerStore, span: Span) -> Tensor:
     return store.slots["balance"][span.slot] if store.frozen is None else store.frozen.balance
 
 
-def _moments(keys: Tensor, position: int) -> tuple[Tensor, Tensor]:
-    starts = [0, *range(TOKENS_AT_ONCE - position % PAGE_TOKENS, keys.shape[1], TOKENS_AT_ONCE)]
-    parts = zip(keys.tensor_split(starts[1:], 1), starts, strict=True)
-    means, power = zip(*(page_moments(part, position + start) for part, start in parts), strict=True)
+def _moments(held: Tensor, chunk: Tensor, position: int) -> tuple[Tensor, Tensor]:
+    """Of the exact rows from `position` on, and of the chunk that follows them."""
+    length = position + held.shape[1]
+    cuts = range(-length % PAGE_TOKENS + TOKENS_AT_ONCE, chunk.shape[1], TOKENS_AT_ONCE)
+    first, *rest = chunk.tensor_split(list(cuts), 1)
+    parts = zip([torch.cat([held, first], 1), *rest], [position, *(length + cut for cut in cuts)], strict=True)
+    means, power = zip(*(page_moments(part, start) for part, start in parts), strict=True)
     return torch.cat(means, 1), torch.cat(power, 1)
 
 
@@ -112,5 +120,5 @@ def _query_power(store: LayerStore, span: Span, q: Tensor | None) -> Tensor:
         moment = RING_TOKENS * measured.detach().to(store.device, torch.float32)
     else:  # a latent's rounding is not shaped
         return torch.zeros(config.kv_heads, config.key_dim, dtype=torch.float32, device=store.device)
-    new = 0 if q is None else query_power(tokens_of(q, span)[:, :TOKENS_AT_ONCE].detach(), config.kv_heads)
+    new = 0 if q is None else query_power(tokens_of(q, span)[:, :SAMPLED_QUERIES].detach(), config.kv_heads)
     return moment.diagonal(dim1=-2, dim2=-1) + new

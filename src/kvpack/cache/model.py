@@ -51,7 +51,7 @@ class ModelCache:
         self._broken = False  # set around whatever an interruption would leave half done
         self._slots = 0
         self._spans: list[Span] = []
-        self._longest = 0  # the exact rows have room for a sequence of this length
+        self._room = 0  # the exact rows have room for a sequence of this length
         self._unreviewed: set[int] = set()  # the layers that have yet to look at the keys that this pass seals
 
     def open(self, config: LayerConfig, backend: Backend, device: torch.device) -> LayerStore:
@@ -59,7 +59,7 @@ class ModelCache:
         earlier, table = self.stores.get(config.layer), self.table_of[config.layer]
         compact = device.type == "cpu" and backend.device_type != "cuda"
         store = LayerStore(earlier.config if earlier else config, backend, device, self._slots, compact=compact)
-        store.make_room(self._longest)
+        store.make_room(self._room)
         with self.lock:
             store.pages = table.pool.pages(config, device)
             if earlier:
@@ -85,7 +85,7 @@ class ModelCache:
             seal_to = max(s.sealed, sealed_tokens(end))
             spans.append(Span(s.slot, 0, s.length, s.sealed, seal_to, offset, count))
             seals |= seal_to > s.sealed
-            if self._longest < RING_TOKENS:
+            if self._room < RING_TOKENS and end > self._room:
                 self.make_room(end)
             total += count
         with self.lock:
@@ -255,11 +255,11 @@ class ModelCache:
 
     def make_room(self, tokens: int) -> None:
         """In the exact rows, for a sequence of this length."""
-        if exact_rows_for(tokens) > exact_rows_for(self._longest):
+        if (room := exact_rows_for(tokens) - SINK_TOKENS) > self._room:
             with self.lock:
                 for store in self.stores.values():
                     store.make_room(tokens)
-        self._longest = max(self._longest, tokens)
+            self._room = room
 
     def droppable(self, row: int, tokens: int) -> bool:
         """Whether every window would be whole without a sequence's last tokens."""
