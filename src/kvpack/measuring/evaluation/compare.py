@@ -43,31 +43,38 @@ def compare(
     """The exact model's figures, and each candidate's. `advance` is called once for each trial and each of these."""
     exact, tallies = Tally(), [Tally() for _ in candidates]
     for trial in trials:
-        prompt: dict[int, Rows] = {}
-        context = reader.read(trial.prompt, None, partial(_note_rows, prompt))
-        firsts = range(0, max(len(trial.writings), 1), WRITINGS_AT_ONCE)
-        for first in firsts:
-            context = reader.read(trial.prompt) if first else context
-            references = [_Reference(tail, scored_logits(context, tail)) for tail in trial.tails if not first]
-            for writing in trial.writings[first : first + WRITINGS_AT_ONCE]:
-                tail = (written := write(context, writing, reader.tokenizer)).as_tail(writing)
-                references.append(_Reference(tail, scored_logits(context, tail), (writing, written)))
-            for candidate, tally in zip((None, *candidates), (exact, *tallies), strict=True):
-                context = reader.read(trial.prompt, candidate) if candidate else context
-                for number, (tail, reference, source) in enumerate(references):
-                    watch = None if number or tail.context else partial(_note_error, tally, prompt)
-                    logits, outcomes = scored_logits(context, tail, watch) if candidate else reference, None
-                    tally.footprint = tally.footprint or context.footprint()
-                    tally.longest = max(tally.longest, len(trial.prompt) + len(tail.tokens))
-                    if source is not None:
-                        top = logits.argmax(-1).tolist() if candidate else source[1].tokens
-                        outcomes = _judge(tally, context, reader.tokenizer, *source, top)
-                    tally.add(tail, reference, logits, outcomes)
-                _time(tally, context, trial)
-                advance(1 / len(firsts))
+        _run_trial(reader, trial, [(None, exact), *zip(candidates, tallies, strict=True)], advance)
     exact.footprint = exact.footprint and exact.footprint._replace(bits=exact.footprint.page_bits)
     names = [each.name or each.spec.name for each in candidates]
     return replace(exact.result("exact"), worst_tokens=[]), list(map(Tally.result, tallies, names))
+
+
+def _run_trial(
+    reader: Reader, trial: Trial, tallied: list[tuple[Candidate | None, Tally]], advance: Callable[[float], None]
+) -> None:
+    """The exact cache comes first. A prompt's rows take gigabytes, and must go before the next is read."""
+    prompt: dict[int, Rows] = {}
+    context = reader.read(trial.prompt, None, partial(_note_rows, prompt))
+    firsts = range(0, max(len(trial.writings), 1), WRITINGS_AT_ONCE)
+    for first in firsts:
+        context = reader.read(trial.prompt) if first else context
+        references = [_Reference(tail, scored_logits(context, tail)) for tail in trial.tails if not first]
+        for writing in trial.writings[first : first + WRITINGS_AT_ONCE]:
+            tail = (written := write(context, writing, reader.tokenizer)).as_tail(writing)
+            references.append(_Reference(tail, scored_logits(context, tail), (writing, written)))
+        for candidate, tally in tallied:
+            context = reader.read(trial.prompt, candidate) if candidate else context
+            for number, (tail, reference, source) in enumerate(references):
+                watch = None if number or tail.context else partial(_note_error, tally, prompt)
+                logits, outcomes = scored_logits(context, tail, watch) if candidate else reference, None
+                tally.footprint = tally.footprint or context.footprint()
+                tally.longest = max(tally.longest, len(trial.prompt) + len(tail.tokens))
+                if source is not None:
+                    top = logits.argmax(-1).tolist() if candidate else source[1].tokens
+                    outcomes = _judge(tally, context, reader.tokenizer, *source, top)
+                tally.add(tail, reference, logits, outcomes)
+            _time(tally, context, trial)
+            advance(1 / len(firsts))
 
 
 def scored_logits(context: Context, tail: Tail, observer: Observer | None = None) -> Tensor:

@@ -10,7 +10,9 @@ from typing import Any
 
 import torch
 from torch import Tensor
+from torch.utils.checkpoint import checkpoint
 
+from kvpack.cache.heap import release_heap_holes
 from kvpack.measuring.mixes.harms import Watched
 from kvpack.measuring.reader import Attention, Context
 from kvpack.measuring.rows import Rows, attend_as_decoding
@@ -45,10 +47,14 @@ def watch_gradients(exact: Context, prompt: dict[int, Rows], tail: Tail, fishers
     calls, outputs = [], []
 
     def attend(call: Attention) -> Tensor:
+        release_heap_holes()
         keys, values = prompt[call.layer]
-        rows = Rows(_Tap.apply(keys, anchor, fishers, call.layer), values).followed_by(call.k, call.v)
+        past = Rows(_Tap.apply(keys, anchor, fishers, call.layer), values)
         calls.append(call._replace(q=call.q.detach(), k=call.k.detach(), v=call.v.detach(), out=None))
-        outputs.append(attend_as_decoding(call, rows))
+        # Computed again on the way back, since every layer's scores would be most of the memory.
+        outputs.append(
+            checkpoint(lambda: attend_as_decoding(call, past.followed_by(call.k, call.v)), use_reentrant=False)
+        )
         return outputs[-1]
 
     exact.rewind()
