@@ -36,7 +36,7 @@ def divergence(exact, other):
 
 def test_mix4_is_as_close_as_under_enable_with_and_without_hits(tmp_path):
     elsewhere("measure", SMOL)
-    text = (ROOT / "src/kvpack/evaluation/texts/held_out.txt").read_text(encoding="utf-8")
+    text = (ROOT / "src/kvpack/measuring/texts/held_out.txt").read_text(encoding="utf-8")
     ids = AutoTokenizer.from_pretrained(SMOL)(text)["input_ids"]
     prompts = [ids[index * len(ids) // PASSAGES :][: PROMPT + 1] for index in range(PASSAGES)]
     asked = {"top_logprobs_num": TOP, "sampling_params": {"max_new_tokens": NEW, "temperature": 1, "ignore_eos": True}}
