@@ -46,11 +46,13 @@ def test_fit_takes_the_most_faithful_format_that_fits(engine, context, batch, ex
     assert plan.verdict.startswith(f"Yes: {batch} x {context:,} tokens fit in {expected}")
 
 
-def test_fit_takes_a_mix_only_where_it_can_be_measured():
+def test_fit_takes_a_mix_only_where_it_can_be_measured(monkeypatch):
     cost = fit(context=190_000).comparison.measuring
-    assert cost.memory_bytes < 6.6 * GIB and cost.processor_seconds > 3600
+    assert (cost.memory_bytes, cost.processor_seconds // 60) == (3.25 * GIB, 14)
+    assert fit(context=190_000, devices="cpu", memory=24 * GIB).kv_cache_dtype == "mix4"
+    monkeypatch.setattr("kvpack.planning.fitting.LONGEST_MEASUREMENT", cost.processor_seconds - 1)
     assert fit(context=190_000, devices="cpu", memory=24 * GIB).kv_cache_dtype == "pack4"
-    assert fit(context=100_000, memory=int(20.8 * GIB)).kv_cache_dtype == "pack4"
+    assert fit(context=70_000, memory=int(19.5 * GIB)).kv_cache_dtype == "pack4"
     assert fit(context=140_000, engine="sglang", memory_share=0.9).kv_cache_dtype == "pack4"
     quantized = LLAMA_8B | {"quantization_config": {"quant_method": "awq", "bits": 4}}
     assert fit(quantized, context=190_000).kv_cache_dtype == "pack4"

@@ -41,7 +41,7 @@ def mean_kl(spec: CacheSpec, model_dtype: str) -> float | None:
 def _kl_of(method: KVCacheQuantMethodBase, model_dtype: str) -> float | None:
     if method.name in (model_dtype, "float32"):
         return 0.0
-    if method.needs_measuring:  # on prose, mix4 is a fifth closer than pack4
+    if method.needs_measuring:  # mix4 gains least on prose, where it is at least a fifth closer than pack4
         return 0.8 * MEAN_KL[f"pack{max(bits for bits in PACK_METHODS if bits <= method.bits)}"]
     return _OTHER_FLOAT if method.name in ("float16", "bfloat16") else MEAN_KL.get(method.name)
 
@@ -66,7 +66,7 @@ class MeasuringCost:
 
 
 def measuring_cost(deployment: Deployment) -> MeasuringCost | None:
-    """Scaled from SmolLM2-135M: the time with the weights, and the memory with the queries of all layers.
+    """From SmolLM2-135M and 1.7B: the time grows with the weights, and the memory with the channels that attend.
 
     None where the size of the weights is unknown, or where transformers may not load them as they are quantized.
     """
@@ -75,5 +75,5 @@ def measuring_cost(deployment: Deployment) -> MeasuringCost | None:
         return None
     if checkpoint.gguf:  # by forward passes alone, and taken to have four bits a weight
         return MeasuringCost(int(270 * 2 * weights.size / 135e6), 0)
-    queries = sum(layer.query_heads * layer.key_dim for layer in deployment.model.layers)
-    return MeasuringCost(int(75 * weights.size / 2 / 135e6), int(0.7 * 2**30 * queries / (30 * 576)))
+    channels = sum((layer.query_heads + 2 * layer.kv_heads) * layer.key_dim for layer in deployment.model.layers)
+    return MeasuringCost(int(25 + 175 * weights.size / 3.4e9), 2**28 + 2**14 * channels)
