@@ -61,7 +61,7 @@ def write_side(
     start, stop = tl.maximum(begin * PAGE, first // tile * tile), tl.minimum(begin + share, end_page) * PAGE
     # Nothing is hoisted out of this loop: it would only be spilled.
     for origin in tl.range(start, stop, tile, disable_licm=True):
-        _write_tile(pool, chunk, statistics, shaping, sequence, blocks, origin, first, tile)
+        _write_tile(pool, chunk, statistics, shaping, sequence, blocks, tl.cast(origin, tl.int32), first, tile)
 
     if pool.format.family == "pack":  # noqa: SIM102  (the outer test is made at compile time)
         if writer == 0:
