@@ -50,7 +50,7 @@ ARCHITECTURES = {
     "sm_80": replace(_AMPERE, shared_bytes=163 * KIB, stages=5),
     "sm_86": _AMPERE,
     "sm_89": replace(_AMPERE, reads_fp8=True),  # Triton would write by way of float16, and so round twice
-    "sm_90": _HOPPER,
+    "sm_90": replace(_HOPPER, write_elements=4096),  # with half that, a decode step spills
     "sm_100": _HOPPER,
     "sm_120": replace(_AMPERE, reads_fp8=True, writes_fp8=True),
     "gfx90a": _CDNA,
